@@ -1,0 +1,1 @@
+"""Entry points: the Prefect flows, their deployments and the `sgpo` command."""

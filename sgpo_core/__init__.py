@@ -1,0 +1,1 @@
+"""The sgpo library. It never imports Prefect, and its modules are internal: see docs/python.md."""

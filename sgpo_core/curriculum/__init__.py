@@ -1,0 +1,1 @@
+"""From a difficulty table to a plan: pure functions on polars frames."""

@@ -1,0 +1,1 @@
+"""The stages, their cache keys and the order they run in."""

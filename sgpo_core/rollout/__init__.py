@@ -1,0 +1,1 @@
+"""Samplers: prompts in, rollouts out. Needs only torch and transformers."""

@@ -1,0 +1,1 @@
+"""Objectives, learners and the loop. Needs only torch and transformers."""

@@ -1,0 +1,1 @@
+"""The worker group that holds the model and the engines."""

@@ -1,0 +1,105 @@
+"""Grades completions: at once where exact rules decide, and in worker processes otherwise."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import Future
+from functools import lru_cache
+from typing import Self
+
+from sgpo_core.config.reward import BUILT_IN_VERIFIERS, VerifierSettings
+from sgpo_core.errors import SgpoError
+from sgpo_core.rewards.choice import chosen_letters, gold_letters
+from sgpo_core.rewards.compare import decide, normal_form
+from sgpo_core.rewards.extract import final_answer
+from sgpo_core.rewards.grade import Attempt, Grade, Verdict
+from sgpo_core.rewards.pool import Pool
+from sgpo_core.rewards.user_function import UserFunction
+
+MAX_DEFAULT_WORKERS = 8
+REMEMBERED_ANSWERS = 2**16
+# This many failures are bad luck, however small the batch.
+STRAY_FAILURES = 2
+
+
+class Grader:
+    def __init__(self, settings: VerifierSettings, workers: int | None = None) -> None:
+        self.settings = settings
+        self._function = None if settings.verifier in BUILT_IN_VERIFIERS else UserFunction.find(settings.verifier)
+        self._pool = Pool(settings, self._function, workers or min(_cores(), MAX_DEFAULT_WORKERS))
+        # Remembering futures, not grades, also covers repeats that come while the first is still being judged.
+        self._compare_once = lru_cache(REMEMBERED_ANSWERS)(self._compare)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Kills the workers. Futures that are still open are cancelled or fail."""
+        self._pool.close()
+
+    def verify_setup(self) -> None:
+        """Raises InputError if the user's function cannot be loaded."""
+        if self._function:
+            self._pool.start_one()
+
+    def submit(self, attempt: Attempt) -> Future[Grade]:
+        """Never waits for a worker, and may be called from any thread. Equal answers share one future."""
+        if not attempt.finished and not self.settings.grade_cut_off:
+            return _done(Grade(Verdict.CUT_OFF, None))
+        missing = Grade(Verdict.NO_ANSWER if attempt.finished else Verdict.CUT_OFF, None)
+        if self.settings.verifier == "choice":
+            letters = chosen_letters(attempt.completion, self.settings.extract)
+            return _done(Grade(Verdict.of(letters == gold_letters(attempt.gold)), letters) if letters else missing)
+        answer = final_answer(attempt.completion, self.settings.extract)
+        if self._function:
+            arguments = (attempt.completion, attempt.gold, attempt.columns)
+            return self._pool.submit(arguments, normal_form(answer) if answer else None)
+        return self._compare_once(attempt.gold, answer) if answer else _done(missing)
+
+    def grade(self, attempts: Iterable[Attempt]) -> list[Grade]:
+        futures = [self.submit(attempt) for attempt in attempts]
+        return [future.result() for future in futures]
+
+    def accepts_golds(self, golds: Iterable[str]) -> list[bool]:
+        """Whether each gold, given as a boxed answer, would earn a reward."""
+        if self._function:
+            return [True for _ in golds]
+        grades = self.grade(Attempt(f"\\boxed{{{gold}}}", gold) for gold in golds)
+        return [grade.verdict is Verdict.RIGHT for grade in grades]
+
+    def check(self, grades: Iterable[Grade]) -> None:
+        """Raises SgpoError when time-outs and errors are so frequent that the rewards cannot be trusted."""
+        # Completions that never reached the verifier say nothing about its health.
+        judged = [grade for grade in grades if grade.verdict not in (Verdict.CUT_OFF, Verdict.NO_ANSWER)]
+        counts = Counter(grade.verdict for grade in judged)
+        timeouts, errors = counts[Verdict.TIMEOUT], counts[Verdict.ERROR]
+        share = self.settings.max_failure_share
+        strays = STRAY_FAILURES if share > 0 and errors < len(judged) else 0
+        if timeouts + errors <= max(strays, share * len(judged)):
+            return
+        message = f"Grading failed on {timeouts + errors} of {len(judged)} answers"
+        message += f" (time-outs: {timeouts}, errors: {errors}), over reward.max_failure_share = {share:g}."
+        if timeouts:
+            message += f" The time limit is reward.timeout_seconds = {self.settings.timeout_seconds:g}."
+        if first := next((grade.error for grade in judged if grade.error), None):
+            message += f" The first error was: {first}"
+        raise SgpoError(message)
+
+    def _compare(self, gold: str, answer: str) -> Future[Grade]:
+        right = decide(gold, answer)
+        if right is None:
+            return self._pool.submit((gold, answer), normal_form(answer))
+        return _done(Grade(Verdict.of(right), normal_form(answer)))
+
+
+def _done(grade: Grade) -> Future[Grade]:
+    future: Future[Grade] = Future()
+    future.set_result(grade)
+    return future
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,43 @@
+"""What a source is called, and what makes it the same source."""
+
+import glob
+import hashlib
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from sgpo_core.config.data import Source
+from sgpo_core.problems import builtin, hub
+from sgpo_core.problems.files import is_hub_name, local_files, without_suffixes
+from sgpo_core.problems.readers import reading
+
+
+def source_name(source: Source) -> str:
+    """A short name for reports."""
+    if source.name:
+        return source.name
+    if source.path.startswith(builtin.PREFIX):
+        return source.path.removeprefix(builtin.PREFIX)
+    path = Path(source.path)
+    if not path.exists():
+        path = next((each for each in (path, *path.parents) if not glob.has_magic(str(each))), path)
+    return without_suffixes(path.absolute().name.partition("@")[0]) or "problems"
+
+
+def fingerprint(source: Source, seed: int) -> dict[str, JsonValue]:
+    """All that decides what `load_problems` reads, and no path or name. Options at their defaults are left out."""
+    options: JsonValue = source.model_dump(mode="json", exclude={"path", "name"}, exclude_defaults=True)
+    if source.path.startswith(builtin.PREFIX):
+        part = builtin.part_of(source.path)
+        return {"generated": [part.start, part.stop], "seed": seed, "options": options}
+    if is_hub_name(source.path):
+        snapshot = hub.resolve(source)
+        return {"revision": snapshot.revision, "shards": list(snapshot.files), "options": options}
+    files = local_files(source, notes=[])
+    content: dict[str, JsonValue] = {"sha256": [_digest(file) for file in files], "options": options}
+    return content
+
+
+def _digest(file: Path) -> str:
+    with reading(file), file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,64 @@
+"""From a source to its clean, distinct problems."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from sgpo_core.config.data import Source
+from sgpo_core.errors import InputError
+from sgpo_core.problems import builtin, hub
+from sgpo_core.problems.collector import Collector
+from sgpo_core.problems.files import is_hub_name, local_files
+from sgpo_core.problems.golds import comparable
+from sgpo_core.problems.problem_set import DROPPED, PROBLEMS, ProblemSet, drop, problem_id
+from sgpo_core.problems.readers import read_rows, reading
+
+AcceptsGolds = Callable[[Sequence[str]], list[bool]]
+
+
+def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> ProblemSet:
+    """Read, filter and clean. `accepts_golds` says which golds the verifier would accept as their own answer.
+
+    A source that leaves no problem at all is an InputError.
+    """
+    notes: list[str] = []
+    collector = Collector(source, notes)
+    if source.path.startswith(builtin.PREFIX):
+        collector.add(enumerate(builtin.generate(source.path, seed), 1), collector.request(), None)
+    else:
+        files = hub.download(source, notes) if is_hub_name(source.path) else local_files(source, notes)
+        root = Path(os.path.commonpath([file.absolute() for file in files]))
+        for file in files:
+            request = collector.request()
+            shard = file.absolute().relative_to(root).as_posix() if len(files) > 1 else None
+            with reading(file):
+                collector.add(read_rows(file, request), request, shard)
+    problems, dropped = _cleaned(collector.candidates(), accepts_golds)
+    columns = {role: list(names) for role, names in collector.columns.items() if names}
+    result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(dict.fromkeys(notes)))
+    if problems.is_empty():
+        counts = result.reasons | ({"filtered out": result.filtered} if result.filtered else {})
+        causes = "".join(f"; {reason}: {count}" for reason, count in counts.items())
+        raise InputError(
+            f"{source.path} has no usable problem (rows: {result.read}{causes}).{collector.selection.explain()}"
+        )
+    return result
+
+
+def _cleaned(rows: pl.DataFrame, accepts_golds: AcceptsGolds) -> tuple[pl.DataFrame, pl.DataFrame]:
+    dropped = rows.filter(pl.col("reason").is_not_null()).select(DROPPED.names())
+    rows = rows.filter(pl.col("reason").is_null())
+    rows, dropped = drop(rows, dropped, rows["problem"] == "", "empty problem")
+    rows = rows.with_columns(
+        problem_id=pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String),
+        gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String),
+    ).unique(["problem_id", "gold"], keep="first", maintain_order=True)
+    rows, dropped = drop(rows, dropped, rows["problem_id"].is_duplicated(), "conflicting golds")
+    golds = rows["answer"].unique(maintain_order=True).to_list()
+    refused = [
+        gold for gold, accepted in zip(golds, accepts_golds(golds) if golds else [], strict=True) if not accepted
+    ]
+    rows, dropped = drop(rows, dropped, rows["answer"].is_in(refused), "gold does not accept itself")
+    return rows.select(PROBLEMS.names()), dropped

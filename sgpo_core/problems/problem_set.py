@@ -1,0 +1,62 @@
+"""What reading a source gives."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import polars as pl
+
+# `row` is the line of a text file or sheet, else the position from 1. `file` is null unless there are several.
+DROPPED = pl.Schema(
+    {"row": pl.Int64, "reason": pl.String, "problem": pl.String, "answer": pl.String, "file": pl.String}
+)
+PROBLEMS = pl.Schema(
+    {
+        "problem_id": pl.String,
+        "problem": pl.String,
+        "answer": pl.String,
+        "columns": pl.String,  # the row's other columns, as a JSON object
+        "row": pl.Int64,
+        "file": pl.String,
+        "history": pl.String,  # the messages before the problem in a chat list, as JSON, or null
+    }
+)
+
+
+@dataclass(frozen=True)
+class ProblemSet:
+    """Every row read is one of: a problem, dropped, filtered out, or a duplicate of an earlier row."""
+
+    problems: pl.DataFrame
+    dropped: pl.DataFrame
+    read: int
+    filtered: int = 0
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """The columns that gave the `problem`, the `answer` and the `choices`."""
+    notes: tuple[str, ...] = ()
+    """What was assumed along the way, such as a split or an encoding."""
+
+    @property
+    def duplicates(self) -> int:
+        return self.read - self.filtered - self.problems.height - self.dropped.height
+
+    @property
+    def reasons(self) -> dict[str, int]:
+        """How many rows were dropped for each reason, commonest first."""
+        return dict(self.dropped.group_by("reason").len().sort("len", "reason", descending=[True, False]).rows())
+
+
+class Unusable(Exception):
+    """A well-formed row that cannot be trained on. The message is the reason it is dropped for."""
+
+
+def problem_id(text: str) -> str:
+    """Depends on the text alone, and not on its spacing, so a problem keeps its samples across files."""
+    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:16]
+
+
+def drop(
+    problems: pl.DataFrame, dropped: pl.DataFrame, bad: pl.Series, reason: str
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Move the `bad` problems to the dropped rows."""
+    moved = problems.filter(bad).with_columns(reason=pl.lit(reason)).select(DROPPED.names())
+    return problems.filter(~bad), pl.concat([dropped, moved], how="diagonal_relaxed").sort("file", "row")

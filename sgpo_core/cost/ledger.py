@@ -1,0 +1,28 @@
+"""What the stages of a run cost."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+# The paper's FLOPs per parameter and generated token.
+PAPER_SAMPLING, PAPER_TRAINING = 2, 12
+
+
+@dataclass(frozen=True)
+class Cost:
+    paper: int = 0
+    """FLOPs by the paper's formula."""
+    executed: int = 0
+    """FLOPs of the matrix products that were really computed."""
+    rollouts: int = 0
+    tokens: int = 0
+    """Generated."""
+    device_seconds: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        sums: list[Any] = [mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)]
+        return Cost(*sums)
+
+
+def total(costs: Iterable[Cost]) -> Cost:
+    return sum(costs, Cost())

@@ -1,0 +1,47 @@
+"""What one token costs in a model, from its configuration alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sgpo_core.modeling.work import Work
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    per_token: int
+    """FLOPs of the layers' matrix products."""
+    per_pair: int
+    """FLOPs of one query attending to one key, in all layers and heads."""
+    per_logit: int
+
+    def flops(self, work: Work) -> int:
+        return work.tokens * self.per_token + work.pairs * self.per_pair + work.logits * self.per_logit
+
+
+def read_shape(folder: str, trust_remote_code: bool = False) -> Shape:
+    """Builds the model on the meta device, so every architecture that transformers knows is counted as it is."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    config, head = config.get_text_config(), model.get_output_embeddings()
+    multiplied = 0
+    for module in model.modules():
+        if module is head or isinstance(module, torch.nn.Embedding):
+            continue
+        for weight in module.parameters(recurse=False):
+            if weight.ndim == 2:
+                multiplied += weight.numel()
+            elif weight.ndim == 3:  # A stack of experts, of which a token meets a few.
+                multiplied += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
+    heads = getattr(config, "num_attention_heads", 0)
+    head_dim = getattr(config, "head_dim", None) or (heads and config.hidden_size // heads)
+    return Shape(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        per_token=2 * multiplied,
+        per_pair=4 * config.num_hidden_layers * heads * head_dim,
+        per_logit=2 * head.weight.numel(),
+    )

@@ -1,0 +1,92 @@
+"""The difficulty table: one row per problem, with what its samples showed."""
+
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.curriculum.plan import bucket
+from sgpo_core.errors import InputError
+
+_REQUIRED = ("problem_id", "successes", "samples")
+
+
+def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
+    """From one row per sample, with problem_id, verdict, finished, tokens and prompt_tokens."""
+    verdict = pl.col("verdict")
+    return grades.group_by("problem_id", maintain_order=True).agg(
+        successes=(verdict == "right").sum(),
+        samples=pl.len(),
+        pass_rate=(verdict == "right").mean(),
+        prompt_tokens=pl.col("prompt_tokens").first(),
+        tokens=pl.col("tokens").sum(),
+        max_tokens=pl.col("tokens").max(),
+        cut_offs=(~pl.col("finished")).sum(),
+        no_answers=(verdict == "no_answer").sum(),
+        timeouts=(verdict == "timeout").sum(),
+        errors=(verdict == "error").sum(),
+    )
+
+
+def histogram(table: pl.DataFrame, threshold: float) -> list[dict[str, Any]]:
+    """Problems by their count of successes, with each count's bucket."""
+    counts = table.group_by("successes", "samples").agg(problems=pl.len())
+    return counts.with_columns(bucket=bucket(threshold)).sort(pl.col("successes") / pl.col("samples")).to_dicts()
+
+
+def read_table(path: Path) -> pl.DataFrame:
+    """Anyone's Parquet table with problem_id, successes and samples."""
+    if not path.is_file():
+        raise InputError(f"The table {path} does not exist.")
+    try:
+        table = pl.read_parquet(path, glob=False)
+    except (pl.exceptions.PolarsError, OSError) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {error}") from None
+    if missing := [name for name in _REQUIRED if name not in table.columns]:
+        raise InputError(f"{path} lacks the column {', '.join(missing)}. It has: {', '.join(table.columns)}.")
+    if table.is_empty():
+        raise InputError(f"{path} has no rows.")
+    for name in _REQUIRED[1:]:
+        if not table[name].dtype.is_numeric():
+            raise InputError(f"{path}: {name} must hold whole numbers, not {table[name].dtype}.")
+    if table["problem_id"].dtype.is_nested():
+        raise InputError(f"{path}: problem_id must hold text or numbers, not {table['problem_id'].dtype}.")
+    successes, samples = pl.col("successes"), pl.col("samples")
+    faults = {
+        "has an empty value": pl.any_horizontal(pl.col(_REQUIRED).is_null()),
+        "has a count that is not a whole number": (successes % 1 != 0) | (samples % 1 != 0),
+        "needs 0 <= successes <= samples, and at least one sample": ~successes.is_between(0, samples) | (samples < 1),
+        "repeats a problem_id": ~pl.col("problem_id").is_first_distinct(),
+    }
+    for fault, test in faults.items():
+        if len(rows := table.select(test).to_series().arg_true()):
+            raise InputError(f"{path}, row {rows[0] + 1}, {fault}: {table.select(_REQUIRED).row(rows[0], named=True)}")
+    return table.with_columns(pl.col("problem_id").cast(pl.String), pl.col("successes", "samples").cast(pl.Int64))
+
+
+def advice(table: pl.DataFrame, threshold: float) -> str:
+    """Why a profile has nothing learnable, and what to change."""
+    solved = table.filter(pl.col("successes") > 0).height
+
+    def share(column: str) -> float:
+        return float(table[column].sum()) / float(table["samples"].sum()) if column in table.columns else 0.0
+
+    if solved == len(table):
+        return (
+            f"all {solved} problems are already solved more often than plan.threshold = {threshold}. "
+            "Use harder problems or a smaller model, or raise the threshold."
+        )
+    if share("cut_offs") >= 0.5:
+        return (
+            f"{share('cut_offs'):.0%} of the samples were cut off at the token limit, and earn nothing. "
+            "Raise sampling.max_tokens, ask for shorter answers, or add the model's end of turn to sampling.stop."
+        )
+    if share("no_answers") and share("no_answers") >= (1 - share("cut_offs")) / 2:
+        return (
+            f"no final answer was found in {share('no_answers'):.0%} of the samples. "
+            'Ask for a boxed answer in prompt.template, or set reward.extract="lenient".'
+        )
+    return (
+        f"{len(table) - solved} problems were never solved, and {solved} are trivial. "
+        "Check the gold answers with `sgpo data`; then raise profile.samples, or use easier problems or a stronger model."
+    )

@@ -1,0 +1,94 @@
+"""Decides what to train on, with how many rollouts, and in what order."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from sgpo_core.config.settings import PlanSettings
+
+GROUP_SIZES = (2, 4, 8)
+
+_UNSOLVED_DRAW, _ORDER = 0, 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: pl.DataFrame
+    """In training order: epoch, phase (from 1 within its epoch), problem_id, group_size, unsolved."""
+    trivial: int = 0
+    unsolved: int = 0
+    empty_buckets: tuple[int, ...] = ()
+
+    def summary(self) -> dict[str, Any]:
+        size = pl.col("group_size")
+        phases = self.rows.group_by("epoch", "phase", maintain_order=True).agg(
+            group_size=pl.when(size.min() == size.max()).then(size.first()),
+            learnable=(~pl.col("unsolved")).sum(),
+            unsolved=pl.col("unsolved").sum(),
+            rollouts=size.sum(),
+        )
+        return {"trivial": self.trivial, "unsolved": self.unsolved, "phases": phases.to_dicts()}
+
+
+def bucket(threshold: float) -> pl.Expr:
+    """ "trivial", "unsolved", or the group size. The boundaries are on the pass rate, so they hold for any N."""
+    successes, samples = pl.col("successes"), pl.col("samples")
+    return (
+        pl.when(successes == 0)
+        .then(pl.lit("unsolved"))
+        # polars divides by multiplying with the reciprocal, which can put a rate that equals the threshold above it.
+        .when(successes > samples * threshold + 1e-9)
+        .then(pl.lit("trivial"))
+        .when(4 * successes > samples)
+        .then(pl.lit("2"))
+        .when(8 * successes > samples)
+        .then(pl.lit("4"))
+        .otherwise(pl.lit("8"))
+    )
+
+
+def sgpo_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
+    """From a table of problem_id, successes and samples. The order of its rows does not matter."""
+    problems = table.select("problem_id", bucket=bucket(settings.threshold)).sort("problem_id")
+    problems = problems.with_columns(unsolved=pl.col("bucket") == "unsolved")
+    trivial, unsolved = (problems.filter(pl.col("bucket") == name) for name in ("trivial", "unsolved"))
+    phases, empty = [], []
+    for size in GROUP_SIZES:
+        members = problems.filter(pl.col("bucket") == str(size))
+        if not settings.filter:
+            members = pl.concat([members, {2: trivial, 8: unsolved}.get(size, members.clear())])
+        if members.is_empty():
+            empty.append(size)
+            continue
+        if settings.filter:
+            # The head of one fixed order, so that a larger alpha only adds problems.
+            drawn = _shuffled(unsolved, seed, _UNSOLVED_DRAW, size if settings.redraw_unsolved else 0)
+            members = pl.concat([members, drawn.head(round(settings.alpha * len(unsolved)))])
+        members = members.with_columns(group_size=size if settings.adaptive_groups else settings.group_size)
+        phases.append(_shuffled(members, seed, _ORDER, size))
+    if phases and not settings.curriculum:
+        phases = [_shuffled(pl.concat(phases), seed, _ORDER, 0)]
+    nothing = problems.clear().with_columns(group_size=0)
+    return Plan(_numbered([phases or [nothing]] * settings.epochs), len(trivial), len(unsolved), tuple(empty))
+
+
+def uniform_plan(problem_ids: pl.Series, settings: PlanSettings, seed: int) -> Plan:
+    """Every problem at one group size, shuffled anew for each epoch."""
+    problems = pl.DataFrame({"problem_id": problem_ids.sort()})
+    problems = problems.with_columns(group_size=settings.group_size, unsolved=False)
+    return Plan(_numbered([[_shuffled(problems, seed, _ORDER, epoch)] for epoch in range(settings.epochs)]))
+
+
+def _shuffled(frame: pl.DataFrame, *seed: int) -> pl.DataFrame:
+    # numpy keeps a bit generator's raw stream the same in every release, but not its shuffles.
+    return frame[np.argsort(np.random.PCG64(list(seed)).random_raw(len(frame)))]
+
+
+def _numbered(epochs: list[list[pl.DataFrame]]) -> pl.DataFrame:
+    return pl.concat(
+        rows.with_columns(epoch=epoch, phase=phase).select("epoch", "phase", "problem_id", "group_size", "unsolved")
+        for epoch, phases in enumerate(epochs, 1)
+        for phase, rows in enumerate(phases, 1)
+    )

@@ -1,0 +1,68 @@
+"""Loads a transformers model, and runs its layers on packed tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from sgpo_core.errors import InputError
+from sgpo_core.modeling.architectures import packing_obstacle
+from sgpo_core.modeling.attention import IMPLEMENTATION, Attention
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    folder: str
+    device: str = "cpu"
+    precision: str = "float32"
+    """The type that products are computed in. Trained weights are float32 whatever it is."""
+    trust_remote_code: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[self.precision]
+
+    def on_host(self) -> "ModelSpec":
+        return replace(self, device="cpu")
+
+
+def load_model(spec: ModelSpec, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    """Without dropout, and set up for packed tokens where the architecture allows."""
+    transformers_logging.disable_progress_bar()
+    config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        spec.folder,
+        dtype=dtype or spec.dtype,
+        attn_implementation=None if packing_obstacle(config.to_dict()) else IMPLEMENTATION,
+        trust_remote_code=spec.trust_remote_code,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The model in {spec.folder} has no weights for {', '.join(missing[:5])}.")
+    ready: PreTrainedModel = model.to(spec.device).eval()
+    return ready
+
+
+def is_packed(model: PreTrainedModel) -> bool:
+    return bool(model.config._attn_implementation == IMPLEMENTATION)
+
+
+def output_head(model: PreTrainedModel) -> nn.Linear:
+    head = model.get_output_embeddings()
+    assert isinstance(head, nn.Linear)
+    return head
+
+
+def run_layers(body: nn.Module, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+    """[tokens] in, [tokens, width] out."""
+    output = body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, packed_attention=attention)
+    hidden: Tensor = output.last_hidden_state.squeeze(0)
+    return hidden

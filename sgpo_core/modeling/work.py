@@ -1,0 +1,25 @@
+"""Counts of what a model really computed, which the ledger turns into FLOPs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """In forward passes: a backward pass counts as two."""
+
+    tokens: int = 0
+    """Tokens that went through the layers."""
+    pairs: int = 0
+    """Query and key pairs that one head of one layer attended over."""
+    logits: int = 0
+    """Positions that went through the output head."""
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.tokens + other.tokens, self.pairs + other.pairs, self.logits + other.logits)
+
+    def __mul__(self, passes: int) -> "Work":
+        return Work(self.tokens * passes, self.pairs * passes, self.logits * passes)
+
+
+def causal_pairs(length: int) -> int:
+    return length * (length + 1) // 2

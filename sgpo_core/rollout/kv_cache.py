@@ -1,0 +1,68 @@
+"""Keys and values in fixed slots, written in place."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedModel
+
+from sgpo_core.modeling.attention import Attention, additive
+from sgpo_core.modeling.tree import PrefixTree
+
+# Fixed where free memory cannot be asked for, which also keeps the batches, and so the results, repeatable.
+_HOST_BYTES = 4 * 2**30
+
+
+class KVCache:
+    """The rows being decoded always fill the first slots, so attention reads a view and copies nothing."""
+
+    def __init__(self, model: PreTrainedModel, wanted_slots: int, length: int) -> None:
+        config = model.config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        slot_bytes = 2 * config.num_hidden_layers * heads * length * head_dim * model.dtype.itemsize
+        self.slots = max(1, min(wanted_slots, _budget(model.device) // slot_bytes))
+        shape = (config.num_hidden_layers, 2, self.slots, heads, length, head_dim)
+        # Zeros, since a masked place still multiplies into the output, and garbage may be NaN.
+        self._store = torch.zeros(shape, dtype=model.dtype, device=model.device)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._store[:, :, target, :, :length] = self._store[:, :, source, :, :length]
+
+    def prefilling(self, tree: PrefixTree, first_slot: int, attention: Attention) -> Attention:
+        """`attention`, which also leaves each path of the tree in a slot."""
+        places = [(first_slot + i, *place) for i, path in enumerate(tree.paths) for place in enumerate(path.tolist())]
+        slots, positions, nodes = torch.tensor(places, device=self._store.device).unbind(1)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            keys, values = self._store[layer]
+            keys[slots, :, positions], values[slots, :, positions] = k[nodes], v[nodes]
+            return attention(layer, q, k, v, scale, window)
+
+        return attend
+
+    def decoding(self, at: Sequence[int]) -> Attention:
+        """Attention for one new token in each of the first slots, at these positions."""
+        device, rows, length = self._store.device, len(at), max(at) + 1
+        slots, positions = torch.arange(rows, device=device), torch.tensor(at, device=device)
+        behind = (positions[:, None] - torch.arange(length, device=device))[:, None, None]
+        masks: dict[int | None, Tensor] = {}
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            keys, values = self._store[layer, :, :rows, :, :length]
+            keys[slots, :, positions], values[slots, :, positions] = k, v
+            if window not in masks:
+                masks[window] = additive((behind >= 0) & (behind < (window or length)), q.dtype)
+            # The heads that share a key head act as its queries, so keys are read once.
+            grouped = q.unflatten(1, (k.shape[1], -1))
+            return scaled_dot_product_attention(grouped, keys, values, masks[window], scale=scale).flatten(1, 2)
+
+        return attend
+
+
+def _budget(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _HOST_BYTES
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + idle))

@@ -1,0 +1,52 @@
+"""Sampling through transformers' own `generate`, for architectures that cannot be packed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from sgpo_core.modeling.work import Work, causal_pairs
+from sgpo_core.rollout.draw import draw, uniforms
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout
+
+
+class _SeededDraw(LogitsProcessor):
+    """Draws as the packed path does, and leaves greedy search no other choice."""
+
+    def __init__(self, request: Request, decoding: Decoding, device: torch.device) -> None:
+        numbers = np.stack([uniforms(seed, decoding.max_tokens) for seed in request.seeds])
+        self._numbers, self._decoding = torch.from_numpy(numbers).to(device), decoding
+        self.logprobs: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        tokens, logprobs = draw(scores, self._numbers[:, len(self.logprobs), None], self._decoding)
+        self.logprobs.append(logprobs)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
+
+
+def generate_group(model: Any, place: int, request: Request, decoding: Decoding, version: int) -> list[Rollout]:
+    prompts = torch.tensor([list(request.prompt)] * len(request.seeds), device=model.device)
+    seeded = _SeededDraw(request, decoding, model.device)
+    # The model's own generation settings, such as a repetition penalty, would change the distribution.
+    own, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        output = model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            logits_processor=LogitsProcessorList([seeded]),
+            max_new_tokens=decoding.max_tokens,
+            eos_token_id=list(decoding.stop_ids),
+            pad_token_id=decoding.stop_ids[0],
+        )
+    finally:
+        model.generation_config = own
+    fed = output.shape[1] - 1
+    work = Work(fed, causal_pairs(fed), len(seeded.logprobs))
+    rollouts = []
+    rows = zip(output[:, prompts.shape[1] :].tolist(), torch.cat(seeded.logprobs, 1).tolist(), strict=True)
+    for index, (tokens, logprobs) in enumerate(rows):
+        stop = next((at + 1 for at, token in enumerate(tokens) if token in decoding.stop_ids), None)
+        rollouts.append(Rollout(place, index, tokens[:stop], logprobs[:stop], stop is not None, version, work))
+    return rollouts

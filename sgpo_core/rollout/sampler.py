@@ -1,0 +1,68 @@
+"""The Sampler interface: prompts and group sizes in, rollouts out."""
+
+import hashlib
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from sgpo_core.modeling.work import Work
+
+if TYPE_CHECKING:
+    from sgpo_core.modeling.model import NamedTensors
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    temperature: float = 1.0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    seeds: Sequence[int]
+    """One for each sample of the group."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    request: int
+    """Its request's place in the call."""
+    index: int
+    """Its place in the group."""
+    tokens: list[int]
+    """With the stop token, if there is one."""
+    logprobs: list[float]
+    """Under the distribution that was drawn from, temperature included."""
+    finished: bool
+    version: int = 0
+    """How many training steps the sampling policy had taken."""
+    work: Work = field(default_factory=Work)
+    """Work that samples share is charged to one of them."""
+
+
+Rollouts = Generator[Rollout, None, None]
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+        """Yields each rollout as it finishes."""
+
+    def load_weights(self, weights: "NamedTensors", version: int) -> None:
+        """Takes a full set of weights, and raises unless it then holds exactly these."""
+
+    def sleep(self) -> None:
+        """Frees device memory for the learner, until the next `load_weights`."""
+
+    def close(self) -> None: ...
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on its parts alone, on any machine."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def sample_seeds(seed: int, stage: str, step: int, problem_id: str, indices: range) -> list[int]:
+    return [derive_seed(seed, stage, step, problem_id, index) for index in indices]

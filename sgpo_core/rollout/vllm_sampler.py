@@ -1,0 +1,162 @@
+"""vLLM inside a rank's own process. The ranks of one replica make the same calls and get the same rollouts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import LLM, SamplingParams
+from vllm.distributed import get_tp_group
+from vllm.sampling_params import RequestOutputKind
+
+from sgpo_core.errors import SgpoError
+from sgpo_core.modeling.model import ModelSpec, NamedTensors
+from sgpo_core.modeling.work import Work, causal_pairs
+from sgpo_core.rollout.checksums import Checksums, bit_sum
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
+
+
+class VllmSampler:
+    def __init__(self, spec: ModelSpec, context: int, tensor_parallel: int, options: Mapping[str, Any]) -> None:
+        self._dtype, self._on_gpu = spec.dtype, spec.device != "cpu"
+        tunable: dict[str, Any] = {"max_model_len": context, "enable_prefix_caching": True, "disable_log_stats": True}
+        if self._on_gpu:
+            # The rest is for the learner's weights, gradients and moments, which stay while vLLM is awake.
+            tunable |= {"gpu_memory_utilization": 0.5, "enable_sleep_mode": True}
+        else:
+            tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+        self._sleeps = bool((tunable | dict(options)).get("enable_sleep_mode"))
+        # Level 2 discards every weight, but a sync would not bring a draft model's back.
+        self._sleep_level = 1 if options.get("speculative_config") else 2
+        self._llm = LLM(
+            model=spec.folder,
+            dtype=spec.precision,
+            trust_remote_code=spec.trust_remote_code,
+            tensor_parallel_size=tensor_parallel,
+            distributed_executor_backend="external_launcher",
+            skip_tokenizer_init=True,
+            # Log-probs include the temperature, and the model's own sampling defaults do not apply.
+            logprobs_mode="processed_logprobs",
+            generation_config="vllm",
+            **(tunable | dict(options)),
+        )
+        self._ids = count()
+        self._version = 0
+        self._asleep = False
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+        if self._asleep:
+            raise SgpoError("vLLM was asked to sample while asleep, before it got new weights.")
+        engine = self._llm.llm_engine
+        running: dict[str, tuple[int, int]] = {}
+        try:
+            for place, request in enumerate(requests):
+                # A request with n > 1 would seed its samples seed, seed + 1, ..., so each sample is sent alone.
+                for index, seed in enumerate(request.seeds):
+                    name = str(next(self._ids))
+                    engine.add_request(name, {"prompt_token_ids": list(request.prompt)}, _parameters(decoding, seed))
+                    running[name] = place, index
+            while engine.has_unfinished_requests():
+                for output in engine.step():
+                    if output.finished:
+                        yield self._rollout(*running.pop(output.request_id), output)
+        finally:
+            if running:
+                engine.abort_request(list(running))
+
+    def load_weights(self, weights: NamedTensors, version: int) -> None:
+        sent = Checksums()
+
+        def converted() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                tensor = tensor.detach().to(self._dtype)
+                sent.add(name, tensor)
+                yield name, tensor
+
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+        if self._asleep:
+            self._llm.wake_up(tags=["weights"])
+        self._reload(converted())
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(tags=["kv_cache"])
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
+        sent.verify(self._llm.apply_model(_read_back)[0])
+        self._version = version
+
+    def sleep(self) -> None:
+        if self._sleeps and not self._asleep:
+            self._llm.sleep(level=self._sleep_level)
+            self._asleep = True
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _reload(self, weights: NamedTensors) -> None:
+        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        if not self._on_gpu:
+            self._llm.apply_model(_repack_tied_head)
+
+    def _rollout(self, place: int, index: int, output: Any) -> Rollout:
+        [completion] = output.outputs
+        if completion.finish_reason not in ("stop", "length"):
+            raise SgpoError(f"vLLM ended a sample with {completion.finish_reason!r}.")
+        tokens = list(completion.token_ids)
+        logprobs = [chosen[token].logprob for token, chosen in zip(tokens, completion.logprobs, strict=True)]
+        cached, fed = output.num_cached_tokens or 0, len(output.prompt_token_ids) + len(tokens) - 1
+        work = Work(fed - cached, causal_pairs(fed) - causal_pairs(cached), len(tokens))
+        return Rollout(place, index, tokens, logprobs, completion.finish_reason == "stop", self._version, work)
+
+
+def _parameters(decoding: Decoding, seed: int) -> Any:
+    return SamplingParams(
+        temperature=decoding.temperature,
+        top_p=decoding.top_p,
+        max_tokens=decoding.max_tokens,
+        stop_token_ids=list(decoding.stop_ids),
+        seed=seed,
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _repack_tied_head(model: Any) -> None:
+    """On a CPU the head computes from a packed copy, which a reload leaves stale when it shares the embeddings."""
+    head = model.lm_head
+    if head.weight.numel():
+        head.quant_method.process_weights_after_loading(head)
+
+
+@torch.no_grad()
+def _read_back(model: Any) -> Checksums:
+    # A tied weight is read once, through the head, which comes last.
+    owners = {
+        id(parameter): (f"{prefix}.{name}", module, parameter)
+        for prefix, module in model.named_modules()
+        for name, parameter in module.named_parameters(recurse=False)
+    }
+    own = {name: bit_sum(_in_use(name, module, parameter)) for name, module, parameter in owners.values()}
+    replica = get_tp_group()
+    shards: list[Any] = [own] * replica.world_size
+    if replica.world_size > 1:
+        torch.distributed.all_gather_object(shards, own, group=replica.cpu_group)
+    checksums = Checksums()
+    for name in own:
+        sums = [shard[name] for shard in shards]
+        # Norms and some biases are copied to every rank, where other tensors are split.
+        checksums.add_sum(name, sums[0] if len(set(sums)) == 1 else sum(sums))
+    return checksums
+
+
+def _in_use(name: str, module: Any, parameter: Tensor) -> Tensor:
+    """On a CPU the only copy that counts is a packed one, which a product with the identity reveals."""
+    if not (name.endswith(".weight") and hasattr(module, "cpu_linear")):
+        return parameter
+    width = getattr(module, "input_size_per_partition", None) or parameter.shape[1]
+    weight: Tensor = module.cpu_linear(torch.eye(width, dtype=parameter.dtype), parameter, None)
+    return weight

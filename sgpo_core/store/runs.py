@@ -1,0 +1,134 @@
+"""Run records: which artifacts each command needs, so that eviction and `gc` spare them."""
+
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+from uuid import uuid4
+
+from filelock import Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from sgpo_core.errors import SgpoError
+from sgpo_core.store.store import Store, write_atomically
+
+CLAIMS_LOCK = "claims"
+
+
+class RunRecord(BaseModel):
+    id: str
+    command: str
+    settings: dict[str, Any]
+    started: float
+    status: Literal["unfinished", "finished"] = "unfinished"
+    claims: list[str] = Field(default_factory=list)
+    """Artifacts as kind/key. One that ends in `-` stands for every key that starts so."""
+
+
+def run_records(store: Store) -> Iterator[RunRecord]:
+    for path in sorted((store.root / "runs").glob("[!.]*.json")):
+        try:
+            yield RunRecord.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            continue
+        except ValidationError:
+            raise SgpoError(f"The run record {path} is damaged. Delete it; no artifact is lost by that.") from None
+
+
+def is_running(store: Store, run_id: str) -> bool:
+    try:
+        with store.lock(f"run-{run_id}").acquire(blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
+def is_claimed(name: str, claims: set[str]) -> bool:
+    return name in claims or name.rpartition("-")[0] + "-" in claims
+
+
+def forget(store: Store, run_id: str) -> None:
+    shutil.rmtree(store.root / "runs" / run_id, ignore_errors=True)
+    (store.root / "runs" / f"{run_id}.json").unlink(missing_ok=True)
+    (store.root / "locks" / f"run-{run_id}.lock").unlink(missing_ok=True)
+
+
+def abandoned_scratch(store: Store) -> list[Path]:
+    folders = (store.root / "scratch").glob("*")
+    return [path for path in folders if path.name.startswith("removed-") or not is_running(store, path.name)]
+
+
+class Lease:
+    """A running command's record and scratch folder."""
+
+    def __init__(self, store: Store, command: str, settings: dict[str, Any]) -> None:
+        store.create()
+        run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid4().hex[:6]}"
+        self._store, self._changing = store, threading.Lock()
+        self._record = RunRecord(id=run_id, command=command, settings=settings, started=time.time())
+        self._alive = store.lock(f"run-{run_id}")
+        self._alive.acquire()
+        self._own: set[str] = set()
+        self._inherited: set[str] = set()
+        self.logs = store.root / "runs" / run_id
+        self._scratch = store.root / "scratch" / run_id
+        for folder in abandoned_scratch(store):
+            shutil.rmtree(folder, ignore_errors=True)
+        with store.lock(CLAIMS_LOCK):
+            attempts = [record for record in self._earlier() if record.status == "unfinished"]
+            self._inherited.update(*(record.claims for record in attempts))
+            self._write()
+            for record in attempts:
+                forget(store, record.id)
+
+    def draft(self) -> Path:
+        """An empty folder on the store's file system."""
+        folder = self._scratch / uuid4().hex
+        folder.mkdir(parents=True)
+        return folder
+
+    def claim(self, kind: str, key: str) -> None:
+        """Comes before looking an artifact up, so that nothing removes it in between."""
+        if f"{kind}/{key}" not in self._own:
+            with self._changing, self._store.lock(CLAIMS_LOCK):
+                self._own.add(f"{kind}/{key}")
+                self._write()
+
+    def evict(self, kind: str, key: str) -> None:
+        """Removes an artifact, unless another run needs it."""
+        name = f"{kind}/{key}"
+        with self._changing, self._store.lock(CLAIMS_LOCK):
+            self._own.discard(name)
+            self._inherited.discard(name)
+            self._write()
+            if not any(name in record.claims for record in run_records(self._store)):
+                self._store.remove(kind, key)
+
+    def close(self, finished: bool) -> None:
+        try:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            if finished:
+                with self._store.lock(CLAIMS_LOCK):
+                    self._record.status, self._inherited = "finished", set()
+                    self._write()
+                    for record in self._earlier():
+                        if set(record.claims) <= self._own and not (self._store.root / "runs" / record.id).exists():
+                            forget(self._store, record.id)
+        finally:
+            self._alive.release()
+
+    def _earlier(self) -> list[RunRecord]:
+        """Ended runs of the same command and settings."""
+        mine = self._record
+        return [
+            record
+            for record in run_records(self._store)
+            if (record.command, record.settings) == (mine.command, mine.settings)
+            and not is_running(self._store, record.id)
+        ]
+
+    def _write(self) -> None:
+        self._record.claims = sorted(self._own | self._inherited)
+        write_atomically(self._store.root / "runs" / f"{self._record.id}.json", self._record.model_dump_json(indent=1))

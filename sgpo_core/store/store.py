@@ -1,0 +1,182 @@
+"""A folder of artifacts by kind and key. artifacts/README.md describes the format."""
+
+import errno
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import uuid4
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.store.artifact import FORMAT, Artifact, Damaged, FileRecord, Manifest, library_versions, refuse_newer
+from sgpo_core.store.digests import file_digest
+
+KINDS = (
+    "problems",
+    "overlap",
+    "shard",
+    "samples",
+    "profile",
+    "plan",
+    "phase",
+    "checkpoint",
+    "weights",
+    "optimizer",
+    "evaluation",
+    "report",
+)
+
+_MARKER = "store.json"
+
+
+class Store:
+    def __init__(self, root: Path, say: Callable[[str], None] = lambda _: None) -> None:
+        """Writes nothing until `create`."""
+        self.root, self._say = root.expanduser().absolute(), say
+        self._checked: dict[Path, tuple[float, bool]] = {}
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"The store {self.root} is not a folder.")
+        marker = self.root / _MARKER
+        try:
+            refuse_newer(json.loads(marker.read_bytes())["format"], self.root)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f'{marker} is damaged. This version writes it as {{"format": {FORMAT}}}.') from None
+
+    @property
+    def exists(self) -> bool:
+        return (self.root / _MARKER).exists()
+
+    def create(self) -> None:
+        for folder in ("locks", "runs", "scratch"):
+            (self.root / folder).mkdir(parents=True, exist_ok=True)
+        if not self.exists:
+            write_atomically(self.root / _MARKER, json.dumps({"format": FORMAT}))
+
+    def path(self, kind: str, key: str) -> Path:
+        return self.root / kind / key
+
+    def keys(self, kind: str, prefix: str = "") -> list[str]:
+        return sorted(path.name for path in (self.root / kind).glob(f"{prefix}*") if path.is_dir())
+
+    def find(self, kind: str, key: str) -> Artifact | None:
+        """Only a sound artifact. Each is hashed once in a process, and a damaged one is named."""
+        path = self.path(kind, key)
+        if not path.is_dir():
+            return None
+        created = 0.0
+        try:
+            artifact = Artifact.read(path)
+            created = artifact.manifest.created
+            if self._checked.get(path) == (created, False):
+                return None
+            if self._checked.get(path) != (created, True):
+                artifact.verify()
+        except (Damaged, FileNotFoundError) as damage:
+            if path.is_dir() and self._checked.get(path) != (created, False):
+                self._say(f"Damaged artifact: {damage}. It is not used, and is rebuilt if a stage needs it.")
+            self._checked[path] = created, False
+            return None
+        self._checked[path] = created, True
+        return artifact
+
+    def listing(self, *kinds: str) -> Iterator[Artifact]:
+        """Every artifact whose manifest is sound. Their files are not checked."""
+        for kind in kinds or KINDS:
+            for key in self.keys(kind):
+                with suppress(Damaged):
+                    yield Artifact.read(self.path(kind, key))
+
+    def publish(self, draft: Path, manifest: Manifest) -> Artifact:
+        """Renames a finished folder into place. The caller holds the lock, and a sound artifact is never replaced."""
+        if existing := self.find(manifest.kind, manifest.key):
+            shutil.rmtree(draft)
+            return existing
+        files = {
+            file.relative_to(draft).as_posix(): FileRecord(bytes=file.stat().st_size, xxh3=file_digest(file))
+            for file in sorted(draft.rglob("*"))
+            if file.is_file()
+        }
+        stamps = {"files": files, "created": time.time(), "libraries": library_versions()}
+        manifest.model_copy(update=stamps).write(draft)
+        for written in (*draft.rglob("*"), draft):
+            _flush(written)
+        self.remove(manifest.kind, manifest.key)
+        path = self.path(manifest.kind, manifest.key)
+        path.parent.mkdir(exist_ok=True)
+        draft.rename(path)
+        _flush(path.parent)
+        artifact = Artifact.read(path)
+        self._checked[path] = artifact.manifest.created, True
+        return artifact
+
+    def remove(self, kind: str, key: str) -> None:
+        """Renamed away first, so that no reader meets half of it."""
+        doomed = self.root / "scratch" / f"removed-{uuid4().hex}"
+        with suppress(FileNotFoundError):
+            self.path(kind, key).rename(doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+    def lock(self, name: str) -> BaseFileLock:
+        """The kernel releases it when its holder dies. Any thread may release it."""
+        return FileLock(self.root / "locks" / f"{name}.lock", thread_local=False)
+
+    def acquire(self, name: str, waiting_for: str) -> BaseFileLock:
+        lock = self.lock(name)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            self._say(f"Waiting for another run, which is making {waiting_for}.")
+            lock.acquire(poll_interval=0.2)
+        return lock
+
+    def require_space(self, needed: int, purpose: str) -> None:
+        if (free := shutil.disk_usage(self.root).free) < needed:
+            raise SgpoError(
+                f"{purpose} needs about {needed / 1e9:.3g} GB of disk space in {self.root}, and {free / 1e9:.3g} GB "
+                "is free. Run `sgpo artifacts gc`, or choose another --store."
+            )
+
+    @contextmanager
+    def explaining_disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            code = error.errno if isinstance(error, OSError) else None
+            # polars and pyarrow put the system's error in their own messages.
+            if code in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error):
+                raise SgpoError(
+                    f"The disk is full: {error}. The store {self.root} is sound. "
+                    "Free some space, for example with `sgpo artifacts gc`, and run the same command again."
+                ) from error
+            if code in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR) and self._holds(error):
+                raise InputError(f"Cannot write to the store {self.root}: {error}") from error
+            raise
+
+    def _holds(self, error: Exception) -> bool:
+        path = Path(str(getattr(error, "filename", "")))
+        return path.is_relative_to(self.root) or self.root.is_relative_to(path)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{uuid4().hex}")
+    try:
+        draft.write_text(text)
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,29 @@
+"""What goes into a learner, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sgpo_core.modeling.work import Work
+from sgpo_core.rollout.sampler import Rollout
+
+
+@dataclass(frozen=True)
+class Group:
+    problem_id: str
+    prompt: Sequence[int]
+    rollouts: list[Rollout]
+    rewards: list[float]
+    successes: list[bool]
+    """The verifier's verdicts, whatever else the rewards include."""
+
+    @property
+    def mixed(self) -> bool:
+        return any(self.successes) and not all(self.successes)
+
+
+@dataclass(frozen=True)
+class Update:
+    metrics: dict[str, float]
+    work: Work = field(default_factory=Work)
+    """Of the policy and of the reference, which has its shape."""
+    critic_work: Work = field(default_factory=Work)

@@ -1,0 +1,171 @@
+"""The learner: scored groups in, one update out. Its backend is torch or DeepSpeed."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.work import Work
+from sgpo_core.training.backend import MOMENTS, Backend, not_finite
+from sgpo_core.training.groups import Group, Update
+from sgpo_core.training.lora import add_adapters, merged_weights
+from sgpo_core.training.loss import MicroBatchLoss
+from sgpo_core.training.objectives import OBJECTIVES
+from sgpo_core.training.options import MemoryOptions, UpdateOptions
+from sgpo_core.training.packing import Example, examples_with_signal, micro_batches
+from sgpo_core.training.policy import Policy, Scores
+from sgpo_core.training.tensor_files import TensorReader
+
+_TOKEN_MEANS = ("entropy", "clip_fraction", "logprob_gap", "kl", "value_loss")
+
+
+@dataclass
+class _Tally:
+    sums: Counter[str] = field(default_factory=Counter)
+    work: Work = field(default_factory=Work)
+    critic_work: Work = field(default_factory=Work)
+
+
+class Learner:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        spec: ModelSpec,
+        options: UpdateOptions,
+        memory: MemoryOptions,
+        backend: Callable[[Policy, UpdateOptions], Backend],
+    ) -> None:
+        self._options, self._memory, self._device = options, memory, torch.device(spec.device)
+        self._policy = Policy(model, options.temperature)
+        if options.lora_rank:
+            add_adapters(model, options)
+        if OBJECTIVES[options.objective].advantage is None:
+            critic = options.critic and load_model(replace(spec, folder=options.critic), torch.float32)
+            self._policy.add_critic(critic or None)
+        if memory.activation_checkpointing:
+            _checkpoint_layers(self._policy)
+        self._reference = Policy(load_model(spec), options.temperature) if options.kl else None
+        self._backend = backend(self._policy, options)
+        # DeepSpeed keeps a bfloat16 copy to compute with; otherwise autocast makes one.
+        self._autocast = any(parameter.dtype != spec.dtype for parameter in self._policy.parameters())
+        self._updates = 0
+
+    @property
+    def writes(self) -> bool:
+        """Whether this is the rank that writes files."""
+        return self._backend.rank == 0
+
+    def update(self, groups: Sequence[Group], step: int) -> Update:
+        examples = examples_with_signal(groups, self._options)
+        if not examples:
+            return Update({"trained_tokens": 0})
+        backend, passes, lr = self._backend, self._options.updates_per_batch, self._options.lr_at(step)
+        batches = micro_batches(examples, self._memory.micro_batch_tokens, backend.ranks)[backend.rank :: backend.ranks]
+        losses: dict[int, MicroBatchLoss] = {}
+        tally, norm = _Tally(), 0.0
+        for _ in range(passes):
+            for number, batch in enumerate(batches):
+                scores = self._score(batch, tally)
+                if number not in losses:
+                    losses[number] = MicroBatchLoss(batch, scores, self._reference_logprobs(batch, tally), self._options)
+                loss, sums = losses[number](scores)
+                backend.backward(loss)
+                tally.sums.update(sums)
+            if not backend.total(torch.as_tensor(tally.sums["loss"]).clone()).isfinite():
+                raise not_finite("loss")
+            norm += backend.step(lr) / passes
+            self._updates += 1
+        return self._summarise(tally, {"lr": lr, "grad_norm": norm})
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """For a sampler."""
+        return merged_weights(self._policy.model, self._backend.live)
+
+    def master_weights(self) -> NamedTensors:
+        """For a checkpoint: a plain model in float32."""
+        merged = merged_weights(self._policy.model, self._backend.master)
+        return ((name, tensor.float()) for name, tensor in merged)
+
+    def optimizer_state(self) -> NamedTensors:
+        """Adam's moments by parameter name, and the trained parameters that a plain model has no place for."""
+        for name, parameter in self._trained():
+            if not _in_plain_model(name):
+                yield name, self._backend.master(parameter)
+            for moment in MOMENTS:
+                yield f"{name}:{moment}", self._backend.moment(parameter, moment)
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    def load(self, weights: Path, optimizer: Path) -> None:
+        model, state = TensorReader(weights, "model"), TensorReader(optimizer, "optimizer")
+        self._updates = state.metadata["updates"]
+        trained = self._trained()
+        self._backend.set_masters(
+            (parameter, model[name.removeprefix("model.")] if _in_plain_model(name) else state[name])
+            for name, parameter in trained
+        )
+        moments = ((parameter, moment, state[f"{name}:{moment}"]) for name, parameter in trained for moment in MOMENTS)
+        self._backend.set_moments(moments, self._updates)
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _trained(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, parameter) for name, parameter in self._policy.named_parameters() if parameter.requires_grad]
+
+    def _score(self, batch: list[Example], tally: _Tally) -> Scores:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
+            scores: Scores = self._backend.module(batch, self._device)
+        policy, again = self._policy, self._memory.activation_checkpointing
+        # A frozen weight needs no gradient of its own, which halves its backward pass.
+        passes = 2 if self._options.lora_rank else 3
+        tally.work += Work(
+            policy.work.tokens * (passes + again),
+            policy.work.pairs * (3 + again),
+            policy.work.logits * passes + policy.recomputed_logits,
+        )
+        tally.critic_work += policy.critic_work * (3 + again)
+        return scores
+
+    @torch.no_grad()
+    def _reference_logprobs(self, batch: list[Example], tally: _Tally) -> Tensor | None:
+        if self._reference is None:
+            return None
+        scores: Scores = self._reference(batch, self._device)
+        tally.work += self._reference.work
+        return scores.logprobs
+
+    def _summarise(self, tally: _Tally, metrics: dict[str, float]) -> Update:
+        totals = self._backend.total(torch.stack([torch.as_tensor(x).float() for x in tally.sums.values()]))
+        sums = dict(zip(tally.sums, totals.tolist(), strict=True))
+        counts = torch.tensor([astuple(tally.work), astuple(tally.critic_work)], device=self._device)
+        work, critic_work = (Work(*row) for row in self._backend.total(counts).tolist())
+        tokens, passes = sums["tokens"], self._options.updates_per_batch
+        metrics |= {name: sums[name] / tokens for name in _TOKEN_MEANS if name in sums}
+        metrics |= {
+            "loss": sums["loss"] / passes,
+            "trained_tokens": round(tokens / passes),
+            "effective_sample_size": sums["importance"] ** 2 / max(tokens * sums["importance_squared"], 1e-30),
+        }
+        return Update(metrics, work, critic_work)
+
+
+def _in_plain_model(name: str) -> bool:
+    return name.startswith("model.") and ".lora_" not in name
+
+
+def _checkpoint_layers(policy: Policy) -> None:
+    for model in filter(None, (policy.model, policy.critic)):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in policy.modules():
+        # Layers only checkpoint while training. Their parts stay in evaluation mode, so dropout stays off.
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True

@@ -1,0 +1,82 @@
+"""Log-probs and entropies from hidden states, without ever holding more than a chunk of logits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CHUNK_LOGITS = 2**26
+
+
+def chunk_rows(vocabulary: int) -> int:
+    return max(1, CHUNK_LOGITS // vocabulary)
+
+
+class LogProbHead(nn.Module):
+    """Shares the output head's weight. It is one module call however many chunks there are, as ZeRO-3 needs."""
+
+    def __init__(self, head: nn.Linear, temperature: float) -> None:
+        super().__init__()
+        self.weight = head.weight
+        self.vocabulary = head.out_features
+        self._temperature = temperature
+
+    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For `hidden` [positions, width]: log p(targets[i] | hidden[rows[i]]), and the entropy there."""
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
+        with torch.autocast(device, enabled=False):
+            scaled = (hidden / self._temperature).to(dtype)
+            logprobs, entropy = _ChunkedLogProbs.apply(scaled, self.weight, rows, targets)
+        return logprobs, entropy.index_select(0, rows)
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Keeps the last chunk for the backward pass, and computes the others again."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        matrix = weight.to(hidden.dtype)
+        logprobs = hidden.new_empty(len(rows), dtype=torch.float32)
+        entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for chunk, picked in _chunks(len(hidden), len(matrix), rows):
+            ctx.last = table = _log_softmax(hidden[chunk], matrix)
+            logprobs[picked] = table[rows[picked] - chunk.start, targets[picked]]
+            # On a CPU, slices that fit the cache spare a second table.
+            slices = table.split(16 if table.is_cpu else len(table))
+            entropy[chunk] = -torch.cat([part.exp().mul_(part).sum(-1) for part in slices])
+        ctx.save_for_backward(hidden, weight, rows, targets, entropy)
+        ctx.set_materialize_grads(False)
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor, Tensor | None, None, None]:
+        hidden, weight, rows, targets, entropy = ctx.saved_tensors
+        matrix = weight.to(hidden.dtype)
+        d_hidden, d_weight = torch.empty_like(hidden), None
+        pull = torch.zeros_like(entropy).index_add_(0, rows, d_logprobs)[:, None]
+        for chunk, picked in reversed(_chunks(len(hidden), len(matrix), rows)):
+            table = _log_softmax(hidden[chunk], matrix) if ctx.last is None else ctx.last
+            ctx.last = None
+            factor = pull[chunk]
+            if d_entropy is not None:
+                factor = factor + d_entropy[chunk, None] * (table + entropy[chunk, None])
+            d_logits = table.exp_().mul_(-factor)
+            d_logits.index_put_((rows[picked] - chunk.start, targets[picked]), d_logprobs[picked], accumulate=True)
+            d_logits = d_logits.to(hidden.dtype)
+            d_hidden[chunk] = d_logits @ matrix
+            if ctx.needs_input_grad[1]:
+                part = d_logits.T @ hidden[chunk]
+                d_weight = part.float() if d_weight is None else d_weight.add_(part)
+        return d_hidden, d_weight, None, None
+
+
+def _chunks(positions: int, vocabulary: int, rows: Tensor) -> list[tuple[slice, Tensor]]:
+    """Each chunk of positions, with the places in `rows` that point into it."""
+    size = chunk_rows(vocabulary)
+    return [(slice(i * size, (i + 1) * size), (rows // size == i).nonzero()[:, 0]) for i in range(-(-positions // size))]
+
+
+def _log_softmax(hidden: Tensor, matrix: Tensor) -> Tensor:
+    logits = (hidden @ matrix.T).float()
+    return torch.log_softmax(logits, -1, out=logits)

@@ -1,0 +1,63 @@
+"""One micro-batch's part of the step's loss."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from sgpo_core.training.advantages import generalised
+from sgpo_core.training.objectives import OBJECTIVES, reference_kl, value_loss
+from sgpo_core.training.options import UpdateOptions
+from sgpo_core.training.packing import Example
+from sgpo_core.training.policy import Scores
+
+
+class MicroBatchLoss:
+    """Built from the first forward pass, which also gives the old log-probs: they need no pass of their own."""
+
+    def __init__(
+        self, examples: Sequence[Example], first: Scores, reference: Tensor | None, options: UpdateOptions
+    ) -> None:
+        self._options, self._objective, self._reference = options, OBJECTIVES[options.objective], reference
+        self._old = old = first.logprobs.detach()
+        lengths = [len(example.completion) for example in examples]
+        self._owner = torch.repeat_interleave(torch.tensor(lengths)).to(old.device)
+        self._weight = old.new_tensor([example.weight for example in examples])[self._owner]
+        self._advantage = old.new_tensor([example.advantage for example in examples])[self._owner]
+        sampled = [logprob for example in examples for logprob in example.sampler_logprobs]
+        self._gap = old - old.new_tensor(sampled) if sampled else torch.zeros_like(old)
+        self._importance = self._gap.exp().clamp(max=options.importance_cap)
+        if first.values is not None:
+            self._old_values = first.values.detach()
+            rollouts = zip(self._old_values.split(lengths), examples, strict=True)
+            per_rollout = (generalised(v.tolist(), example.reward, options.gae_lambda) for v, example in rollouts)
+            self._advantage = old.new_tensor(list(chain.from_iterable(per_rollout)))
+
+    def __call__(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and sums over the real tokens for the log."""
+        options, objective = self._options, self._objective
+        low = objective.clip_low if options.clip_low is None else options.clip_low
+        high = objective.clip_high if options.clip_high is None else options.clip_high
+        ratio = objective.ratio(scores.logprobs - self._old, self._owner)
+        losses, clipped = objective.surrogate(ratio, scores.logprobs, self._advantage, low, high)
+        losses = losses * self._importance
+        logged = {
+            "tokens": torch.ones_like(losses),
+            "entropy": scores.entropy,
+            "clip_fraction": clipped,
+            "logprob_gap": self._gap.abs(),
+            "importance": self._importance,
+            "importance_squared": self._importance**2,
+        }
+        if self._reference is not None:
+            logged["kl"] = reference_kl(scores.logprobs, self._reference)
+            losses = losses + options.kl * logged["kl"]
+        if options.entropy:
+            losses = losses - options.entropy * scores.entropy
+        if scores.values is not None:
+            returns = self._old_values + self._advantage
+            logged["value_loss"] = value_loss(scores.values, self._old_values, returns, options.value_clip)
+            losses = losses + options.value_weight * logged["value_loss"]
+        loss, real = (losses * self._weight).sum(), self._weight > 0
+        return loss, {"loss": loss.detach()} | {name: (x.detach() * real).sum() for name, x in logged.items()}

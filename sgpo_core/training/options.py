@@ -1,0 +1,44 @@
+"""What a learner needs to know. Plain dataclasses, since a GPU host need not have pydantic."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    """All that decides the update. Each field is described by the setting of the same name."""
+
+    lr: float
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 1.0
+    objective: str = "dapo"
+    warmup_steps: int = 0
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    clip_low: float | None = None
+    clip_high: float | None = None
+    importance_cap: float = 2.0
+    updates_per_batch: int = 1
+    kl: float = 0.0
+    entropy: float = 0.0
+    lora_rank: int | None = None
+    lora_alpha: float = 32.0
+    critic: str | None = None
+    """The folder of a separate critic; with None, PPO puts a value head on the policy."""
+    gae_lambda: float = 0.95
+    value_weight: float = 0.5
+    value_clip: float = 0.2
+
+    def lr_at(self, step: int) -> float:
+        """Steps count from 1."""
+        return self.lr * min(1.0, step / max(1, self.warmup_steps))
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """How the update is fitted into memory. None of it changes the result."""
+
+    micro_batch_tokens: int = 1024
+    activation_checkpointing: bool = False
+    zero_stage: int = 2
+    offload: bool = False

@@ -1,0 +1,72 @@
+"""From scored groups to micro-batches of nearly equal cost."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import ceil
+
+from sgpo_core.modeling.tree import common_prefix
+from sgpo_core.training.groups import Group
+from sgpo_core.training.objectives import OBJECTIVES, StepSize
+from sgpo_core.training.options import UpdateOptions
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Sequence[int]
+    completion: Sequence[int]
+    sampler_logprobs: Sequence[float]
+    """Empty where the completion was given rather than sampled."""
+    reward: float
+    advantage: float
+    weight: float
+    """Each of its tokens' share of the step's loss."""
+
+    @property
+    def inputs(self) -> list[int]:
+        """The last token is only ever a target."""
+        return [*self.prompt, *self.completion[:-1]]
+
+
+# ZeRO needs every rank to run as many micro-batches. A rank that has too few runs this, whose gradient is zero.
+FILLER = Example([0], [0], [], 0.0, 0.0, 0.0)
+
+
+def examples_with_signal(groups: Sequence[Group], options: UpdateOptions) -> list[Example]:
+    objective = OBJECTIVES[options.objective]
+    lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
+    step = StepSize(len(lengths), sum(lengths), options.max_tokens)
+    all_have_gradient = bool(options.kl or options.entropy) or objective.advantage is None
+    examples = []
+    for group in groups:
+        advantages = objective.advantage(group) if objective.advantage else [0.0] * len(group.rollouts)
+        for rollout, reward, advantage in zip(group.rollouts, group.rewards, advantages, strict=True):
+            if advantage or all_have_gradient:
+                weight = objective.normalisation(len(rollout.tokens), step)
+                examples.append(Example(group.prompt, rollout.tokens, rollout.logprobs, reward, advantage, weight))
+    return examples
+
+
+def micro_batches(examples: Sequence[Example], budget: int, ranks: int = 1) -> list[list[Example]]:
+    """A multiple of `ranks` micro-batches, of at most `budget` distinct tokens unless one example has more.
+
+    Examples are sorted, so those that share a prefix land together.
+    """
+    ordered = sorted(examples, key=lambda example: example.inputs)
+    inputs = [example.inputs for example in ordered]
+    fresh = [len(tokens) - common_prefix(previous, tokens) for previous, tokens in pairwise([[], *inputs])]
+    before = [0, *accumulate(fresh)]
+
+    def cut(limit: int) -> list[int]:
+        starts = [0]
+        for index in range(1, len(ordered)):
+            if len(inputs[starts[-1]]) + before[index + 1] - before[starts[-1] + 1] > limit:
+                starts.append(index)
+        return starts
+
+    count = ranks * ceil(len(cut(budget)) / ranks)
+    # The lowest limit that needs no more micro-batches evens them out.
+    starts = cut(bisect_left(range(budget), True, key=lambda limit: len(cut(limit)) <= count))
+    batches = [ordered[start:end] for start, end in pairwise([*starts, len(ordered)])]
+    return batches + [[FILLER]] * (count - len(batches))

@@ -1,0 +1,62 @@
+"""The worker group: started when a stage first needs a model, and closed when the flow ends."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.workers.hardware import accelerators, choose_layout, reserve_gpus
+from sgpo_core.workers.layout import Base, Layout
+from sgpo_core.workers.remote import RemoteEngines
+
+if TYPE_CHECKING:
+    from sgpo_core.workers.engines import Engines
+
+
+class WorkerGroup:
+    def __init__(self, resources: ResourceSettings, say: Callable[[str], None]) -> None:
+        self._resources, self._say = resources, say
+        self._held = ExitStack()
+        self._layout: Layout | None = None
+        self._engines: Engines | RemoteEngines | None = None
+        self._base: Base | None = None
+        self.trained_to: str | None = None
+        """The key of the state that the learner and the sampler both hold, if they are training."""
+
+    def reserve(self) -> Layout:
+        """Chooses the engines and waits for the devices."""
+        if self._layout is None:
+            cuda_devices, has_mps = accelerators()
+            layout = choose_layout(self._resources, cuda_devices, has_mps)
+            if layout.gpus:
+                candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(cuda_devices)
+                gpus = self._held.enter_context(reserve_gpus(candidates, len(layout.gpus), self._say))
+                layout = replace(layout, gpus=gpus)
+            self._say(f"Engines: {layout}.")
+            self._layout = layout
+        return self._layout
+
+    def engines(self, base: Base, logs: Path) -> "Engines | RemoteEngines":
+        if self._engines is None or base != self._base:
+            self.stop_engines()
+            layout = self.reserve()
+            if layout.in_process:
+                from sgpo_core.workers.engines import Engines
+
+                self._engines = Engines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
+            else:
+                self._say(f"Each rank logs to {logs}.")
+                self._engines = RemoteEngines(layout, base, logs)
+            self._base = base
+        return self._engines
+
+    def stop_engines(self) -> None:
+        engines, self._engines, self.trained_to = self._engines, None, None
+        if engines is not None:
+            engines.close()
+
+    def close(self) -> None:
+        with self._held:
+            self.stop_engines()

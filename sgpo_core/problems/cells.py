@@ -60,9 +60,10 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode("utf-8", "replace")
     if isinstance(value, str):
-        if not value.isascii():
-            value = unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", value)).strip("\ufeff\u200b")
-        return value.replace("\r\n", "\n").strip()
+        text: str = value
+        if not text.isascii():
+            text = unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text)).strip("\ufeff\u200b")
+        return text.replace("\r\n", "\n").strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float | Decimal):

@@ -1,5 +1,6 @@
 """Multiple-choice rows: lettered options in the problem, and a letter as the gold."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from string import ascii_uppercase
@@ -7,9 +8,9 @@ from typing import Any
 
 from sgpo_core.problems.cells import as_text, lookup, structured
 from sgpo_core.problems.problem_set import Unusable
+from sgpo_core.problems.readers.rows import Malformed
 
 _LABELLED = re.compile(r"\(?([A-Za-z]) ?[).:]\s*(.*)", re.DOTALL)
-_INLINE = re.compile(r"\s*,\s*(?=[b-j] ?\) )")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Options:
             return question
         return question + "\n\n" + "\n".join(f"{letter}. {text}" for letter, text in lettered)
 
+    def letter_of_text(self, text: str) -> str:
+        return ascii_uppercase[self.texts.index(text)]
+
     def letter(self, gold: str, *, is_number: bool) -> str:
         """The letter that a gold stands for: by label, by position from 0, or by the option's text."""
         letters = list(ascii_uppercase[: len(self.texts)])
@@ -34,13 +38,23 @@ class Options:
                 return letters[labels.index(label)]
         by_position = gold.isdecimal() and len(gold) < 3 and int(gold) < len(letters)
         if gold in self.texts and not (by_position and is_number):
-            return letters[self.texts.index(gold)]
+            return self.letter_of_text(gold)
         if by_position:
             return letters[int(gold)]
         both = _LABELLED.fullmatch(gold)
         if both and (both[1].upper(), both[2]) in zip(letters, self.texts, strict=True):
             return both[1].upper()
+        if gold == str(len(letters)):
+            # Every other row would be off by one.
+            raise Malformed(
+                f"the gold is {gold} with {gold} options, but positions count from 0. Give golds as letters."
+            )
         raise Unusable("gold is not one of the options")
+
+
+def shuffled(question: str, texts: list[str]) -> Options:
+    """Options in an order that depends on the text alone, so that the right one is not always first."""
+    return Options(sorted(set(texts), key=lambda text: hashlib.sha256(f"{question}{text}".encode()).digest()), [])
 
 
 def options_of(cells: list[Any]) -> Options | None:
@@ -48,7 +62,7 @@ def options_of(cells: list[Any]) -> Options | None:
     value = structured(cells[0]) if len(cells) == 1 else cells
     labels: list[Any] = []
     if isinstance(value, str):
-        value = _INLINE.split(value) if _INLINE.search(value) else value.split("\n")
+        value = _split(value)
     elif isinstance(value, dict):
         if lookup(value, "text") is not None:
             labels, value = lookup(value, "label") or [], lookup(value, "text")
@@ -69,3 +83,18 @@ def options_of(cells: list[Any]) -> Options | None:
     if "".join(found[1] for found in prefixed).upper() == ascii_uppercase[: len(texts)]:
         texts = [found[2] for found in prefixed]
     return Options(texts, [as_text(label).upper() for label in labels[: len(texts)]])
+
+
+def _split(text: str) -> list[str]:
+    """Options in one string: "A) 1 B) 2", "a ) 1 , b ) 2", or one a line."""
+    first = re.match(r"\s*(\(?)([Aa])( ?[).:])", text)
+    if not first:
+        return text.split("\n")
+    parts = []
+    for letter in ascii_uppercase[1:] if first[2] == "A" else ascii_uppercase[1:].lower():
+        label = re.escape(first[1] + letter + first[3])
+        *done, text = re.split(rf"(?:\s?[,;]\s?|\s)(?={label})", text, maxsplit=1)
+        if not done:
+            break
+        parts += done
+    return [*parts, text]

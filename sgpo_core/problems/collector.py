@@ -1,20 +1,17 @@
 """One pass over a source's rows, keeping one candidate problem for each distinct row."""
 
-import pickle
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import polars as pl
-import xxhash
 
 from sgpo_core.config.data import Source
 from sgpo_core.problems.cells import as_json, as_text, lookup
-from sgpo_core.problems.choices import options_of
 from sgpo_core.problems.columns import Layout, layout_of, top_columns
-from sgpo_core.problems.fields import gold_in, question_in
+from sgpo_core.problems.fields import gold_in, options_in, question_in
 from sgpo_core.problems.problem_set import PROBLEMS, Unusable
-from sgpo_core.problems.readers.rows import TOO_DEEP, Malformed, Request, Row, Values, check_limits
+from sgpo_core.problems.readers.rows import TOO_DEEP, Malformed, Repeats, Request, Row, Values, check_limits
 from sgpo_core.problems.selection import Selection
 
 MAX_PROBLEM_CHARACTERS = 200_000
@@ -34,17 +31,18 @@ class Collector:
         self.filtered = 0
         self.columns: dict[str, dict[str, None]] = {"problem": {}, "answer": {}, "choices": {}}
         self._layout = lru_cache(maxsize=1024)(partial(layout_of, source=source))
-        self._seen: set[int] = set()
+        self._repeats = Repeats()
         self._candidates: list[tuple[Any, ...]] = []
 
-    def request(self) -> Request:
-        """A fresh one for each file."""
+    def request(self, split: str | None = None) -> Request:
+        """A fresh one for each file, with the split to look for inside it."""
 
         def header_score(names: Sequence[str]) -> int:
             layout = self._layout(tuple(names))
             return bool(layout.problem) + bool(layout.answer)
 
-        return Request(self.source, lambda names: list(self._layout(tuple(names)).used), header_score, self.notes)
+        source = self.source.model_copy(update={"split": split})
+        return Request(source, lambda names: self._layout(tuple(names)).used, header_score, self.notes)
 
     def add(self, rows: Iterable[Row], request: Request, file: str | None) -> None:
         names: dict[str, None] = {}
@@ -75,11 +73,8 @@ class Collector:
 
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
         layout = self._layout(tuple(values))
-        # Pickling is the quickest way to bytes that stand for nested values. Nothing is ever unpickled.
-        digest = xxhash.xxh3_128_intdigest(pickle.dumps([layout.used, *map(values.get, layout.used)]))
-        if digest in self._seen:
+        if self._repeats.seen(values, layout.used or tuple(values)):
             return
-        self._seen.add(digest)
         check_limits(values)
         if self.selection.keeps(values):
             self._candidates.append(self._candidate(values, layout, number, request, file))
@@ -98,8 +93,7 @@ class Collector:
                 raise Unusable("prompt too long")
             if not text:
                 raise Unusable("empty problem")
-            nested = [lookup(values, f"{path}.choices") for path in question.columns[-1:]]
-            options = options_of([values[name] for name in layout.choices] or nested)
+            options = options_in(values, layout, question)
             text = options.after(text) if options else text
             gold, gold_column = gold_in(values, layout, options, decimal_comma=request.decimal_comma)
         except Unusable as error:
@@ -113,7 +107,7 @@ class Collector:
             others = as_json({name: value for name, value in values.items() if name not in spent})
             self.columns["problem"] |= dict.fromkeys(question.columns)
             self.columns["answer"][gold_column] = None
-            self.columns["choices"] |= dict.fromkeys(layout.choices if options else ())
+            self.columns["choices"] |= dict.fromkeys((*layout.choices, *layout.distractors) if options else ())
         return text, gold, others, number, file, history, reason
 
     def _require_columns(self, names: tuple[str, ...]) -> None:

@@ -1,8 +1,10 @@
 """Which columns hold the problem, the gold and the options, going by their names."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from string import ascii_lowercase
+from itertools import takewhile
+from string import ascii_uppercase
 
 from sgpo_core.config.data import Source
 from sgpo_core.problems.cells import plain_name
@@ -15,7 +17,16 @@ _PROBLEM = (
     ("q", "text", "task", "context"),
 )
 _ANSWER = (
-    ("answer", "finalanswer", "target", "groundtruth", "answerkey", "rewardmodel", "rewardmodelgroundtruth"),
+    (
+        "answer",
+        "finalanswer",
+        "target",
+        "groundtruth",
+        "answerkey",
+        "answernumber",
+        "rewardmodel",
+        "rewardmodelgroundtruth",
+    ),
     ("answers", "targets", "gold", "goldanswer", "correctanswer", "expectedanswer", "referenceanswer", "gtanswer"),
     ("correct", "correctoption", "answerindex", "answeridx", "finalans", "ans", "gt", "lsolutions", "答案"),
     ("solution", "solutions"),
@@ -23,6 +34,8 @@ _ANSWER = (
 )
 _BEFORE_THE_QUESTION = ("body", "context", "passage", "story", "premise")
 _CHOICES = ("choices", "options", "answerchoices")
+_OPTION = re.compile(r"(?:option|choice)[a-j\d]")
+_DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer|wronganswer)\d")
 _CHATS = ("messages", "conversations", "conversation")
 _WORKED = {"solution", "solutions", "output", "response", "completion", *_CHATS}
 
@@ -37,8 +50,11 @@ class Layout:
     context: tuple[str, ...]
     """What goes before the question."""
     answer: tuple[str, ...]
+    answer_named: bool
     choices: tuple[str, ...]
     """One column with a list of options, or a column an option."""
+    distractors: tuple[str, ...]
+    """Wrong options, which make a list together with the gold."""
     used: tuple[str, ...]
     """The top-level columns that these paths and the filters go through."""
 
@@ -59,6 +75,7 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
             context = named("instruction")
         context = tuple(name for name in context or named(*_BEFORE_THE_QUESTION) if name not in problem)
 
+    answer: tuple[str, ...]
     if source.answer_column:
         answer = (source.answer_column,) if top_columns(source.answer_column, names) else ()
     else:
@@ -66,14 +83,17 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
         answer = tuple(f"{name}.ground_truth" if plain_name(name) == "rewardmodel" else name for name in found)
 
     choices = named(*_CHOICES)[:1]
-    for prefix in ("", "option", "choice"):
-        for labels in (ascii_lowercase[:10], "0123456789", "123456789"):
-            if not choices and all(named(prefix + label) for label in labels[:3]) and (prefix or labels[0] == "a"):
-                choices = named(*(prefix + label for label in labels))
+    # Only in capitals: columns a, b and c are more likely a problem's parameters.
+    if not choices and {"A", "B", "C"} <= set(names):
+        choices = tuple(takewhile(names.__contains__, ascii_uppercase))
+    choices = choices or tuple(sorted((name for name in names if _OPTION.fullmatch(plain_name(name))), key=plain_name))
+    distractors = tuple(name for name in names if _DISTRACTOR.fullmatch(plain_name(name)))
 
-    paths = (*problem, *context, *answer, *choices, *source.where)
+    paths = (*problem, *context, *answer, *choices, *distractors, *source.where)
     used = tuple(dict.fromkeys(name for path in paths for name in top_columns(path, names)))
-    return Layout(problem, bool(source.problem_column), context, answer, choices, used)
+    return Layout(
+        problem, bool(source.problem_column), context, answer, bool(source.answer_column), choices, distractors, used
+    )
 
 
 def top_columns(path: str, names: Sequence[str]) -> list[str]:

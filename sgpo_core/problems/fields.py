@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sgpo_core.problems.cells import as_text, lookup, structured
+from sgpo_core.problems.cells import as_text, lookup, plain_name, structured
 from sgpo_core.problems.chat import Chat, chat_of
-from sgpo_core.problems.choices import Options
+from sgpo_core.problems.choices import Options, options_of, shuffled
 from sgpo_core.problems.columns import Layout, holds_working
-from sgpo_core.problems.golds import comparable, gold_of
+from sgpo_core.problems.golds import gold_of
+from sgpo_core.problems.instructions import unwrapped
+from sgpo_core.problems.numerals import comparable
 from sgpo_core.problems.problem_set import Unusable
 from sgpo_core.problems.readers.rows import Malformed, Values
+
+_LONGEST_PLAIN_GOLD = 200
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,19 @@ def question_in(values: Values, layout: Layout) -> Question:
     if layout.joined:
         history = [message for chat in found.values() for message in chat.history]
         return Question(_joined([chat.question for chat in found.values()]), history, list(found))
-    # Rivals agree if the others only wrap the shortest, as a `prompt` made from a `problem` does.
     path = min(found, key=lambda each: len(found[each].question))
     text = found[path].question
-    if len(found) > 1 and not all(_squeezed(text) in _squeezed(chat.question) for chat in found.values()):
+    if len(found) > 1 and not all(_only_wraps(each, chat.question, text) for each, chat in found.items()):
         raise _competing("problem", {each: chat.question for each, chat in found.items()})
     before = {each: part for each in layout.context if (part := _asked(values[each]).question) and part not in text}
     return Question(_joined([*before.values(), text]), found[path].history, [*before, path])
+
+
+def options_in(values: Values, layout: Layout, question: Question) -> Options | None:
+    if wrong := [text for name in layout.distractors if (text := as_text(values[name]))]:
+        return shuffled(question.text, [*wrong, *(as_text(lookup(values, path)) for path in layout.answer[:1])])
+    nested = [lookup(values, f"{path}.choices") for path in question.columns[-1:]]
+    return options_of([values[name] for name in layout.choices] or nested)
 
 
 def gold_in(values: Values, layout: Layout, options: Options | None, *, decimal_comma: bool) -> tuple[str, str]:
@@ -45,10 +55,11 @@ def gold_in(values: Values, layout: Layout, options: Options | None, *, decimal_
         value = lookup(values, path)
         try:
             chat = chat_of(value) if holds_working(path) else None
-            # Next to a `final_answer`, an `answer` may well be the working.
-            worked = not options and (holds_working(path) or len(layout.answer) > 1)
+            worked = not options and _may_be_working(path, value, layout)
             gold = gold_of(chat.reply if chat else value, worked=worked, decimal_comma=decimal_comma)
-            if gold and options:
+            if options and layout.distractors and as_text(value) in options.texts and gold:
+                gold = options.letter_of_text(as_text(value))
+            elif gold and options:
                 # The cell may repeat an option's text, with the dollar signs that a gold loses.
                 gold = as_text(value) if as_text(value) in options.texts else gold
                 gold = options.letter(gold, is_number=isinstance(value, int))
@@ -61,6 +72,23 @@ def gold_in(values: Values, layout: Layout, options: Options | None, *, decimal_
     if len(golds) > 1 and len(set(map(comparable, golds.values()))) > 1:
         raise _competing("answer", golds)
     return next((gold, path) for path, gold in golds.items())
+
+
+def _may_be_working(path: str, value: Any, layout: Layout) -> bool:
+    """An `answer` may be the working too: when it is long, or stands next to a `final_answer`."""
+    if holds_working(path):
+        return True
+    rivalled = len(layout.answer) > 1 and plain_name(path) == "answer"
+    return not layout.answer_named and isinstance(value, str) and (rivalled or len(value) > _LONGEST_PLAIN_GOLD)
+
+
+def _only_wraps(path: str, text: str, problem: str) -> bool:
+    """Whether a rival column says the same, as a `prompt` that was made from the `problem` does."""
+    if _squeezed(text) == _squeezed(problem):
+        return True
+    before, found, after = _squeezed(unwrapped(text)).partition(_squeezed(unwrapped(problem)) or problem)
+    around = before + after
+    return bool(found) and (not around or (plain_name(path) == "prompt" and not any(map(str.isdigit, around))))
 
 
 def _asked(value: Any) -> Chat:

@@ -13,7 +13,14 @@ from sgpo_core.problems.splits import card_files, choose_split
 _SUFFIX = re.compile(r"\.(?:jsonl?|ndjson|csv|tsv|parquet|pq|arrow|xls[xm])(?:\.gz)?$", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?:@[\w./-]+)?")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|valid|validation|dev)(?:ing)?(?![a-z])")
-_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "manifest.json"}
+_METADATA = {
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "state.json",
+    "manifest.json",
+    "metadata.json",
+}
 
 
 def without_suffixes(name: str) -> str:
@@ -24,7 +31,7 @@ def is_hub_name(path: str) -> bool:
     """`owner/name`, unless that is, or looks like a slip for, something on this disk."""
     if not _HUB_NAME.fullmatch(path) or _SUFFIX.search(path):
         return False
-    return not Path(path).exists() and not path.lower().endswith((".txt", ".gz", ".xls"))
+    return not Path(path.partition("/")[0]).is_dir() and not path.lower().endswith((".txt", ".gz", ".xls"))
 
 
 def local_files(source: Source, notes: list[str]) -> list[Path]:
@@ -41,6 +48,8 @@ def local_files(source: Source, notes: list[str]) -> list[Path]:
             raise InputError(f"{source.path} is not a regular file. Save the problems to one.")
         matches = [Path(each) for each in glob.glob(str(path), recursive=True)]  # noqa: PTH207 (patterns may be absolute)
         if files := [each for each in matches if _holds_rows(each)]:
+            if source.split:
+                raise InputError(f"The glob {source.path} has no splits. Unset `split`, or give the folder.")
             return _in_order(files)
         if glob.has_magic(source.path):
             raise InputError(f"No problem file matches {source.path}.")

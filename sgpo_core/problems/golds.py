@@ -1,10 +1,12 @@
 """The gold answer within a cell."""
 
 import datetime
+import math
 import re
 from typing import Any
 
 from sgpo_core.problems.cells import as_text, lookup, structured
+from sgpo_core.problems.numerals import LOST_DIGITS, comparable, respelled, without_separators
 from sgpo_core.problems.problem_set import Unusable
 
 NO_FINAL_ANSWER = "no final answer in the solution"
@@ -12,14 +14,11 @@ MAX_GOLD_CHARACTERS = 10_000
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
 _BRACE = re.compile(r"\\.|[{}]")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[(),]|\\text\{|\}|\\quad|and|or){1,20}")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[(),]|\\text\{|\}|\\quad|and){1,20}")
 _HASHES = re.compile(r"####[ \t]*([^\n#]*)\Z")
 _SAID = re.compile(r"(?:\bthe (?:final )?answer is:?|^(?:final )?answer:|^A:)[ \t]*(\S[^\n]{0,200}?)\.?\Z", re.I | re.M)
 _PROSE = re.compile(r"\n|(?:\b[A-Za-z]{2,}[,.]? ){4}")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
-_COMMA_NUMBER = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d+)?")
-_NUMBER = re.compile(r"\+?(-?)0*(\d+)(?:\.(\d*?)0*)?")
-_ROUNDED = re.compile(r"-?\d[.,]\d{4,}E\+\d\d")
+_WITH_UNIT = re.compile(r"^(-?[\d.,/]+) \([a-z][a-z ]{2,}\)$")  # "9 (apples)"
 _MISSING = {"nan", "n/a", "#n/a", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!"}
 # In JSON, "\frac" with a single backslash is a form feed and "rac".
 _EATEN_ESCAPES = {"\frac": r"\frac", "\boxed": r"\boxed", "\text": r"\text", "\times": r"\times", "\theta": r"\theta"}
@@ -42,28 +41,15 @@ def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False) ->
     if isinstance(value, str):
         for eaten, meant in _EATEN_ESCAPES.items():
             value = value.replace(eaten, meant)
-    text = as_text(value)
-    if (isinstance(value, float) and abs(value) >= 1e15) or _ROUNDED.fullmatch(text):
-        raise Unusable("gold lost digits when it was saved as a float")
-    if decimal_comma and _COMMA_NUMBER.fullmatch(text):
-        text = text.replace(".", "").replace(",", ".")
-    gold = _final_answer(text, worked)
+    if isinstance(value, float) and 1e15 <= abs(value) < math.inf:
+        raise Unusable(LOST_DIGITS)
+    gold = _final_answer(as_text(value), worked)
     if len(gold) > MAX_GOLD_CHARACTERS:
         raise Unusable("gold too long")
     if gold.count("$") == 2 and gold[0] == gold[-1] == "$":
         gold = gold[1:-1].strip()
-    # A column of floats that went through CSV.
-    return "" if gold.casefold() in _MISSING else re.sub(r"^(-?\d+)\.0$", r"\1", gold)
-
-
-def comparable(gold: str) -> str:
-    """A form in which two spellings of one gold, such as "025" and "25.0", are equal."""
-    text = re.sub(r"\s+|\$|\\(?:left|right|!)", "", gold).replace("\\dfrac", "\\frac").replace("\\tfrac", "\\frac")
-    if _THOUSANDS.fullmatch(gold):
-        text = text.replace(",", "")
-    if len(text) < 200 and (number := _NUMBER.fullmatch(text)):
-        return f"{number[1]}{number[2]}.{number[3] or ''}"
-    return text
+    gold = _WITH_UNIT.sub(r"\1", gold)
+    return "" if gold.casefold() in _MISSING else respelled(gold, decimal_comma=decimal_comma)
 
 
 def _part(value: Any, worked: bool) -> str:
@@ -76,22 +62,18 @@ def _part(value: Any, worked: bool) -> str:
 def _final_answer(text: str, worked: bool) -> str:
     boxed = _last_boxes(text)
     if (marked := _HASHES.search(text[-MAX_GOLD_CHARACTERS:])) and not _BOX.search(marked[1]):
-        return _without_separators(marked[1].strip())
+        return without_separators(marked[1].strip())
     if boxed is not None:
         return boxed
     if said := _SAID.search(text[-300:]):
-        return _without_separators(said[1])
+        return without_separators(said[1])
     if worked and _PROSE.search(text):
         raise Unusable(NO_FINAL_ANSWER)
     return text
 
 
-def _without_separators(text: str) -> str:
-    return text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
-
-
 def _last_boxes(text: str) -> str | None:
-    """The last box's content, with that of the boxes joined to it by commas, "and" or "or"."""
+    """The last box's content, with that of the boxes joined to it by commas or "and". "Or" may join two spellings."""
     contents: list[str] = []
     end = 0
     while box := _BOX.search(text, end):

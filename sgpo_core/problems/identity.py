@@ -34,8 +34,8 @@ def fingerprint(source: Source, seed: int) -> dict[str, JsonValue]:
         snapshot = hub.resolve(source)
         return {"revision": snapshot.revision, "shards": list(snapshot.files), "options": options}
     files = local_files(source, notes=[])
-    content: dict[str, JsonValue] = {"sha256": [_digest(file) for file in files], "options": options}
-    return content
+    # A workbook may give its "train" sheet to training and its "test" sheet to evaluation.
+    return {"sha256": [_digest(file) for file in files], "prefers": list(source.default_splits), "options": options}
 
 
 def _digest(file: Path) -> str:

@@ -4,6 +4,7 @@
 """
 
 import re
+from functools import lru_cache
 
 # Up to the end of the sentence. Every repeat is bounded, so hostile text cannot make matching slow.
 _CHARACTER = r"(?:(?![.!?](?:\s|$)|<\|)[^\n。])"
@@ -21,7 +22,7 @@ _ANSWER = r"\b(?:answer|response|result|solution|reply|output)s?\b"
 
 _INSTRUCTION = re.compile(
     rf"""{_LEAD}(?:
-        \b(?:{_VERB}|express|show|include)\b (?:{_NEAR}{_ANSWER}|\ it\b) {_NEAR}{_MARK}
+        \b(?:{_VERB}|express|show|include)\b (?:{_NEAR}{_ANSWER}|\ it\b(?!\ in\ a\ box)) {_NEAR}{_MARK}
       | \b(?:end|finish|conclude|answer|respond|reply|use)\ (?:(?:with|in|inside|within|using)\b{_NEAR})?{_MARK}
       | \bbox\ (?:your|the)\ (?:final\ )?answer
       | \b(?:on\ )?the\ (?:last|final)\ line\ of\ your\b
@@ -33,21 +34,30 @@ _INSTRUCTION = re.compile(
 # A quick first look, since most problems carry no instruction.
 _HINT = re.compile(r"box|####|answer(?:>|\**\s?[:：]| is)| line|A:|答案", re.IGNORECASE)
 _PREAMBLE = re.compile(
-    rf"""\A\s*(?:please\ )?(?:solve|answer)\ (?:the\ following|this)\ (?:[a-z-]+\ ){{0,2}}(?:problem|question)
-        (?:\ [a-z\ ,-]{{1,40}})?[.:] | \b(?:please\ )?{_STEPS}\.?\s*\Z""",
+    r"""(?:please\ )?(?:solve|answer)\ (?:the\ following|this)\ (?:[a-z-]+\ ){0,2}(?:problem|question)
+        (?:\ (?:step[\ -]by[\ -]step|[a-z]+ly|and),?){0,4}[.:]""",
     re.IGNORECASE | re.VERBOSE,
 )
+_CLOSING = re.compile(rf"\b(?:please\ )?{_STEPS}\.?\Z", re.IGNORECASE)
 
 
 def has_instruction(text: str) -> bool:
-    return bool(_HINT.search(text) and _INSTRUCTION.search(text))
+    return without_instruction(text) != text
 
 
 def without_instruction(text: str) -> str:
     """The text less its answer instructions; all else stays, spacing included."""
-    return _INSTRUCTION.sub("", text) if _HINT.search(text) else text
+    return "\n".join(map(_cleared, text.split("\n")))
+
+
+@lru_cache(maxsize=256)  # a wrapper's lines are the same in every problem
+def _cleared(line: str) -> str:
+    return _INSTRUCTION.sub("", line) if _HINT.search(line) else line
 
 
 def unwrapped(text: str) -> str:
     """The bare problem: without answer instructions, "Solve the following problem" or "Think step by step"."""
-    return _PREAMBLE.sub("", without_instruction(text)).strip()
+    text = without_instruction(text).strip()
+    start = opening.end() if (opening := _PREAMBLE.match(text)) else 0
+    closing = _CLOSING.search(text, max(start, len(text) - 40))
+    return text[start : closing.start() if closing else None].strip()

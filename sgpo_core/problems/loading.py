@@ -11,7 +11,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems import builtin, hub
 from sgpo_core.problems.collector import Collector
 from sgpo_core.problems.files import is_hub_name, local_files
-from sgpo_core.problems.golds import comparable
+from sgpo_core.problems.numerals import comparable
 from sgpo_core.problems.problem_set import DROPPED, PROBLEMS, ProblemSet, drop, problem_id
 from sgpo_core.problems.readers import read_rows, reading
 
@@ -30,12 +30,17 @@ def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> Pro
     else:
         files = hub.download(source, notes) if is_hub_name(source.path) else local_files(source, notes)
         root = Path(os.path.commonpath([file.absolute() for file in files]))
+        inner_split = source.split if files == [Path(source.path).expanduser()] else None
         for file in files:
-            request = collector.request()
+            request = collector.request(inner_split)
             shard = file.absolute().relative_to(root).as_posix() if len(files) > 1 else None
             with reading(file):
                 collector.add(read_rows(file, request), request, shard)
+            if inner_split and not request.has_splits:
+                raise InputError(f"{file} has no splits. Unset `split`, or select rows by a column with `where`.")
     problems, dropped = _cleaned(collector.candidates(), accepts_golds)
+    for gold in problems["answer"].filter(problems["answer"].str.contains(r"^-?\d+,\d+$")).head(1):
+        notes.append(f"Golds such as {gold} were left as written. If the comma is a decimal sign, make it a point.")
     columns = {role: list(names) for role, names in collector.columns.items() if names}
     result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(dict.fromkeys(notes)))
     if problems.is_empty():

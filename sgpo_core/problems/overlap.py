@@ -25,7 +25,7 @@ _ABOUT_THE_TASK = re.compile(r"\b(?:answer|response|steps?|problem|question|word
 
 # A text of this many tokens is a problem by itself, whatever stands around it. "Find x." is not.
 _DISTINCTIVE_TOKENS = 16
-_PREFIX = 12
+_PREFIX = 2 * _DISTINCTIVE_TOKENS  # characters; a token and its space take two or more
 
 Sentences = list[str]
 
@@ -42,10 +42,8 @@ def find_overlap(train: pl.DataFrame, benchmark_texts: Sequence[str]) -> list[st
         problem_id
         for problem_id, problem in zip(train["problem_id"], problems, strict=True)
         if "".join(problem) in in_benchmarks
-        or any(
-            text.count(" ") >= _DISTINCTIVE_TOKENS or _is_wrapper(rest)
-            for text, rest in benchmark_index.inside(problem)
-        )
+        or benchmark_index.has_distinctive(problem)
+        or any(_is_wrapper(rest) for _, rest in benchmark_index.inside(problem))
     ]
 
 
@@ -71,6 +69,17 @@ class _Index:
         for text in self.texts:
             self.lengths[text[:_PREFIX]].add(len(text))
         self.short = {len(text) for text in self.texts if len(text) < _PREFIX}
+
+    def has_distinctive(self, sentences: Sentences) -> bool:
+        """Whether a long known text ends one of these sentences. It may start at any token."""
+        whole = "".join(sentences)
+        ends = set(accumulate(map(len, sentences)))
+        for start in accumulate((len(token) + 1 for token in whole.split()), initial=0):
+            for length in self.lengths.get(whole[start : start + _PREFIX], ()):
+                text = whole[start : start + length] if start + length in ends else ""
+                if text in self.texts and text.count(" ") >= _DISTINCTIVE_TOKENS:
+                    return True
+        return False
 
     def inside(self, sentences: Sentences) -> Iterator[tuple[str, Sentences]]:
         """Each known text that is a run of these sentences, with the sentences around it."""

@@ -1,9 +1,12 @@
 """What reading a source gives."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 
 import polars as pl
+
+_SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
 
 # `row` is the line of a text file or sheet, else the position from 1. `file` is null unless there are several.
 DROPPED = pl.Schema(
@@ -50,8 +53,11 @@ class Unusable(Exception):
 
 
 def problem_id(text: str) -> str:
-    """Depends on the text alone, and not on its spacing, so a problem keeps its samples across files."""
-    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:16]
+    """Depends on the text alone, so a problem keeps its samples across files.
+
+    Runs of spaces count as one. Line breaks count, since they give a table or a grid its shape.
+    """
+    return hashlib.sha256(_SPACES.sub(" ", text).encode()).hexdigest()[:16]
 
 
 def drop(

@@ -1,6 +1,7 @@
 """Parquet and Arrow files, a batch at a time."""
 
 from collections.abc import Iterator
+from itertools import groupby, repeat
 from typing import IO, Any
 
 import polars as pl
@@ -17,21 +18,25 @@ def columnar_rows(stream: IO[bytes], start: bytes, request: Request) -> Iterator
     """Making Python objects is the slow part, so rows that repeat an earlier one are found before it."""
     request.unit = "row"
     seen: set[int] = set()
+
+    def is_new(digest: int) -> bool:
+        new = digest not in seen
+        seen.add(digest)
+        return new
+
     number = 0
     try:
         for batch in _batches(stream, start):
             used = request.used_columns(batch.schema.names) or batch.schema.names
-            fresh = {}
-            for index, digest in enumerate(pl.DataFrame(batch.select(used)).hash_rows().to_list()):
-                if digest not in seen:
-                    seen.add(digest)
-                    fresh[index] = None
-            if fresh:
-                fresh = dict(zip(fresh, _widened(batch.take(list(fresh))).to_pylist(), strict=True))
-            for index in range(batch.num_rows):
-                yield number + index + 1, fresh.get(index)
+            digests = pl.DataFrame(batch.select(list(used))).hash_rows().to_list()
+            offset = 0
+            for fresh, run in groupby(digests, key=is_new):
+                length = len(list(run))
+                rows = _widened(batch.slice(offset, length)).to_pylist() if fresh else repeat(None, length)
+                yield from enumerate(rows, number + offset + 1)
+                offset += length
             number += batch.num_rows
-    except (pa.ArrowException, pl.exceptions.PolarsError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError) as error:
         raise Malformed(f"this is not a readable Parquet or Arrow file: {error}") from error
 
 

@@ -11,7 +11,8 @@ from sgpo_core.problems.readers.grid import HEADER_SEARCH, Line, find_header, gr
 from sgpo_core.problems.readers.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed, Request, Row
 from sgpo_core.problems.readers.text import lines
 
-_DECIMAL_POINT = re.compile(r"-?\d+\.(?:\d{1,2}|\d{4,})|-?0\.\d+")
+# A decimal point, or commas that can only separate thousands or a list's items.
+_NOT_DECIMAL_COMMA = re.compile(r"-?[\d,]+\.(?:\d{1,2}|\d{4,})|-?0\.\d+|-?\d+(?:,-?\d+){2,}|-?\d+,-\d+")
 _DECIMAL_COMMA = re.compile(r"-?[\d.]+,(?:\d{1,2}|\d{4,})|-?0,\d+")
 
 
@@ -72,7 +73,7 @@ def _has_decimal_commas(rows: Iterator[Row], request: Request) -> bool:
     example = None
     for _, values in rows:
         for cell in filter(None, map((values or {}).get, request.used_columns(tuple(values or ())))):
-            if _DECIMAL_POINT.fullmatch(cell.strip()):
+            if _NOT_DECIMAL_COMMA.fullmatch(cell.strip()):
                 return False
             if _DECIMAL_COMMA.fullmatch(cell.strip()):
                 example = example or cell.strip()

@@ -35,12 +35,15 @@ def grid_rows(header: Line, body: Iterable[Line], request: Request, *, ragged: b
         raise Malformed(f"two columns named {twice[0]!r} compete. Rename one.", header[0], request.unit)
     needed = max(map(names.index, used), default=0) + 1
     keys = [name or f"column {index}" for index, name in enumerate(names, 1)]
+    width = 0
     for number, cells in body:
         texts = names_in(cells)
         # Exports repeat the header on each page, and so do files joined with `cat`.
         if not any(texts) or texts[: len(names)] == names:
             continue
-        if not ragged and (any(texts[len(names) :]) or len(cells) < needed):
+        # Some exports end every row with a delimiter. On one row alone, it is a sign of a shift.
+        width = width or max(len(header[1]), len(cells))
+        if not ragged and (any(texts[len(names) :]) or not needed <= len(cells) <= width):
             advice = "Put quotes around a cell that holds the delimiter or a line break."
             raise Malformed(f"the header has {len(names)} cells, and this row has {len(cells)}. {advice}", number)
         yield number, dict.fromkeys(keys) | dict(zip(keys, cells, strict=False))

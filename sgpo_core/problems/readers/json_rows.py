@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import IO, Any
 
+from pydantic_core import from_json
+
 from sgpo_core.problems.readers.rows import (
     MAX_DOCUMENT_SIZE,
     MAX_ROW_SIZE,
     TOO_DEEP,
     TOO_LARGE,
     Malformed,
+    Repeats,
     Request,
     Row,
     Values,
 )
 from sgpo_core.problems.readers.text import checked, lines
-from sgpo_core.problems.splits import choose_split
 
 _SPACE = re.compile(r"\s*")
 
@@ -42,17 +44,29 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, parse_int=_integer, object_pair
 
 def json_rows(text: IO[str], request: Request) -> Iterator[Row]:
     if _is_one_row_a_line(text):
-        for number, line in enumerate(lines(text), 1):
-            if line := line.strip():
-                value, end = _decode(line, 0, number)
-                if end < len(line):
-                    raise Malformed(f"not valid JSON: there is more after the row, at column {end + 1}.", number)
-                yield number, _row(value, number)
+        yield from _line_rows(text, request)
         return
     document = checked(text.read(MAX_DOCUMENT_SIZE + 1)).lstrip("\ufeff")
     if len(document) > MAX_DOCUMENT_SIZE:
         raise Malformed(f"a JSON document is limited to {MAX_DOCUMENT_SIZE >> 20} MiB. Save it as JSON Lines.")
     yield from _document_rows(document, request)
+
+
+def _line_rows(text: IO[str], request: Request) -> Iterator[Row]:
+    repeats = Repeats()
+    for number, line in enumerate(lines(text), 1):
+        # pydantic's parser is several times quicker, but rounds decimals: it only tells which rows repeat.
+        try:
+            quick = from_json(line)
+        except ValueError:
+            quick = None
+        if isinstance(quick, dict) and repeats.seen(quick, request.used_columns(tuple(quick)) or tuple(quick)):
+            yield number, None
+        elif line := line.strip():
+            value, end = _decode(line, 0, number)
+            if end < len(line):
+                raise Malformed(f"not valid JSON: there is more after the row, at column {end + 1}.", number)
+            yield number, _row(value, number)
 
 
 def _is_one_row_a_line(text: IO[str]) -> bool:
@@ -96,7 +110,8 @@ def _rows_within(whole: Values, request: Request) -> list[Values]:
     values = list(whole.values())
     if request.header_score(list(whole)) == 2:
         # One row, or columns as lists or as pandas writes them.
-        if all(isinstance(each, list) and len(each) == len(values[0]) for each in values):
+        lists = all(isinstance(each, list) and len(each) == len(values[0]) for each in values)
+        if lists and not any(isinstance(cell, dict) for each in values for cell in each):
             return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
         if all(isinstance(each, dict) and all(map(str.isdigit, each)) for each in values):
             return [{name: column.get(index) for name, column in whole.items()} for index in values[0]]
@@ -107,7 +122,7 @@ def _rows_within(whole: Values, request: Request) -> list[Values]:
         if isinstance(rows, list) and rows and isinstance(rows[0], dict) and request.header_score(list(rows[0]))
     }
     if tables:
-        rows = tables[choose_split(list(tables), request.source, request.notes)]
+        rows = tables[request.choose(list(tables))]
         return [_row(row, number, "row") for number, row in enumerate(rows, 1)]
     if values and all(isinstance(each, dict) for each in values):
         return _rows_within(values[0], request) if len(values) == 1 else values

@@ -1,10 +1,14 @@
 """What every reader takes and gives, and the limits that they all keep."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import xxhash
+
 from sgpo_core.config.data import Source
+from sgpo_core.problems.splits import choose_split
 
 MAX_ROW_SIZE = 8 << 20
 MAX_DEPTH = 32
@@ -32,7 +36,7 @@ class Request:
     """What a reader is told about the rows wanted, and what it reports back."""
 
     source: Source
-    used_columns: Callable[[Sequence[str]], list[str]]
+    used_columns: Callable[[Sequence[str]], Sequence[str]]
     """Of these columns, the ones that reading looks at."""
     header_score: Callable[[Sequence[str]], int]
     """How many of a problem column and an answer column these names have: 0, 1 or 2."""
@@ -41,6 +45,27 @@ class Request:
     """What the rows' numbers count."""
     decimal_comma: bool = False
     """Whether the file writes a half as 0,5."""
+    has_splits: bool = False
+
+    def choose(self, splits: list[str]) -> str:
+        """Which of the sheets or tables within one file to read."""
+        self.has_splits = True
+        return choose_split(splits, self.source, self.notes)
+
+
+class Repeats:
+    """Remembers rows by a digest of the columns that matter."""
+
+    def __init__(self) -> None:
+        self._digests: set[int] = set()
+
+    def seen(self, values: Values, used: Sequence[str]) -> bool:
+        # Pickling is the quickest way to bytes that stand for nested values. Nothing is ever unpickled.
+        digest = xxhash.xxh3_128_intdigest(pickle.dumps([used, *map(values.get, used)]))
+        if digest in self._digests:
+            return True
+        self._digests.add(digest)
+        return False
 
 
 def check_limits(values: Values) -> None:

@@ -12,7 +12,6 @@ from openpyxl.utils.escape import unescape
 
 from sgpo_core.problems.readers.grid import HEADER_SEARCH, Line, find_header, grid_rows
 from sgpo_core.problems.readers.rows import MAX_DOCUMENT_SIZE, Malformed, Request, Row
-from sgpo_core.problems.splits import choose_split
 
 
 def workbook_rows(stream: IO[bytes], request: Request) -> Iterator[Row]:
@@ -31,7 +30,7 @@ def workbook_rows(stream: IO[bytes], request: Request) -> Iterator[Row]:
         # Sheets of notes do not compete with the one that has the problems.
         best = max(score for score, _ in headers.values())
         titles = [title for title, (score, _) in headers.items() if score == best or title == wanted]
-        title = choose_split(titles if best or wanted else titles[:1], request.source, request.notes)
+        title = request.choose(titles if best or wanted else titles[:1])
         body = islice(_lines(sheets[title]), headers[title][1], None)
         if header := next(body, None):
             yield from grid_rows(header, body, request, ragged=True)

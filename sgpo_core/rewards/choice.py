@@ -1,11 +1,64 @@
-"""The multiple-choice verifier."""
+"""The multiple-choice verifier: which of the letters A to J a completion picks."""
 
-from sgpo_core.rewards.extract import final_answer
+import re
+
+from sgpo_core.config.reward import Extraction
+from sgpo_core.rewards.boxes import boxed_answer
+from sgpo_core.rewards.compare import MAX_ANSWER
+from sgpo_core.rewards.extract import after_thinking
+from sgpo_core.rewards.markers import marked_statements
+
+_DECORATION = re.compile(r"\\[a-zA-Z]+|\\[^a-zA-Z]|[{}$*_`\"“”]|(?i:\b(?:the )?(?:option|choice|letter)s?\b:?)|选项?")
+_JOINER = r"[\s,;/&、]|\b(?:and|or|maybe|perhaps|either)\b"
+_ONLY_LETTERS = re.compile(rf"(?:{_JOINER}|[()\[\].:]|\b[A-Ja-j]\b)+")
+_RUN = re.compile(r"(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
+# "A catalyst" and "I think" open with words, not with choices.
+_LEADING = re.compile(r"[(\[]([A-Ja-j])[)\]]|([A-Ja-j])[).:](?!\w)|([B-HJ])(?![\w'.-])|([AI])(?=,| [-(]| is\b| because)")
+_ANOTHER = re.compile(r"(?:\b(?:or|and|maybe|perhaps|also)|[,/]) +\(?([A-J])(?:[).:]|\W*$| or\b)|\(([A-J])\)")
+_REASON = re.compile(r"\b(?:because|since|as|not|while|whereas)\b")
+_MENTION = re.compile(r"(?<![\w'°.-])(?:[B-HJ](?![\w'-])|[AI](?! +(?!or\b|and\b|is\b)[a-z]|[\w'-]))")
 
 
-def chosen_letters(completion: str, mode: str) -> str | None:
-    return final_answer(completion, mode)
+def chosen_letters(completion: str, mode: Extraction) -> str | None:
+    """The letters in order, as in "B" or "AC". Guesses joined by "or" keep it, and so match no gold."""
+    text = after_thinking(completion)
+    if (boxed := boxed_answer(text)) is not None:
+        return _letters(boxed)
+    if mode == "boxed":
+        return None
+    # A line that opens "A:" is the first option, not a marker.
+    statements = marked_statements(re.sub(r"(?m)^([* ]{0,4}A\*{0,2}):(?! *\(?[A-J]\)?\.? *$)", r"\1)", text))
+    for statement, _ in statements:
+        if letters := _letters(statement):
+            return letters
+    last_line = _plain(text.strip().rpartition("\n")[2][-MAX_ANSWER:])
+    if _ONLY_LETTERS.fullmatch(last_line) and (mode == "lenient" or "\n" not in text.strip()):
+        return _letters(last_line)
+    if mode == "lenient":
+        return " or ".join(sorted(set(_MENTION.findall(last_line)))) or None
+    return None
 
 
 def gold_letters(gold: str) -> str | None:
-    return gold
+    letters = _letters(gold)
+    return None if letters is None or " or " in letters else letters
+
+
+def _letters(statement: str) -> str | None:
+    statement = _plain(statement[:MAX_ANSWER])
+    if _RUN.fullmatch(statement):
+        return statement
+    if _ONLY_LETTERS.fullmatch(statement):
+        letters = set(re.findall(r"\b[A-J]\b", statement.upper()))
+        guessing = bool(re.search(r"\b(?:or|maybe|perhaps)\b|/", statement))
+    elif leading := _LEADING.match(statement):
+        rest = _REASON.split(statement[leading.end() :])[0]
+        letters = {"".join(leading.groups("")).upper(), *map("".join, _ANOTHER.findall(rest))}
+        guessing = True
+    else:
+        return None
+    return (" or " if guessing else "").join(sorted(letters)) or None
+
+
+def _plain(text: str) -> str:
+    return " ".join(_DECORATION.sub(" ", text).split())

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.problems import load_problems, messages_for, take
+from sgpo_core.problems.instructions import has_instruction
 from sgpo_core.problems.loading import AcceptsGolds
 
 _PROMPTS_SHOWN = 3
@@ -21,10 +22,13 @@ def inspect(file: str, data: DataSettings, prompt: PromptSettings, accepts_golds
     """Read the file as the training source would be read. No model is loaded, so no tokens are counted."""
     found = load_problems(data.model_copy(update={"train": file}).train_source(), data.seed, accepts_golds)
     problems = take(found.problems, data.limit, data.seed)
+    notes = list(found.notes)
+    if any(map(has_instruction, problems["problem"].head(_PROMPTS_SHOWN))):
+        notes.append("Problems with an answer instruction of their own get no other. data.strip=true removes theirs.")
     return {
         "file": file,
         "columns": found.columns,
-        "notes": list(found.notes),
+        "notes": notes,
         "read": found.read,
         "duplicates": found.duplicates,
         "filtered": found.filtered,

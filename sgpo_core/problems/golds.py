@@ -5,11 +5,10 @@ import math
 import re
 from typing import Any
 
-from sgpo_core.problems.cells import as_text, lookup, structured
+from sgpo_core.problems.cells import as_json, as_text, lookup, structured
 from sgpo_core.problems.numerals import LOST_DIGITS, comparable, respelled, without_separators
 from sgpo_core.problems.problem_set import Unusable
 
-NO_FINAL_ANSWER = "no final answer in the solution"
 MAX_GOLD_CHARACTERS = 10_000
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
@@ -33,6 +32,8 @@ def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False) ->
         if value is None or isinstance(value, dict):
             raise Unusable("gold is an object")
     if isinstance(value, list | tuple):
+        if len(as_json(value)) > MAX_GOLD_CHARACTERS and len(value) > 1:
+            raise Unusable("gold too long")
         parts = [_part(each, worked) for each in value]
         distinct = len({comparable(part) for part in parts if part})
         return ", ".join(filter(None, parts)) if distinct > 1 else next(filter(None, parts), "")
@@ -68,7 +69,7 @@ def _final_answer(text: str, worked: bool) -> str:
     if said := _SAID.search(text[-300:]):
         return without_separators(said[1])
     if worked and _PROSE.search(text):
-        raise Unusable(NO_FINAL_ANSWER)
+        raise Unusable("no final answer in the solution")
     return text
 
 

@@ -17,6 +17,9 @@ from sgpo_core.problems.readers import read_rows, reading
 
 AcceptsGolds = Callable[[Sequence[str]], list[bool]]
 
+# A list or a decimal comma? An option's number, an ion's charge, or an accountant's negative?
+_UNCLEAR = r"^(?:-?\d+,\d+|\([\d.]+\)|[\d.]+-)$"
+
 
 def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> ProblemSet:
     """Read, filter and clean. `accepts_golds` says which golds the verifier would accept as their own answer.
@@ -39,8 +42,8 @@ def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> Pro
             if inner_split and not request.has_splits:
                 raise InputError(f"{file} has no splits. Unset `split`, or select rows by a column with `where`.")
     problems, dropped = _cleaned(collector.candidates(), accepts_golds)
-    for gold in problems["answer"].filter(problems["answer"].str.contains(r"^-?\d+,\d+$")).head(1):
-        notes.append(f"Golds such as {gold} were left as written. If the comma is a decimal sign, make it a point.")
+    for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
+        notes.append(f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus.")
     columns = {role: list(names) for role, names in collector.columns.items() if names}
     result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(dict.fromkeys(notes)))
     if problems.is_empty():

@@ -18,6 +18,7 @@ _BREAK = re.compile(
 )
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle|q?quad)\b|\\[()\[\],;! ]|[$,~'’]")
 _SPELLINGS = {"\\dfrac": "\\frac", "\\tfrac": "\\frac", "−": "-", "×": "*", "\\times": "*", "\\cdot": "*"}
+_DOTS = re.compile(r"\\[cl]?dots[bc]?")
 _LONE_GROUP = re.compile(r"\{\s*(\w+)\s*\}")
 _TOKEN = re.compile(r"\\?[a-z]+|\d*\.\d+|\d+|\S")
 _MATHEMATICS = re.compile(r"[\d=+^\\]")
@@ -50,6 +51,7 @@ def find_overlap(train: pl.DataFrame, benchmark_texts: Sequence[str]) -> list[st
 def _sentences(text: str) -> Sentences:
     """Each sentence as its tokens with a space after each; case, spacing and LaTeX's layout are gone."""
     text = _LAYOUT.sub(" ", unicodedata.normalize("NFC", unwrapped(text)).lower())
+    text = _DOTS.sub("…", text)
     for spelling, usual in _SPELLINGS.items():
         text = text.replace(spelling, usual)
     sentences = map(_TOKEN.findall, _BREAK.split(_LONE_GROUP.sub(r" \1 ", text)))

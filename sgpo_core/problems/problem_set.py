@@ -8,7 +8,7 @@ import polars as pl
 
 _SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
 
-# `row` is the line of a text file or sheet, else the position from 1. `file` is null unless there are several.
+# `row` is the line of JSON Lines, CSV or a sheet, else the position from 1. `file` is null unless there are several.
 DROPPED = pl.Schema(
     {"row": pl.Int64, "reason": pl.String, "problem": pl.String, "answer": pl.String, "file": pl.String}
 )

@@ -36,7 +36,7 @@ def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> l
 def with_prompts(
     problem_set: ProblemSet, tokenizer: "PreTrainedTokenizerBase", prompt: PromptSettings, max_prompt_tokens: int
 ) -> ProblemSet:
-    """Add `prompt` and `prompt_ids`, and drop the problems whose prompt is too long."""
+    """Add `prompt` and `prompt_ids`, and drop the problems whose prompt is too long. Dropping all is an InputError."""
     problems = problem_set.problems
     histories = problems.get_column("history", default=None)
     texts = [
@@ -48,6 +48,11 @@ def with_prompts(
         ids.append(pl.Series(_encode(texts[start : start + _BATCH], tokenizer), dtype=pl.List(pl.Int32)))
     problems = problems.with_columns(prompt=pl.Series(texts, dtype=pl.String), prompt_ids=ids)
     problems, dropped = drop(problems, problem_set.dropped, ids.list.len() > max_prompt_tokens, "prompt too long")
+    if texts and problems.is_empty():
+        raise InputError(
+            f"Every prompt is longer than the limit of {max_prompt_tokens} tokens; the shortest has "
+            f"{min(ids.list.len())}. Raise data.max_prompt_tokens, or leave the prompt more of the model's context."
+        )
     return replace(problem_set, problems=problems, dropped=dropped)
 
 

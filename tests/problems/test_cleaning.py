@@ -55,8 +55,11 @@ def test_the_paper_s_training_set(public_sets, load):
     assert (found.read, found.problems.height, found.reasons) == (17_917, 13_997, {"conflicting golds": 22})
     assert not found.problems["problem"].str.contains("Answer:|Solve the following math").any()
     math500 = load(public_sets / "math500.jsonl").problems["problem"].to_list()
-    verbatim = found.problems.filter(pl.col("problem").str.contains_any(math500))
-    assert len(find_overlap(pl.concat([verbatim, found.problems.head(500)]).unique(), math500)) >= verbatim.height >= 4
+    # MATH-500 has this problem with other spacing, and the arrangements only of another word.
+    alike = found.problems.filter(pl.col("problem").str.contains_any(["3m + 4n = 100", "letters of the word"]))
+    leaked = alike.filter(pl.col("problem_id").is_in(find_overlap(alike, math500)))
+    assert alike.height > 3
+    assert leaked["problem"].str.contains("3m + 4n = 100", literal=True).to_list() == [True]
 
 
 def test_a_larger_limit_only_adds_problems():

@@ -140,6 +140,10 @@ def test_json_numbers_keep_their_digits(save, pairs):
     assert [gold for _, gold in pairs(file)] == [*golds[:2], "12345678901234567890", "0.0000001", golds[4]]
 
 
+def test_an_array_s_rows_go_by_position(save, load):
+    assert load(save(json.dumps(records(ROWS)), "a.json")).problems["row"].to_list() == [1, 2, 3, 4]
+
+
 def test_float32_golds_stay_short(save, pairs):
     frame = pl.DataFrame({"problem": ["a", "b"], "answer": pl.Series([0.1, 3], dtype=pl.Float32)})
     assert pairs(save(columnar(frame), "a.parquet")) == [("a", "0.1"), ("b", "3")]

@@ -48,6 +48,8 @@ def test_long_prompts_are_dropped(save, load):
     found = with_prompts(found, tokenizer(), PromptSettings(template="{problem}"), 3)
     assert found.problems["prompt"].to_list() == ["one one", "one"]
     assert found.dropped.select("row", "reason").rows() == [(2, "prompt too long")]
+    with pytest.raises(InputError, match="limit of 1 tokens; the shortest has 2"):
+        with_prompts(found, tokenizer(), PromptSettings(template="{problem}"), 1)
 
 
 def test_a_chat_template_s_refusal_is_explained(save, load):

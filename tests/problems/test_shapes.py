@@ -111,6 +111,7 @@ def test_the_right_answer_is_shuffled_among_distractors(save, pairs):
         ({"problem": Q, "choices": ["x", "y"], "answer": 2}, "positions count from 0"),
         ({"problem": Q, "solution": "We leave this to the reader."}, "no final answer in the solution: 1"),
         ({"problem": Q, "answer": "1.23457E+17"}, "lost digits"),
+        ({"problem": Q, "answer": list(range(5000))}, "gold too long"),
     ],
 )
 def test_no_guessing(row, message, save, load):

@@ -82,20 +82,22 @@ def _document_rows(document: str, request: Request) -> Iterator[Row]:
     position = _skip(document, 0)
     in_array = document.startswith("[", position)
     if in_array:
+        # An array may be all on one line, so its rows go by position.
+        request.unit = "row"
         position = _skip(document, position + 1)
-    line, counted = 1, 0
+    line, counted, rows = 1, 0, 0
     while position < len(document) and not (in_array and document[position] == "]"):
         line += document.count("\n", counted, position)
-        alone = not in_array and counted == 0 and not document[:position].strip()
+        rows += 1
         value, end = _decode(document, position, line)
         counted, position = position, _skip(document, end)
-        if alone and position == len(document) and isinstance(value, dict):
+        if rows == 1 and not in_array and position == len(document) and isinstance(value, dict):
             request.unit = "row"
             yield from enumerate(_rows_within(value, request), 1)
             return
         if end - counted > MAX_ROW_SIZE:
             raise Malformed(TOO_LARGE, line)
-        yield line, _row(value, line)
+        yield rows if in_array else line, _row(value, line)
         if in_array and document.startswith(",", position):
             position = _skip(document, position + 1)
         elif in_array and not document.startswith("]", position):

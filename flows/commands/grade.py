@@ -6,18 +6,120 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 
 from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.errors import InputError
+from sgpo_core.problems.readers.rows import Malformed
+from sgpo_core.problems.readers.text import decoded, lines
 from sgpo_core.rewards import Attempt, Grader, Verdict
+
+SHOWN_LINES = 20
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class _Number(float):
+    """A JSON decimal that remembers its digits, so that a gold is not rounded on its way in."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
 
 
 def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
-    rows = [json.loads(line) for line in Path(file).read_text().split("\n") if line.strip()]
+    rows = _read(Path(file).expanduser())
     with Grader(settings) as grader:
-        grades = grader.grade(Attempt(row["completion"], str(row["answer"])) for row in rows)
-    counts = Counter(grade.verdict.value for grade in grades)
-    return {"verdicts": [grade.verdict is Verdict.RIGHT for grade in grades], "counts": counts}
+        grader.verify_setup()
+        grades = grader.grade(attempt for _, attempt, _ in rows)
+        # Some failures are a result to show. Nothing but errors is a broken verifier.
+        if {grade.verdict for grade in grades} - {Verdict.CUT_OFF, Verdict.NO_ANSWER} == {Verdict.ERROR}:
+            grader.check(grades)
+    verdicts = [grade.verdict is Verdict.RIGHT for grade in grades]
+    counts = Counter(grade.verdict for grade in grades)
+    result: dict[str, Any] = {
+        "verdicts": verdicts,
+        "answers": [grade.answer for grade in grades],
+        "counts": {verdict.value: counts[verdict] for verdict in Verdict},
+        "first_error": next((grade.error for grade in grades if grade.error), None),
+    }
+    labelled = [
+        (line, label, right) for (line, _, label), right in zip(rows, verdicts, strict=True) if label is not None
+    ]
+    if labelled:
+        result["agreement"] = {
+            "labelled": len(labelled),
+            "agreed": sum(label == right for _, label, right in labelled),
+            "accepted_wrong_lines": [line for line, label, right in labelled if right and not label],
+            "refused_right_lines": [line for line, label, right in labelled if label and not right],
+        }
+    return result
 
 
 def show(result: dict[str, Any], console: Console) -> None:
-    console.print(result["counts"])
+    table = Table("verdict", "completions", "share", box=None)
+    for verdict, count in result["counts"].items():
+        table.add_row(verdict.replace("_", " "), f"{count:,}", f"{count / len(result['verdicts']):.1%}")
+    console.print(table)
+    if result["first_error"]:
+        # repr() keeps terminal escapes in a user's message from being obeyed.
+        console.print(f"First error: {result['first_error']!r}", markup=False, emoji=False, highlight=False)
+    if agreement := result.get("agreement"):
+        agreed, labelled = agreement["agreed"], agreement["labelled"]
+        console.print(f"Agrees with {agreed:,} of {labelled:,} labels ({agreed / labelled:.2%}).")
+        for key, what in (("accepted_wrong", "Accepted, labelled wrong"), ("refused_right", "Refused, labelled right")):
+            if numbers := agreement[f"{key}_lines"]:
+                more = f" and {len(numbers) - SHOWN_LINES:,} more" if len(numbers) > SHOWN_LINES else ""
+                console.print(f"{what}: lines {', '.join(map(str, numbers[:SHOWN_LINES]))}{more}")
+
+
+def _read(path: Path) -> list[tuple[int, Attempt, bool | None]]:
+    """Each row's line number, attempt and label."""
+    rows = []
+    try:
+        with path.open("rb") as stream, decoded(stream, notes=[]) as text:
+            for number, line in enumerate(lines(text), start=1):
+                try:
+                    if line.strip():
+                        rows.append((number, *_row(line)))
+                except (ValueError, RecursionError) as error:
+                    cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+                    raise InputError(f"{path}, line {number}: {cause}") from error
+    except Malformed as error:
+        raise InputError(f"{path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}") from error
+    if not rows:
+        raise InputError(f'{path} has no rows. Each line should be like {{"answer": "4", "completion": "Answer: 4"}}.')
+    return rows
+
+
+def _row(line: str) -> tuple[Attempt, bool | None]:
+    row = json.loads(line.removeprefix("\ufeff"), parse_float=_Number)
+    if not isinstance(row, dict):
+        raise ValueError('expected an object with "answer" and "completion"')
+    gold, completion = _gold(_take(row, "answer")), _take(row, "completion")
+    if not isinstance(completion, str):
+        raise ValueError('"completion" is missing or is not a string')
+    finished, label = _flag(row, "finished"), _flag(row, "correct")
+    return Attempt(completion, gold, finished is not False, json.dumps(row)), label
+
+
+def _take(row: dict[str, Any], name: str) -> Any:
+    keys = [name] if name in row else [key for key in row if key.strip().lower() == name]
+    return row.pop(keys[0]) if len(keys) == 1 else None
+
+
+def _gold(value: Any) -> str:
+    if isinstance(value, _Number):
+        return value.text
+    if isinstance(value, list) and value:
+        return ", ".join(map(_gold, value))
+    if isinstance(value, str | int) and str(value).strip():
+        return str(value)
+    raise ValueError('"answer" is missing or empty, or is not a string or a number')
+
+
+def _flag(row: dict[str, Any], name: str) -> bool | None:
+    value = _take(row, name)
+    if value is not None and str(value).lower() not in _FLAGS:
+        raise ValueError(f'"{name}" must be true or false')
+    return _FLAGS.get(str(value).lower())

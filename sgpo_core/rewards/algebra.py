@@ -46,9 +46,9 @@ def same_expression(gold_text: str, answer_text: str) -> bool:
             return bool(gap == 0 or gap < sympy.Rational(allowed_slack(gold_text, answer_text)))
         if gap:
             return False
-        gold, answer = gold - answer, sympy.S.Zero
-        if gap == 0 and sympy.simplify(gold) == 0:
-            return True
+        if gold.is_Symbol or answer.is_Symbol:
+            # math-verify would compare the two by name.
+            return bool(sympy.simplify(gold - answer) == 0)
     return _verify(gold, answer)
 
 
@@ -78,18 +78,15 @@ def _gap(difference: Any) -> Any | None:
     """The size of the difference at one fixed, unremarkable point; None where it has no numeric value."""
     symbols = sorted(difference.free_symbols, key=str)
     point = {symbol: sympy.Rational(37 + 24 * index, 53) for index, symbol in enumerate(symbols)}
+    value = difference.subs(point)
     try:
-        value = difference.subs(point).evalf(15, maxn=CANCELLED_DIGITS, strict=True)
+        size = abs(value.evalf(15, maxn=CANCELLED_DIGITS, strict=True))
     except PrecisionExhausted:
-        # It may be that only one term of the sum cancelled, so look at the total.
-        value = difference.subs(point).evalf(CANCELLED_DIGITS)
-        value = sympy.Add(*(part for part in value.as_real_imag()[:1] + (sympy.I * sympy.im(value),) if _real(part)))
-    size = abs(value)
+        # It may be that only an inner term cancelled. A real gap stays as precision rises, and noise does not.
+        rough, size = (abs(value.evalf(digits)) for digits in (CANCELLED_DIGITS // 2, CANCELLED_DIGITS))
+        if size.is_Float and rough.is_Float and abs(rough - size) > size / 1000:
+            return sympy.S.Zero if size < rough else None
     return size if size.is_Number and size is not sympy.nan else None
-
-
-def _real(part: Any) -> bool:
-    return not abs(part).is_Number or bool(abs(part) > sympy.Rational(1, 10 ** (CANCELLED_DIGITS // 2)))
 
 
 def _same_equation(gold: Any, answer: Any) -> bool:

@@ -13,7 +13,9 @@ _JOINER = r"[\s,;/&、]|\b(?:and|or|maybe|perhaps|either)\b"
 _ONLY_LETTERS = re.compile(rf"(?:{_JOINER}|[()\[\].:]|\b[A-Ja-j]\b)+")
 _RUN = re.compile(r"(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
 # "A catalyst" and "I think" open with words, not with choices.
-_LEADING = re.compile(r"[(\[]([A-Ja-j])[)\]]|([A-Ja-j])[).:](?!\w)|([B-HJ])(?![\w'.-])|([AI])(?=,| [-(]| is\b| because)")
+_LEADING = re.compile(
+    r"[(\[]([A-Ja-j])[)\]]|([A-Ja-j])[).:](?!\w)|([B-HJ])(?![\w'.-])|([AI])(?=,| [-(]| is\b| because)"
+)
 _ANOTHER = re.compile(r"(?:\b(?:or|and|maybe|perhaps|also)|[,/]) +\(?([A-J])(?:[).:]|\W*$| or\b)|\(([A-J])\)")
 _REASON = re.compile(r"\b(?:because|since|as|not|while|whereas)\b")
 _MENTION = re.compile(r"(?<![\w'°.-])(?:[B-HJ](?![\w'-])|[AI](?! +(?!or\b|and\b|is\b)[a-z]|[\w'-]))")

@@ -114,10 +114,14 @@ def _comparable(gold: Group, answer: Group) -> bool:
 def _is_range(gold: Group, answer: Group) -> bool:
     """Whether the pair in round brackets came from bounds on one variable, or stands against two roots."""
     pair = gold if gold.kind == "()" else answer
-    return len(pair.items) == 2 and (len(pair.name) == 1 and pair.name.islower() or not _named(gold, answer))
+    return len(pair.items) == 2 and (_is_variable(pair.name) or not _lists_coordinates(gold, answer))
 
 
-def _named(gold: Group, answer: Group) -> bool:
+def _is_variable(name: str) -> bool:
+    return len(name) == 1 and name.islower()
+
+
+def _lists_coordinates(gold: Group, answer: Group) -> bool:
     listed = gold if gold.kind == "list" else answer
     names = [item.name for item in listed.items]
     return len(set(names)) == len(names) or (listed is answer and not any(names))

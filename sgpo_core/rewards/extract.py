@@ -47,7 +47,8 @@ def after_thinking(completion: str) -> str:
 def _marked_answer(text: str) -> str | None:
     in_words = None
     for statement, labelled in marked_statements(text):
-        answer = _gist(statement)
+        # At the end of a sentence, ! is no factorial.
+        answer = _gist(statement if labelled and " " not in statement else statement.removesuffix("!"))
         # "The answer is consistent" is no answer if another is given, but "The answer is Maria" may be the only one.
         if labelled or re.search(r"[\d\\$]", answer):
             return answer
@@ -59,7 +60,7 @@ def _gist(statement: str) -> str:
     """Cuts "She has 18 apples, because 9 * 2 = 18" down to its one quantity. Doubts stay in, and fail later."""
     if not re.search(r"\b(?:or|maybe|perhaps)\b", statement):
         statement = _REASON.sub("", statement)
-    statement = _LEAD_IN.sub("", statement).strip().removesuffix("!" if " " in statement else "")
+    statement = _LEAD_IN.sub("", statement).strip()
     quantities = list(_QUANTITY.finditer(statement))
     if quantities and _PROSE.search(statement[: quantities[0].start()]) and not _DOUBT.search(statement):
         verbs = list(_VERB.finditer(statement, 0, quantities[-1].start()))

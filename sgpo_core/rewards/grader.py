@@ -67,8 +67,12 @@ class Grader:
         """Whether each gold, given as a boxed answer, would earn a reward."""
         if self._function:
             return [True for _ in golds]
-        grades = self.grade(Attempt(f"\\boxed{{{gold}}}", gold) for gold in golds)
-        return [grade.verdict is Verdict.RIGHT for grade in grades]
+        golds = list(golds)
+        # Most files hold few distinct golds.
+        distinct = list(dict.fromkeys(golds))
+        grades = self.grade(Attempt(f"\\boxed{{{gold}}}", gold) for gold in distinct)
+        accepted = {gold for gold, grade in zip(distinct, grades, strict=True) if grade.verdict is Verdict.RIGHT}
+        return [gold in accepted for gold in golds]
 
     def check(self, grades: Iterable[Grade]) -> None:
         """Raises SgpoError when time-outs and errors are so frequent that the rewards cannot be trusted."""

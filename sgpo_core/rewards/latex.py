@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from typing import Any
 
 import sympy
@@ -45,7 +46,7 @@ def parse(text: str) -> Any | None:
     if "'" in text or re.search(r"\d \d", text):
         return None
     text = _MIXED_NUMBER.sub(r"(\1+\2)", text).replace("°", "^\\circ ").replace("%", "\\%")
-    # It also reads `dx` as a differential and `2E` as half a power of ten.
+    # It also reads `dx` as one symbol, a differential.
     text = re.sub(r"(\\[a-zA-Z]+)|d(?=[a-zA-Z\\])", lambda match: match[1] or "{d}", text)
     parser = _Parser(is_real=True, convert_degrees=True, config=ConversionConfig(lowercase_symbols=False))
     try:
@@ -66,8 +67,9 @@ def too_large(expression: Any) -> bool:
 
 def _digits(term: Any) -> float:
     if isinstance(term, sympy.Pow):
-        base = _size(term.base)
-        return _size(term.exp) * abs(math.log10(base)) if 0 < base < math.inf else _size(term.exp) * 308 * bool(base)
+        # A base with unknowns is counted as 10, and one beyond a float's range as the largest float.
+        base = _size(term.base) if term.base.is_number else 10
+        return _size(term.exp) * abs(math.log10(min(base, sys.float_info.max))) if base else 0
     if isinstance(term, sympy.exp):
         return _size(term.args[0])
     if isinstance(term, sympy.factorial | sympy.gamma):

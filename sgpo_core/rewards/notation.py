@@ -11,7 +11,7 @@ from sgpo_core.rewards.brackets import closing_brace, depths
 _SIGNS = str.maketrans(
     {
         **dict.fromkeys("−–—‐‑", "-"),
-        **dict.fromkeys("“”\"`\u200b\ufeff", ""),
+        **dict.fromkeys('“”"`\u200b\ufeff', ""),
         **dict.fromkeys("×·⋅∙", r"\cdot "),
         **dict.fromkeys("、;；", ","),
         **dict.fromkeys("≤⩽", r"\le "),
@@ -39,7 +39,6 @@ def _rules(*rules: tuple[str, str]) -> list[tuple[re.Pattern[str], str]]:
 
 _LAYOUT = _rules(
     (r"\s+", " "),
-    (r"\\\\(?=[a-zA-Z]{2})", r"\\"),  # escaped once too often
     (r"\\\\(?:\[[\d.]+[a-z]{2}\])?", " ; "),  # a matrix's row break, out of the way of the rules below
     (r"(?<=\d)(?:,\\! ?|\{,\}|\\, ?)(?=\d{3}(?!\d))", ""),
     (r"\{,\}", ","),
@@ -76,7 +75,7 @@ _SPELLINGS = _rules(
     (r"(?i)(?<![\\a-z])“?(?:inf(?:inity)?|oo)\b”?", r"\\infty "),
     (r"\+ ?\\infty", r"\\infty"),
     (r"(?i)\\mathbb ?\{?R\}?|“?all real numbers”?", r"(-\\infty,\\infty)"),
-    (rf"(?<![\\a-zA-Z“ ])( ?)({_FUNCTIONS}){_END}|^({_FUNCTIONS}){_END}", r"\1\\\2\3"),
+    (rf"(?<![\\a-zA-Z“])({_FUNCTIONS}){_END}(?![a-zA-Z ]*”)|“({_FUNCTIONS})”", r"\\\1\2 "),
     (r"(?<![\d.,])([1-9]\d{0,2}) (\d{3})(?: (\d{3}))?(?: (\d{3}))?(?: (\d{3}))?(?![\d/]| \d)", r"\1\2\3\4\5"),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(?<=\d)\.(?![\d.]|\\(?:overline|bar|dot)|\(\d+\))", ""),
@@ -97,6 +96,9 @@ def tidy(text: str) -> str:
     if text.isascii() and text.isdigit():
         return text
     text = _plain_characters(text.replace(r"\;", " "))
+    # Backslashes that were escaped once too often. In a matrix, two of them end a row.
+    if not re.search(r"(?<!\\)\\begin", text):
+        text = text.replace("\\\\", "\\")
     for pattern, replacement in _LAYOUT:
         text = pattern.sub(replacement, text)
     text = _unwrap(text).strip()

@@ -23,7 +23,7 @@ class Value:
 @dataclass(frozen=True)
 class Group:
     kind: str
-    """"list", "set", "union", "matrix", or the pair of brackets around a tuple or an interval."""
+    """One of "list", "set", "union", "matrix", or the pair of brackets around a tuple or an interval."""
     items: tuple["Value | Group", ...]
     name: str = ""
 

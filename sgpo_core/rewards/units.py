@@ -29,7 +29,7 @@ _QUALIFIERS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _WORD = r"(?:[^\W\d_]+(?:['-][^\W\d_]{2,})?|[°%$€£¥¢])"
-_TOKEN = re.compile(rf"({_WORD})(?: ?\^\{{(-?\d)\}})?|(/)|\\cdot|[ (),]")
+_TOKEN = re.compile(rf"({_WORD})(?: *\^\{{(-?\d)\}})?|(/)|\\cdot|[ (),]")
 _CURRENCY = re.compile(r"([+-]?) ?(?:“?US”? ?)?([$€£¥]) ?(.+)")
 _TAIL_START = re.compile(r"(?:(?<=[\d})])|(?<=\\pi)) ?\(? ?(?=[^\W\d_])|[“°%$€£¥¢]")
 _ORDINAL = re.compile(r"(\d+) ?(?:\^\{ ?)?“?(?:st|nd|rd|th)\b”?(?: ?\})?")
@@ -49,7 +49,7 @@ def split_unit(text: str, *, letters_are_units: bool = False) -> tuple[str, str]
     if match := _CURRENCY.fullmatch(text):
         text, currency = match[1] + match[3], match[2]
     for start in _TAIL_START.finditer(text, max(1, len(text) - MAX_UNIT)):
-        value, tail = text[: start.start()].strip(), text[start.start() :]
+        value, tail = text[: start.start()].rstrip(" ("), text[start.start() :]
         if not value.strip("+-(") or "“" in value or value.endswith(("/", "=", "\\")):
             break
         # The degrees of sin 30° belong to the argument.
@@ -63,9 +63,9 @@ def split_unit(text: str, *, letters_are_units: bool = False) -> tuple[str, str]
 
 
 def compatible(gold: str, answer: str) -> bool:
-    """A unit may be left out or shortened ("$" for "$/h"), but never swapped for another."""
+    """A unit may be left out or shortened ("years" for "years old"), but never swapped for another."""
     shorter, longer = sorted((gold, answer), key=len)
-    return not shorter or shorter == longer or longer.startswith((f"{shorter} ", f"{shorter}/"))
+    return not shorter or shorter == longer or (longer.startswith(f"{shorter} ") and "/" not in longer)
 
 
 def _split_scale(tail: str) -> tuple[str, str]:

@@ -84,7 +84,7 @@ def _read(path: Path) -> list[tuple[int, Attempt, bool | None]]:
                     cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
                     raise InputError(f"{path}, line {number}: {cause}") from error
     except Malformed as error:
-        raise InputError(f"{path}: {error}") from error
+        raise InputError(f"{path}, {error.place}: {error}" if error.place else f"{path}: {error}") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}") from error
     if not rows:

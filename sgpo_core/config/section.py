@@ -7,3 +7,7 @@ class Section(BaseModel):
     """Frozen and closed to unknown keys. A field's docstring is its line of help."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of these fields that are not at their default."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]

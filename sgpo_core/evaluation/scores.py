@@ -44,7 +44,9 @@ def majority(answers: Sequence[str | None], right: Sequence[bool]) -> float:
 def score(grades: pl.DataFrame) -> dict[str, Any]:
     """From one row per sample, with problem_id, verdict, answer, finished and tokens."""
     grades = grades.with_columns(right=pl.col("verdict") == "right")
-    problems = grades.group_by("problem_id", maintain_order=True).agg("right", "answer").select("right", "answer").rows()
+    problems = (
+        grades.group_by("problem_id", maintain_order=True).agg("right", "answer").select("right", "answer").rows()
+    )
     k = len(problems[0][0])
     successes = [sum(right) for right, _ in problems]
     rates = [count / k for count in successes]

@@ -65,12 +65,12 @@ class DeepSpeedBackend:
 
     def set_masters(self, values: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         for parameter, value in values:
-            fragments.safe_set_full_fp32_param(parameter, _padded(parameter, value, self.ranks))
+            fragments.safe_set_full_fp32_param(parameter, value)
         self._idle_step()
 
     def set_moments(self, moments: Iterable[tuple[nn.Parameter, str, Tensor]], updates: int) -> None:
         for parameter, name, value in moments:
-            fragments.safe_set_full_optimizer_state(parameter, _padded(parameter, value, self.ranks), name)
+            fragments.safe_set_full_optimizer_state(parameter, value, name)
         self._set_updates(updates)
 
     def close(self) -> None:
@@ -85,10 +85,6 @@ class DeepSpeedBackend:
     def _set_updates(self, updates: int) -> None:
         for state in self._adamw.state.values():
             state["step"].fill_(updates)
-
-
-def _padded(parameter: Any, value: Tensor, ranks: int) -> Tensor:
-    return value
 
 
 def _refuse_non_finite(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -15,6 +15,13 @@ class Group:
     rewards: list[float]
     successes: list[bool]
     """The verifier's verdicts, whatever else the rewards include."""
+    unjudged: frozenset[int] = frozenset()
+    """Rollouts on which the verifier failed. They are no evidence either way, so the learner leaves them out."""
+
+    def judged(self) -> "Group":
+        kept = [index for index in range(len(self.rollouts)) if index not in self.unjudged]
+        rollouts, rewards = [self.rollouts[i] for i in kept], [self.rewards[i] for i in kept]
+        return Group(self.problem_id, self.prompt, rollouts, rewards, [self.successes[i] for i in kept])
 
     @property
     def mixed(self) -> bool:

@@ -73,7 +73,9 @@ class Learner:
             for number, batch in enumerate(batches):
                 scores = self._score(batch, tally)
                 if number not in losses:
-                    losses[number] = MicroBatchLoss(batch, scores, self._reference_logprobs(batch, tally), self._options)
+                    losses[number] = MicroBatchLoss(
+                        batch, scores, self._reference_logprobs(batch, tally), self._options
+                    )
                 loss, sums = losses[number](scores)
                 backend.backward(loss)
                 tally.sums.update(sums)

@@ -74,7 +74,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
 def _chunks(positions: int, vocabulary: int, rows: Tensor) -> list[tuple[slice, Tensor]]:
     """Each chunk of positions, with the places in `rows` that point into it."""
     size = chunk_rows(vocabulary)
-    return [(slice(i * size, (i + 1) * size), (rows // size == i).nonzero()[:, 0]) for i in range(-(-positions // size))]
+    return [
+        (slice(i * size, (i + 1) * size), (rows // size == i).nonzero()[:, 0]) for i in range(-(-positions // size))
+    ]
 
 
 def _log_softmax(hidden: Tensor, matrix: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ class Step:
     number: int
     sampled: list[Group] = field(default_factory=list)
     """Every group that was drawn, trained on or not."""
+    grading_failures: int = 0
     update: Update = field(default_factory=lambda: Update({}))
     seconds: dict[str, float] = field(default_factory=lambda: {"sample": 0.0, "score": 0.0})
     source_state: dict[str, Any] = field(default_factory=dict)

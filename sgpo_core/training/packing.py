@@ -39,7 +39,7 @@ def examples_with_signal(groups: Sequence[Group], options: UpdateOptions) -> lis
     step = StepSize(len(lengths), sum(lengths), options.max_tokens)
     all_have_gradient = bool(options.kl or options.entropy) or objective.advantage is None
     examples = []
-    for group in groups:
+    for group in (group.judged() for group in groups if len(group.unjudged) < len(group.rollouts)):
         advantages = objective.advantage(group) if objective.advantage else [0.0] * len(group.rollouts)
         for rollout, reward, advantage in zip(group.rollouts, group.rewards, advantages, strict=True):
             if advantage or all_have_gradient:

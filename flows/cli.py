@@ -1,0 +1,100 @@
+"""The `sgpo` command. It imports a command's code only when that command runs, so `--help` is instant."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.text import printable
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sgpo", description="Reinforcement learning on verifiable rewards, planned from a difficulty profile."
+    )
+    parser.add_argument("--version", action="version", version=version("sgpo"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(
+        name: str, module: str, summary: str, recipe: bool = False, under: Any = commands
+    ) -> argparse.ArgumentParser:
+        command: argparse.ArgumentParser = under.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(module=module)
+        if recipe:
+            command.add_argument("recipe", nargs="?", default="demo", help="a built-in name or a TOML file (demo)")
+        option = command.add_argument
+        option("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help="change a setting")
+        option("--store", type=Path, default=Path("artifacts"), metavar="DIR", help="the artifacts' folder (artifacts)")
+        option("--json", action="store_true", help="print one JSON object, and nothing else")
+        return command
+
+    run = add("run", "stages", "profile, plan, train and evaluate, reusing what is cached", recipe=True)
+    run.add_argument("--dry-run", action="store_true", help="list the stages and whether each is cached")
+    add("profile", "stages", "sample every problem, and write the difficulty table", recipe=True)
+    plan = add("plan", "stages", "filter and bucket the profiled problems", recipe=True)
+    plan.add_argument("--table", metavar="FILE", help="plan from a Parquet table of problem_id, successes, samples")
+    add("train", "stages", "train on the plan, phase by phase", recipe=True)
+    add("evaluate", "stages", "score the base and the final model", recipe=True)
+
+    serve = add("serve", "serve", "start Prefect's server and UI, and serve the deployments")
+    serve.add_argument("--port", type=int, default=4200, help="the port on 127.0.0.1 (4200)")
+    serve.add_argument("--limit", type=count, default=1, help="how many runs may go at once (1)")
+    doctor = add("doctor", "doctor", "check this machine, the model and the data for a recipe", recipe=True)
+    doctor.add_argument("--smoke", action="store_true", help="also run two real steps, a sync and a resume")
+    add("data", "files", "show how a problem file is read").add_argument("file")
+    add("grade", "files", "grade JSON Lines of {answer, completion}").add_argument("file")
+
+    export = add("export", "export", "write a run's final model, difficulty table or plan", recipe=True)
+    export.add_argument("--what", choices=("model", "table", "plan"), default="model", help="what to write (model)")
+    export.add_argument("--to", "--out", type=Path, required=True, metavar="PATH", help="a new folder or Parquet file")
+
+    summary = "list, inspect, check and clean the store"
+    actions = commands.add_parser("artifacts", help=summary).add_subparsers(dest="action", required=True)
+    add("ls", "artifacts", "list the artifacts with their sizes and ages", under=actions)
+    show = add("show", "artifacts", "show an artifact, its lineage, and why it was made", under=actions)
+    show.add_argument("name", help="kind/key, a key, or the start of either")
+    add("verify", "artifacts", "check every file against its manifest", under=actions)
+    gc = add("gc", "artifacts", "remove what no running or kept run needs", under=actions)
+    gc.add_argument("--dry-run", action="store_true", help="list what would be removed")
+    gc.add_argument("--keep-runs", type=count, metavar="N", help="keep only the newest N runs (all)")
+    return parser
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        command = import_module(f"sgpo.flows.commands.{arguments.module}")
+        # Libraries print too, and standard output is for the result alone.
+        with redirect_stdout(sys.stderr):
+            result = command.run(arguments)
+        if arguments.json:
+            print(json.dumps(result), flush=True)
+        else:
+            from sgpo.flows.terminal import plain_console
+
+            command.show(result, plain_console())
+    except SgpoError as error:
+        print(f"sgpo: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("sgpo: stopped. The same command goes on from here.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0 if result.get("ok", True) else 1

@@ -1,0 +1,102 @@
+"""The flows. Each is also a deployment, and a function that returns the command's `--json` object."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+
+from sgpo.flows.parameters import as_overrides
+from sgpo.tasks.publishing import publish
+from sgpo.tasks.relay import Relay
+from sgpo.tasks.stages import TaskExecutor
+from sgpo_core.config.load import load_settings
+from sgpo_core.pipeline.commands import only, run_command
+from sgpo_core.pipeline.run import Run
+from sgpo_core.report.tables import result_tables, stages_table
+from sgpo_core.store.store import Store
+
+# Prefect addresses a deployment as FLOW/DEPLOYMENT, so all of these share the flow name.
+_sgpo_flow = flow(name="sgpo", persist_result=False)
+
+
+@_sgpo_flow
+def full_pipeline(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    alpha: float | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Profile, plan, train and evaluate, reusing every stage that is cached.
+
+    Args:
+        recipe: A built-in recipe's name, or a TOML file.
+        model: A model's folder or hub name, instead of the recipe's.
+        train_data: A problem file or data set, instead of the recipe's.
+        alpha: The share of the unsolved problems that joins every phase.
+        store: The folder of the artifacts.
+        overrides: Any other settings, each as KEY=VALUE.
+    """
+    return _run("run", recipe, store, as_overrides(overrides, model, train_data, alpha))
+
+
+@_sgpo_flow
+def profile(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Sample every problem with the base model, and write the difficulty table."""
+    return _run("profile", recipe, store, as_overrides(overrides, model, train_data))
+
+
+@_sgpo_flow
+def plan(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    alpha: float | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+    table: str | None = None,
+) -> dict[str, Any]:
+    """Plan from the cached profile, or from a Parquet `table` with problem_id, successes and samples."""
+    return _run("plan", recipe, store, as_overrides(overrides, model, train_data, alpha), table)
+
+
+@_sgpo_flow
+def train(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    alpha: float | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Train on the cached plan, phase by phase."""
+    return _run("train", recipe, store, as_overrides(overrides, model, train_data, alpha))
+
+
+@_sgpo_flow
+def evaluate(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    alpha: float | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Score the base model and the cached final model on every benchmark."""
+    return _run("evaluate", recipe, store, as_overrides(overrides, model, train_data, alpha))
+
+
+def _run(command: str, recipe: str, store: str, overrides: list[str], table: str | None = None) -> dict[str, Any]:
+    settings = load_settings(recipe, overrides)
+    with Relay() as relay:
+        run = Run(settings, Store(Path(store), relay.say), relay, only(command, recipe, TaskExecutor()))
+        result = run_command(run, command, Path(table) if table else None)
+    publish("summary", *result_tables(result), stages_table(result["stages"]))
+    return result

@@ -1,0 +1,114 @@
+"""From a recipe and KEY=VALUE overrides to settings."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from sgpo_core.config.section import Section
+from sgpo_core.config.settings import Settings
+from sgpo_core.errors import InputError
+
+_RECIPES = files("sgpo_core.recipes")
+_SECRET = re.compile(r"://[^/\s]*@|\bhf_[A-Za-z0-9]{30,}")
+
+
+def builtin_recipes() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _RECIPES.iterdir() if file.name.endswith(".toml"))
+
+
+def load_settings(recipe: str | None, overrides: Sequence[str] = ()) -> Settings:
+    """With no recipe, the overrides apply to the plain defaults."""
+    values = {} if recipe is None else _read_recipe(recipe, Path(), ())
+    for override in overrides:
+        values = _merge(values, _parse_override(override))
+    if _SECRET.search(repr(values)):
+        raise InputError("A setting holds a token or a password, which would be saved. Set HF_TOKEN instead.")
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        problems = {_dotted(detail): _explain(detail) for detail in reversed(error.errors())}
+        raise InputError("\n".join(reversed(problems.values()))) from None
+
+
+def setting_fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from setting_fields(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def _read_recipe(recipe: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+    path = Path(str(_RECIPES / f"{recipe}.toml")) if recipe in builtin_recipes() else folder / Path(recipe).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no recipe {recipe!r}. Give a TOML file or one of: {', '.join(builtin_recipes())}.")
+    if path.resolve() in seen:
+        raise InputError(f"The recipe {path} extends itself.")
+    try:
+        data = path.read_bytes()
+        values = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the recipe {path} as TOML: {error}") from None
+    if "extends" not in values:
+        return values
+    return _merge(_read_recipe(str(values.pop("extends")), path.parent, (*seen, path.resolve())), values)
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not (key and equals):
+        raise InputError(f"An override must be KEY=VALUE, not {override!r}.")
+    field = dict(setting_fields()).get(key)
+    types = (field.annotation, *get_args(field.annotation)) if field else ()
+    value: Any
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        value = text
+    if text in ("none", "null") and type(None) in types:
+        value = None
+    elif field and field.annotation in (str, str | None) and not isinstance(value, str):
+        value = text  # A folder may well be called 2026.
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    nested: dict[str, Any] = value
+    return nested
+
+
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def _dotted(detail: ErrorDetails) -> str:
+    """Without the names that pydantic gives the members of a union."""
+    return ".".join(str(part) for part in detail["loc"] if re.fullmatch(r"[a-z_0-9]+", str(part)) and part != "str")
+
+
+def _explain(detail: ErrorDetails) -> str:
+    key = _dotted(detail)
+    if detail["type"] == "extra_forbidden":
+        key, value = ".".join(map(str, detail["loc"])), detail["input"]
+        while isinstance(value, dict) and len(value) == 1:
+            [(part, value)] = value.items()
+            key += f".{part}"
+        known = [name for name, _ in setting_fields()]
+        nearest = [name for name in known if name.endswith(f".{key}")] or get_close_matches(key, known, 1, 0)
+        return f"Unknown setting {key}. Did you mean {nearest[0]}?"
+    message = detail["msg"].removeprefix("Value error, ")
+    if detail["type"] == "value_error":
+        return f"Bad settings: {message}." if not key or key in message else f"Bad setting {key}: {message}."
+    return f"Bad setting {key} = {detail['input']!r}: {message}."

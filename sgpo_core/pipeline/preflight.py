@@ -1,0 +1,33 @@
+"""Checks that cost little, and would otherwise fail only after hours of profiling."""
+
+from typing import TYPE_CHECKING
+
+from sgpo_core.errors import InputError
+from sgpo_core.modeling.architectures import packing_obstacle
+from sgpo_core.workers.hardware import require
+
+if TYPE_CHECKING:
+    from sgpo_core.pipeline.run import Run
+
+
+def check_before_work(run: "Run", command: str) -> None:
+    settings = run.settings
+    run.grader.verify_setup()
+    if command in ("run", "train") and settings.train.lora_rank:
+        require("peft", "train.lora_rank")
+
+
+def check_before_loading(run: "Run") -> None:
+    """These need the tokenizer or the hardware, so a cached run skips them."""
+    model, split = run.model, run.settings.resources.tensor_parallel
+    model.stop_ids(run.settings.sampling.stop)
+    heads = model.config.get("num_key_value_heads") or model.config.get("num_attention_heads") or split
+    if heads % split:
+        raise InputError(f"resources.tensor_parallel = {split} must divide the model's {heads} key and value heads.")
+    if critic := run.critic:
+        if critic.tokenizer.get_vocab() != model.tokenizer.get_vocab():
+            raise InputError(f"train.critic = {critic.name} has another tokenizer than {model.name}.")
+        if obstacle := packing_obstacle(critic.config):
+            raise InputError(f"train.critic = {critic.name} cannot be a critic: {obstacle}.")
+    if obstacle := packing_obstacle(model.config):
+        run.events.say(f"This model takes the plain, padded path, which is slower: {obstacle}.")

@@ -1,0 +1,97 @@
+"""A phase's record: one row for each step, and a few rollouts for reading."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.cost.ledger import PAPER_TRAINING, Cost, total
+from sgpo_core.cost.shape import Shape
+from sgpo_core.modeling.work import Work
+from sgpo_core.pipeline.samples import completion_text
+from sgpo_core.training.loop import Step
+
+STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
+
+# Null on a step with no signal, which runs no forward pass.
+_LEARNER_COLUMNS = ("entropy", "grad_norm", "clip_fraction", "logprob_gap", "effective_sample_size", "loss", "lr")
+_FLOAT_COLUMNS = (*_LEARNER_COLUMNS, "step", "seconds", "reward")
+_KEPT_ROLLOUTS = 8
+
+
+@dataclass
+class StepLog:
+    step: int = 0
+    """The last step taken, counted over the whole run."""
+    source: dict[str, Any] = field(default_factory=dict)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    rollouts: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "StepLog":
+        steps, rollouts = (pl.read_parquet(folder / name, glob=False).to_dicts() for name in (STEPS, ROLLOUTS))
+        return cls(steps=steps, rollouts=rollouts, **json.loads((folder / _STATE).read_bytes()))
+
+    def write(self, folder: Path) -> None:
+        types = dict.fromkeys(_FLOAT_COLUMNS, pl.Float64) | {"step": pl.Int64}
+        steps = pl.DataFrame(self.steps, infer_schema_length=None) if self.steps else pl.DataFrame(schema=types)
+        steps.cast(pl.Schema(types)).write_parquet(folder / STEPS)
+        pl.DataFrame(self.rollouts or {"step": []}).write_parquet(folder / ROLLOUTS)
+        (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
+
+    def add(self, step: Step, cost: Cost, tokenizer: Any) -> dict[str, Any]:
+        groups = step.sampled
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        row = {
+            "step": step.number,
+            "seconds": sum(step.seconds.values()),
+            "reward": fmean(reward for group in groups for reward in group.rewards),
+            "accuracy": fmean(success for group in groups for success in group.successes),
+            "mixed_groups": fmean(group.mixed for group in groups),
+            "length": cost.tokens / cost.rollouts,
+            "cut_offs": fmean(not rollout.finished for rollout in rollouts),
+            "grading_failures": step.grading_failures,
+            "prompts": len(groups),
+            "rollouts": cost.rollouts,
+            "tokens": cost.tokens,
+            **dict.fromkeys(_LEARNER_COLUMNS),
+            **step.update.metrics,
+            **{f"seconds_{part}": seconds for part, seconds in step.seconds.items()},
+            "flops_paper": float(cost.paper),
+            "flops_executed": float(cost.executed),
+            "device_seconds": cost.device_seconds,
+        }
+        shown = max(groups, key=lambda group: group.mixed)
+        self.rollouts += [
+            {"step": step.number, "problem_id": shown.problem_id, "reward": reward, "finished": rollout.finished}
+            | {"text": completion_text(tokenizer, rollout)}
+            for rollout, reward in zip(shown.rollouts[:_KEPT_ROLLOUTS], shown.rewards, strict=False)
+        ]
+        self.step, self.source = step.number, step.source_state
+        self.steps.append(row)
+        return row
+
+    def facts(self) -> dict[str, Any]:
+        cost = total(
+            Cost(
+                int(row["flops_paper"]),
+                int(row["flops_executed"]),
+                row["rollouts"],
+                row["tokens"],
+                row["device_seconds"],
+            )
+            for row in self.steps
+        )
+        return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(cost)}
+
+
+def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int) -> Cost:
+    rollouts = [rollout for group in step.sampled for rollout in group.rollouts]
+    tokens = sum(len(rollout.tokens) for rollout in rollouts)
+    executed = policy.flops(sum((rollout.work for rollout in rollouts), Work()) + step.update.work)
+    executed += critic.flops(step.update.critic_work) if critic else 0
+    seconds = devices * sum(step.seconds.values())
+    return Cost(PAPER_TRAINING * policy.parameters * tokens, executed, len(rollouts), tokens, seconds)

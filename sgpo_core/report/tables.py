@@ -1,0 +1,102 @@
+"""A run's results as plain tables, for the terminal, the Prefect UI and the HTML report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sgpo_core.text import markdown_text
+
+_BAR = 32
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    note: str = ""
+
+    def markdown(self) -> str:
+        header, *rows = (" | ".join(markdown_text(str(cell)) for cell in row) for row in (self.header, *self.rows))
+        lines = [f"| {line} |" for line in (header, " | ".join("---" for _ in self.header), *rows)]
+        return "\n".join([f"### {markdown_text(self.title)}", "", *lines, "", markdown_text(self.note)])
+
+
+def result_tables(result: dict[str, Any]) -> list[Table]:
+    makers = {"histogram": difficulty_table, "plan": plan_table, "scores": scores_table, "ledger": ledger_table}
+    return [make(result[name]) for name, make in makers.items() if result.get(name)]
+
+
+def difficulty_table(histogram: list[dict[str, Any]]) -> Table:
+    most = max(row["problems"] for row in histogram)
+    rows = [
+        (
+            f"{row['successes']} of {row['samples']}",
+            f"G = {row['bucket']}" if row["bucket"].isdigit() else row["bucket"],
+            f"{row['problems']:,}",
+            "█" * max(1, round(_BAR * row["problems"] / most)),
+        )
+        for row in histogram
+    ]
+    return Table("Difficulty", ("successes", "bucket", "problems", ""), rows)
+
+
+def plan_table(plan: dict[str, Any]) -> Table:
+    rows = [
+        (p["epoch"], p["group_size"] or "mixed", f"{p['learnable']:,}", f"{p['unsolved']:,}", f"{p['rollouts']:,}")
+        for p in plan["phases"]
+    ]
+    note = f"{plan['trivial']:,} trivial and {plan['unsolved']:,} unsolved in all."
+    if plan.get("left_out"):
+        note += f" {plan['left_out']:,} left out, since a benchmark has them."
+    return Table("Plan", ("epoch", "G", "learnable", "unsolved", "rollouts"), rows, note)
+
+
+def scores_table(scores: list[dict[str, Any]]) -> Table:
+    k = scores[0]["k"]
+    rows = [
+        (
+            score["benchmark"],
+            score["policy"],
+            f"{score['avg']:.3f}",
+            "{:.2f}-{:.2f}".format(*score["interval"]),
+            f"{score['pass_at'][str(k)]:.2f}",
+            f"{score['majority']:.2f}",
+            f"{score['cut_off']:.0%}",
+            "-" if score["avg_finished"] is None else f"{score['avg_finished']:.3f}",
+        )
+        for score in sorted(scores, key=lambda score: score["benchmark"])
+    ]
+    header = ("benchmark", "policy", f"avg@{k}", "95%", f"pass@{k}", "vote", "cut off", "finished")
+    return Table("Scores", header, rows, '"finished" is the accuracy among answers that were not cut off.')
+
+
+def ledger_table(ledger: list[dict[str, Any]]) -> Table:
+    def row(name: str, parts: list[dict[str, Any]]) -> tuple[str, ...]:
+        rollouts, paper, executed, seconds = (
+            sum(part[column] for part in parts) for column in ("rollouts", "paper", "executed", "device_seconds")
+        )
+        new = sum(part["new"]["executed"] for part in parts)
+        return name, f"{rollouts:,}", flops(paper), flops(executed), f"{seconds:,.0f} s", flops(new)
+
+    method = [part for part in ledger if part["part"] != "evaluate"]
+    rows = [row(part["part"], [part]) for part in method]
+    rows += [row("total", method)] if len(method) > 1 else []
+    rows += [row("evaluation, apart", [part]) for part in ledger if part not in method]
+    header = ("", "rollouts", "paper's formula", "executed", "device time", "newly spent")
+    return Table("FLOPs", header, rows, "Cached stages count too; the last column is what this run executed.")
+
+
+def stages_table(stages: list[dict[str, Any]]) -> Table:
+    def state(stage: dict[str, Any]) -> str:
+        return "cached" if stage["cached"] else f"{stage['seconds']:.1f} s" if stage["path"] else "to run"
+
+    rows = [(s["name"], (s["key"] or "not known yet")[:13], state(s), "; ".join(s.get("why", []))) for s in stages]
+    return Table("Stages", ("stage", "key", "", "changed" if any(row[3] for row in rows) else ""), rows)
+
+
+def flops(count: float) -> str:
+    for unit, size in (("E", 1e18), ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6)):
+        if count >= 0.9995 * size:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.0f}"

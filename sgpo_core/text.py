@@ -1,0 +1,16 @@
+"""Keeps users' and models' text as text, wherever it is shown."""
+
+import re
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKDOWN = re.compile(r"[^\w\s.,%=+-]|_")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a terminal does not obey them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    """On one line, with nothing that Markdown or HTML would act on."""
+    return _MARKDOWN.sub(lambda found: f"&#{ord(found[0])};", " ".join(printable(text).split()))

@@ -1,0 +1,67 @@
+"""Relays the core's messages and progress to the terminal and the Prefect UI."""
+
+import logging
+from contextlib import suppress
+from time import monotonic
+from typing import Any, Self
+
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.exceptions import MissingContextError
+from prefect.logging import get_run_logger
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from sgpo_core.text import markdown_text, printable
+
+_SECONDS_BETWEEN_UPDATES = 3.0
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._running: dict[str, tuple[TaskID, Any]] = {}
+        self._updated = 0.0
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def say(self, message: str) -> None:
+        self._console.print(printable(message), style="dim", soft_wrap=True)
+        self._log(message)
+
+    def progress(self, stage: str, done: int, total: int, note: str = "") -> None:
+        if stage not in self._running:
+            artifact = create_progress_artifact(0.0, description=markdown_text(stage))
+            self._running[stage] = self._bars.add_task(printable(stage), total=total, note=""), artifact
+        bar, artifact = self._running[stage]
+        changed = done != self._bars.tasks[bar].completed
+        self._bars.update(bar, completed=done, **({"note": note} if note else {}))  # type: ignore[arg-type]
+        if note or (changed and (done == total or monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES)):
+            self._updated = monotonic()
+            update_progress_artifact(artifact, 100 * done / total)
+            line = f"{stage}: {done}/{total} {note}".rstrip()
+            if not self._console.is_terminal:
+                self.say(line)
+            elif note:
+                self._log(line)
+
+    def _log(self, message: str) -> None:
+        # The thread that publishes checkpoints belongs to no task.
+        with suppress(MissingContextError):
+            get_run_logger().log(logging.INFO, "%s", printable(message))

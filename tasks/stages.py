@@ -1,0 +1,71 @@
+"""The task that every stage runs in: make the key, look in the store, call the core, publish to the UI."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
+from prefect.states import Completed
+from prefect.utilities.annotations import opaque
+
+from sgpo.tasks import publishing
+from sgpo_core.errors import DownloadError
+from sgpo_core.pipeline.stage import Outcome, Stage
+
+_RETRY_SECONDS = [2.0, 10.0, 30.0]
+
+
+def _is_passing_fault(task: Any, task_run: Any, state: State[Any]) -> bool:
+    return isinstance(state.data, DownloadError)
+
+
+def _stage_task(name: str, description: str, publish: Callable[[Outcome], None] | None = None) -> Task[..., Any]:
+    def make(stage: Stage, outcomes: list[Outcome]) -> State[Any]:
+        outcome = stage.make()
+        outcomes.append(outcome)
+        verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
+        stage.run.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
+        if publish:
+            publish(outcome)
+        return Completed(name="Cached" if outcome.cached else "Completed", message=f"{verb}: {outcome.artifact.name}")
+
+    # The store is the cache. Prefect's own would pickle results, and vanish with its database.
+    return Task(
+        make,
+        name=name,
+        description=description,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(_RETRY_SECONDS),
+        retry_delay_seconds=_RETRY_SECONDS,
+        retry_condition_fn=_is_passing_fault,
+    )
+
+
+TASKS = {
+    "problems": _stage_task("problems", "Reads and cleans problems, and renders prompts.", publishing.problems),
+    "overlap": _stage_task("overlap", "Finds benchmark problems in the training set.", publishing.overlap),
+    "samples": _stage_task("samples", "Draws samples, and keeps their text."),
+    "profile": _stage_task("profile", "Grades samples into the difficulty table.", publishing.difficulty),
+    "plan": _stage_task("plan", "Filters and buckets the problems into phases.", publishing.plan),
+    "phase": _stage_task("train", "Trains for one phase.", publishing.phase),
+    "evaluation": _stage_task("evaluate", "Grades samples into a benchmark's scores.", publishing.scores),
+}
+
+
+class TaskExecutor:
+    """Runs each stage as a task in the flow's own thread, where it sees signals and cancellation."""
+
+    def __init__(self) -> None:
+        self._states: dict[Outcome, State[Any]] = {}
+
+    def __call__(self, stage: Stage) -> Outcome:
+        task = TASKS[stage.kind].with_options(task_run_name=stage.name.replace("{", "{{").replace("}", "}}"))
+        upstream: Any = [self._states[outcome] for outcome in stage.after]
+        outcomes: list[Outcome] = []
+        state = task(opaque(stage), opaque(outcomes), wait_for=upstream, return_state=True)
+        if not state.is_completed():
+            state.result()
+        self._states[outcomes[0]] = state
+        return outcomes[0]

@@ -44,6 +44,17 @@ def build_parser() -> argparse.ArgumentParser:
     add("train", "stages", "train on the plan, phase by phase", recipe=True)
     add("evaluate", "stages", "score the base and the final model", recipe=True)
 
+    compare = add("compare", "compare", "run several strategies, seeds or settings, and compare them", recipe=True)
+    compare.add_argument("--strategies", metavar="A,B", help="values of plan.strategy (the recipe's)")
+    compare.add_argument("--seeds", type=count, default=1, metavar="N", help="seeds for each (1)")
+    compare.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B", help="values of any setting")
+    compare.add_argument("--target", type=float, metavar="SCORE", help="report the FLOPs that reach this avg@k")
+    add("report", "report", "write the HTML report of a finished run", recipe=True)
+    estimate = add("estimate", "estimate", "what a recipe will cost, and how to lay it out", recipe=True)
+    estimate.add_argument("--cluster", metavar="NAME", help="h100, h200, a100, or local for this machine as measured")
+    estimate.add_argument("--gpus", type=count, metavar="N", help="GPUs in all")
+    estimate.add_argument("--nodes", type=count, metavar="N", help="the nodes that they are in")
+
     serve = add("serve", "serve", "start Prefect's server and UI, and serve the deployments")
     serve.add_argument("--port", type=int, default=4200, help="the port on 127.0.0.1 (4200)")
     serve.add_argument("--limit", type=count, default=1, help="how many runs may go at once (1)")

@@ -6,7 +6,8 @@ import random
 from sgpo_core.errors import InputError
 
 PREFIX = "builtin:"
-_PARTS = {"builtin:arithmetic": slice(0, 4096), "builtin:arithmetic-test": slice(4096, 4608)}
+# Only 300 problems have two one-digit operands. In a larger draw they would be too rare to give a range of difficulty.
+_PARTS = {"builtin:arithmetic": slice(0, 512), "builtin:arithmetic-test": slice(512, 768)}
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 

@@ -73,7 +73,7 @@ def test_a_larger_limit_only_adds_problems():
 
 def test_built_in_arithmetic(pairs):
     train, test = dict(pairs("builtin:arithmetic")), dict(pairs("builtin:arithmetic-test"))
-    assert (len(train), len(test), len(train | test)) == (4096, 512, 4608)
+    assert (len(train), len(test), len(train | test)) == (512, 256, 768)
     assert next(iter(train)) == "What is 7 - 18?"
     for problems in (train, test):
         terms = [problem[len("What is ") : -1].split() for problem in problems]

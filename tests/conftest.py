@@ -1,0 +1,66 @@
+import os
+import shutil
+
+import pytest
+from filelock import FileLock
+
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """Makes a folder once for all of pytest-xdist's workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def make(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                fill(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def recipe(once):
+    from support.tiny import save_recipe
+
+    return once("tiny", save_recipe) / "tiny.toml"
+
+
+@pytest.fixture(scope="session")
+def _finished_store(once, recipe):
+    from support.runs import run
+
+    return once("finished", lambda store: run(recipe, store))
+
+
+@pytest.fixture
+def finished(_finished_store, tmp_path):
+    """A store of its own in which the tiny recipe has run."""
+    return shutil.copytree(_finished_store, tmp_path / "finished")
+
+
+@pytest.fixture(scope="session")
+def prefect_home(tmp_path_factory):
+    """Commands that the tests start keep Prefect's database out of the user's home."""
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+
+
+@pytest.fixture(scope="session")
+def prefect_api(prefect_home):
+    """The environment for commands that share one real Prefect server."""
+    from sgpo.flows.server import prefect_server
+
+    with prefect_server() as wait:
+        wait()
+        environment = dict(os.environ)
+        del os.environ["PREFECT_API_URL"]
+        yield environment
+        os.environ["PREFECT_API_URL"] = environment["PREFECT_API_URL"]

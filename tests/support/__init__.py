@@ -1,0 +1,1 @@
+"""Tiny models, problem files and runs that the tests share."""

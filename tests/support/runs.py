@@ -1,0 +1,79 @@
+"""Runs the pipeline: in this process without Prefect, or as the real command."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from sgpo_core.config.load import load_settings
+from sgpo_core.pipeline.commands import dry_run, look_up, only, run_command
+from sgpo_core.pipeline.run import Run
+from sgpo_core.pipeline.stage import Stage
+from sgpo_core.store.store import Store
+
+SGPO = str(Path(sys.executable).with_name("sgpo"))
+
+
+class Heard:
+    def __init__(self):
+        self.messages = []
+
+    def say(self, message):
+        self.messages.append(message)
+
+    def progress(self, stage, done, total, note=""):
+        pass
+
+
+def run(recipe, store, *overrides, command="run", events=None):
+    events = events or Heard()
+    executor = only(command, str(recipe), Stage.make)
+    return run_command(Run(load_settings(str(recipe), overrides), Store(store, events.say), events, executor), command)
+
+
+def dry(recipe, store, *overrides):
+    return dry_run(Run(load_settings(str(recipe), overrides), Store(store), Heard(), look_up))
+
+
+def made(result):
+    """The stages that missed the cache."""
+    return {stage["name"] for stage in result["stages"] if not stage["cached"]}
+
+
+def stage_path(result, name):
+    return next(Path(stage["path"]) for stage in result["stages"] if stage["name"] == name)
+
+
+def scores(result):
+    return {score["policy"]: score["avg"] for score in result["scores"]}
+
+
+def sgpo(*arguments, status=0, **options):
+    done = subprocess.run([SGPO, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def sgpo_json(*arguments, **options):
+    return json.loads(sgpo(*arguments, "--json", **options).stdout)
+
+
+def wait_until(condition, what, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def alive(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_alive(process)]

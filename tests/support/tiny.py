@@ -1,0 +1,83 @@
+"""Tiny models of our own making, and a task that they can learn in seconds."""
+
+import json
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHARACTERS = "0123456789 +?"
+EOS = len(CHARACTERS)
+VOCABULARY = EOS + 3
+
+_COMMON = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
+_GATED = _COMMON | {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
+ARCHITECTURES = {
+    "llama": ("llama", _GATED | {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _GATED),
+    "qwen3": ("qwen3", _GATED),
+    "gpt2": ("gpt2", _COMMON),
+    "mistral-window": ("mistral", _GATED | {"sliding_window": 5}),
+    "qwen2-window": ("qwen2", _GATED | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    # It caps its attention scores and logits, so it takes the plain path.
+    "gemma2": ("gemma2", _GATED | {"final_logit_softcapping": 2.0, "pad_token_id": None}),
+}
+
+
+def tokenizer():
+    vocabulary = {token: index for index, token in enumerate([*CHARACTERS, "<eos>", "<end>", "<unk>"])}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", unk_token="<unk>", additional_special_tokens=["<end>"]
+    )
+
+
+def save_model(folder, architecture="llama", seed=0, **changes):
+    """Random weights, large enough that attention and position matter."""
+    model_type, shape = ARCHITECTURES[architecture]
+    ids = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "bos_token_id": None, "initializer_range": 0.1}
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | ids | changes))).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_guesser(folder, seed=0, **changes):
+    """Answers "417?" with one digit and stops. The gold is the last digit, which it gives about a third of the time."""
+    model = AutoModelForCausalLM.from_pretrained(save_model(folder, seed=seed, initializer_range=0.02, **changes))
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    for _ in range(60):
+        digits = torch.randint(10, (128, 3))
+        knows = torch.rand(128) < digits[:, 2] / 14
+        answer = digits[:, 2].where(knows, torch.randint(10, (128,)))
+        tokens = torch.column_stack([digits, torch.full((128,), CHARACTERS.index("?")), answer, torch.full((128,), EOS)])
+        model(tokens, labels=tokens.masked_fill(torch.arange(6) < 4, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_problems(path, numbers):
+    path.write_text("".join(json.dumps({"problem": f"{n:03}?", "answer": str(n % 10)}) + "\n" for n in numbers))
+    return path
+
+
+def save_recipe(folder):
+    """A whole run of about a dozen steps."""
+    folder.mkdir(exist_ok=True)
+    recipe = folder / "tiny.toml"
+    recipe.write_text(f"""
+model = '{save_guesser(folder / "model")}'
+data.train = '{save_problems(folder / "train.jsonl", range(100, 1000, 11))}'
+data.eval = ['{save_problems(folder / "test.jsonl", range(105, 1000, 33))}']
+prompt.template = "{{problem}}"
+sampling.max_tokens = 3
+reward.extract = "lenient"
+train = {{ lr = 1e-3, batch_prompts = 8 }}
+eval.top_p = 1.0
+resources.gpus = 0
+""")
+    return recipe

@@ -1,0 +1,62 @@
+"""Finds a model's config.json, and nothing else of it."""
+
+import json
+from pathlib import Path
+
+from sgpo_core.cost.architecture import Architecture, read_architecture
+from sgpo_core.cost.published import MODELS
+from sgpo_core.errors import DownloadError, InputError
+
+_TIMEOUT_SECONDS = 5
+
+
+def find_architecture(model: str, trust_remote_code: bool, assumptions: list[str]) -> Architecture:
+    """From a folder, the hub's cache, the published figures, or the hub, in that order."""
+    folder = Path(model).expanduser()
+    repository, _, revision = model.partition("@")
+    if folder.is_dir():
+        file = folder / "config.json"
+    elif model.startswith((".", "/", "~")) or repository.count("/") > 1 or folder.exists():
+        raise InputError(f"The model {model} is not a folder.")
+    elif cached := _cached(repository, revision):
+        file = cached
+    elif repository in MODELS:
+        assumptions.append(f"The config.json of {repository} is not on this disk, so its published sizes are used.")
+        return read_architecture(MODELS[repository])
+    else:
+        file = _download(repository, revision)
+    try:
+        config = dict(json.loads(file.read_bytes()))
+    except FileNotFoundError:
+        raise InputError(f"The model folder {folder} has no config.json.") from None
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"Cannot read {file} as a JSON object: {error}") from None
+    return read_architecture(config, str(file.parent), trust_remote_code)
+
+
+def _cached(repository: str, revision: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    except ValueError:
+        raise InputError(f"The model {repository} is neither a folder nor a name on the hub.") from None
+    return Path(found) if isinstance(found, str) else None
+
+
+def _download(repository: str, revision: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(
+            hf_hub_download(repository, "config.json", revision=revision or None, etag_timeout=_TIMEOUT_SECONDS)
+        )
+    except Exception as error:  # The hub's errors share no base class.
+        answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+        status = next((answer.status_code for answer in answers if answer is not None), None)
+        advice = "A folder that holds only its config.json will do."
+        if status in (400, 401, 403, 404):
+            message = f"The model {repository} is neither a folder nor open to you on the hub ({status}). {advice}"
+            raise InputError(message) from None
+        reason = status or type(error.__cause__ or error).__name__
+        raise DownloadError(f"Cannot fetch the config.json of {repository} ({reason}). {advice}") from None

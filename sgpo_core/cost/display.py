@@ -1,0 +1,124 @@
+"""An estimate in words: each table is a title, a header, rows and a note."""
+
+from typing import Any
+
+Rows = tuple[str, tuple[str, ...], list[tuple[str, ...]], str]
+
+_METHODS = {"sgpo": "sGPO", "grpo": "uniform GRPO", "dapo": "DAPO", "ppo": "PPO", "sft": "supervised"}
+_FASTEST_SHOWN = 3
+
+
+def describe(estimate: dict[str, Any]) -> list[Rows]:
+    tables = [_summary(estimate), _stages(estimate), _parts(estimate), _methods(estimate)]
+    tables += [_layouts(estimate)] if estimate.get("layouts") else []
+    return [*tables, ("Assumptions", ("",), [(line,) for line in estimate["assumptions"]], "")]
+
+
+def recommendation(estimate: dict[str, Any]) -> list[str]:
+    """What to do, for an estimate that ranked the layouts."""
+    if best := estimate["best"]:
+        settings = " ".join(f"--set {setting}" for setting in best["settings"]) or "The recipe needs no change."
+        return [f"Best that sgpo runs: {best['layout']['name']}, about {_duration(best['seconds'])}.", settings]
+    if shortfall := estimate.get("shortfall"):
+        short = (
+            f"No layout that sgpo runs fits. The leanest is {_bytes(shortfall['bytes'])} short on each device, "
+            f"and its largest part is the {shortfall['largest']}."
+        )
+        changes = [f"  {change}" for change in shortfall["changes"]]
+        return [short, "Any one of these would do:" if changes else "No single change would do.", *changes]
+    return [f"sgpo runs none of these layouts, since it lacks {' and '.join(estimate['needs']) or 'what they need'}."]
+
+
+def _summary(estimate: dict[str, Any]) -> Rows:
+    cluster, worst = estimate["cluster"], estimate["bottleneck"]
+    device, nodes = cluster["device"], f" in {cluster['nodes']} nodes" if cluster["nodes"] > 1 else ""
+    verdict = "fits" if estimate["fits"] else "does not fit"
+    hours = f", {estimate['gpu_hours']:,.1f} GPU-hours" if device["is_gpu"] else ""
+    rows: list[tuple[str, ...]] = [
+        ("model", estimate["model"]),
+        ("parameters", f"{estimate['parameters']:,}"),
+        ("hardware", f"{cluster['devices']:,} × {device['name']}{nodes}"),
+        ("the recipe's layout", f"{estimate['layout']['schedule']}: {estimate['layout']['name']}"),
+        ("time", _duration(estimate["seconds"]) + hours),
+        ("peak memory per device", f"{_bytes(estimate['peak_memory'])} of {_bytes(device['memory'])}: {verdict}"),
+        ("bottleneck", f"{worst['part']} ({worst['share']:.0%} of the time), mostly {worst['cause']}"),
+    ]
+    return "Estimate", ("", ""), rows, ""
+
+
+def _stages(estimate: dict[str, Any]) -> Rows:
+    rows: list[tuple[str, ...]] = [
+        (s["name"], *_counts(s), _si(s["flops"]["paper"]), _si(s["flops"]["executed"]), *_time(s))
+        for s in estimate["stages"]
+    ]
+    header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours")
+    return "Estimated stages", header, rows, "Cached stages count too."
+
+
+def _parts(estimate: dict[str, Any]) -> Rows:
+    rows: list[tuple[str, ...]] = []
+    for part in estimate["parts"]:
+        causes = sorted(part["causes"].items(), key=lambda cause: -cause[1])
+        bound = ", ".join(f"{name} {s / part['seconds']:.0%}" for name, s in causes if s > part["seconds"] / 20)
+        memory = _bytes(part["memory"]) if part["memory"] else "-"
+        rows.append((part["name"], _si(part["work"]), _si(part["depth"]), memory, _duration(part["seconds"]), bound))
+    held = ", ".join(f"{name} {_bytes(size)}" for name, size in estimate["memory"].items() if size)
+    header = ("", "work (FLOPs)", "depth", "memory", "time", "bound by")
+    return "Estimated work, depth and memory", header, rows, f"Per device, not all at once: {held}."
+
+
+def _methods(estimate: dict[str, Any]) -> Rows:
+    rows: list[tuple[str, ...]] = []
+    for method in estimate["methods"]:
+        flops = method["flops"]
+        paper = " + ".join(_si(x) for x in (flops["paper_profile"], flops["paper"] - flops["paper_profile"]) if x)
+        memory = _bytes(method["peak_memory"]) + ("" if method["fits"] else ", too much")
+        name = _METHODS[method["method"]]
+        rows.append((name, *_counts(method), paper or "-", _si(flops["executed"]), *_time(method), memory))
+    header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours", "memory")
+    note = "Same problems, epochs and layout, with profiling and without evaluation. This says nothing of accuracy."
+    return "Estimated cost of each method", header, rows, note
+
+
+def _layouts(estimate: dict[str, Any]) -> Rows:
+    rows: list[tuple[str, ...]] = []
+    seen: set[str] = set()
+    runnable = 0
+    for place, row in enumerate(estimate["layouts"], 1):
+        layout = row["layout"]
+        features = {layout["schedule"], *layout["techniques"]}
+        runnable += row["runnable"]
+        if place <= _FASTEST_SHOWN or features - seen or (row["runnable"] and runnable <= _FASTEST_SHOWN):
+            cells = layout["schedule"], layout["name"], *_time(row), _bytes(row["peak_memory"])
+            rows.append((str(place), *cells, "yes" if row["runnable"] else "no"))
+        seen |= features
+    note = f"The fastest, and the best with each schedule and technique. --json lists all {len(estimate['layouts'])}."
+    return "Layouts that fit", ("", "schedule", "layout", "time", "GPU-hours", "memory", "sgpo runs it"), rows, note
+
+
+def _counts(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(f"{row[name]:,}" if row[name] else "-" for name in ("steps", "rollouts"))
+
+
+def _time(row: dict[str, Any]) -> tuple[str, str]:
+    return _duration(row["seconds"]), f"{row['gpu_hours']:,.1f}" if row["gpu_hours"] else "-"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def _bytes(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{size / 2**10:.0f} KiB"
+
+
+def _si(count: float) -> str:
+    for power, unit in reversed(list(enumerate("kMGTPEZ", 1))):
+        if count >= 0.9995 * 1000**power:
+            return f"{count / 1000**power:.3g} {unit}"
+    return f"{count:.0f}"

@@ -1,0 +1,104 @@
+"""A whole run on one layout: the parts of each step, put together by the schedule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+from sgpo_core.cost import roofline
+from sgpo_core.cost.cluster import Cluster
+from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING
+from sgpo_core.cost.memory import Memory, estimate_memory
+from sgpo_core.cost.roofline import Part
+from sgpo_core.cost.workload import Batch, Phase, Workload
+
+# Assumed, for each node. Answers are graded while the rest still decode.
+GRADES_PER_SECOND = 1000
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    steps: int
+    rollouts: float
+    paper_flops: float
+    depth: float
+    seconds: float
+    parts: dict[str, Part]
+
+    @property
+    def flops(self) -> float:
+        return sum(part.work for part in self.parts.values())
+
+
+@dataclass(frozen=True)
+class Forecast:
+    layout: Layout
+    memory: Memory
+    profile: Stage
+    phases: list[Stage]
+    evaluation: Stage
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for stage in (self.profile, *self.phases, self.evaluation) if stage.seconds]
+
+    @cached_property
+    def seconds(self) -> float:
+        return sum(stage.seconds for stage in self.stages)
+
+
+def critical_path(schedule: str, generation: float, assessments: Sequence[float], trainings: Sequence[float]) -> float:
+    """Of one step, in depth or in seconds."""
+    match schedule:
+        case "disaggregated":
+            return generation + max(assessments) + max(trainings)
+        case "fused":
+            return max(generation, *assessments) + max(trainings)
+        case "asynchronous":
+            return max(generation + max(assessments), *trainings)
+        case _:
+            return generation + sum(assessments) + sum(trainings)
+
+
+def forecast(workload: Workload, layout: Layout, cluster: Cluster) -> Forecast:
+    memory, models = estimate_memory(workload, layout, cluster), workload.models
+    parameters = models.policy.parameters
+    # Outside training, every device samples.
+    everywhere = replace(layout, samplers=cluster.devices)
+
+    def sample(batch: Batch, on: Layout) -> tuple[Part, Part]:
+        drawn = roofline.generation(models.policy, batch, on, cluster, memory.cache_tokens)
+        late = batch.rollouts / GRADES_PER_SECOND / cluster.nodes - drawn.seconds
+        return drawn, Part(causes={"grading": max(0, late)})
+
+    def sampling(name: str, batches: Sequence[Batch]) -> Stage:
+        drawn = graded = Part()
+        for batch in dict.fromkeys(batches):
+            shards = ceil(batch.prompts / (workload.shard_problems * everywhere.replicas))
+            shard = sample(replace(batch, prompts=batch.prompts / shards), everywhere)
+            times = shards * batches.count(batch)
+            drawn, graded = drawn + shard[0] * times, graded + shard[1] * times
+        paper = PAPER_SAMPLING * parameters * sum(batch.rollouts * batch.answers.mean for batch in batches)
+        rollouts, parts = sum(batch.rollouts for batch in batches), {"generation": drawn, "assessment": graded}
+        return Stage(name, 0, rollouts, paper, drawn.depth, drawn.seconds + graded.seconds, parts)
+
+    def train(phase: Phase) -> Stage:
+        drawn, graded = (part * phase.rounds for part in sample(phase.sampled, layout))
+        reference = roofline.reference_pass(models, phase.trained, layout, cluster)
+        trainings = roofline.training(models, phase.trained, layout, cluster)
+        sync = roofline.weight_sync(models, layout, cluster) * bool(phase.rounds)
+        trained = sum(trainings, Part())
+        depth = critical_path(layout.schedule, drawn.depth, [reference.depth], [part.depth for part in trainings])
+        # A policy and a critic share the learners' devices, so their times add up even where their depths do not.
+        seconds = critical_path(layout.schedule, drawn.seconds, [graded.seconds, reference.seconds], [trained.seconds])
+        parts = {"generation": drawn, "assessment": graded + reference, "training": trained, "weight sync": sync}
+        steps, rollouts = phase.steps, phase.steps * phase.rounds * phase.sampled.rollouts
+        paper = PAPER_TRAINING * parameters * rollouts * phase.sampled.answers.mean
+        totals = {name: part * steps for name, part in parts.items()}
+        return Stage(phase.name, steps, rollouts, paper, depth * steps, (seconds + sync.seconds) * steps, totals)
+
+    phases = [train(phase) for phase in workload.phases]
+    profile, evaluation = sampling("profile", workload.profiles), sampling("evaluation", workload.evaluations)
+    return Forecast(layout, memory, profile, phases, evaluation)

@@ -1,0 +1,134 @@
+"""Bytes on the fullest device, in each part of a step."""
+
+from dataclasses import dataclass
+
+from sgpo_core.cost.cluster import GIB, Cluster
+from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.workload import Models, Workload
+
+# The engines' own limits: logits held at once, and the KV cache of each sampler on a CPU.
+_CHUNK_LOGITS = 2**26
+_CPU_CACHE_TORCH, _CPU_CACHE_VLLM = 4 * GIB, GIB
+_VLLM_WORKSPACE = 2 * GIB
+
+
+@dataclass(frozen=True)
+class State:
+    weights: float
+    gradients: float
+    optimizer: float
+    reference: float
+    host: float
+    """Offloaded from this device."""
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.reference
+
+
+@dataclass(frozen=True)
+class Memory:
+    generation: float
+    assessment: float
+    training: float
+    peak: float
+    short: float
+    """How much more a device would need. Zero if the run fits."""
+    cache_tokens: float
+    """What a replica's KV cache holds."""
+    parts: dict[str, float]
+
+
+def held_share(models: Models, layout: Layout) -> float:
+    """The share of the model that one device computes with."""
+    experts = models.policy.expert_parameters / models.policy.parameters
+    return (1 - experts + experts / layout.expert) / (layout.tensor * layout.pipeline)
+
+
+def model_state(models: Models, layout: Layout) -> State:
+    element, held = layout.element_bytes, held_share(models, layout)
+    sharded = 1 / layout.learners
+    weights, gradients, optimizer = (sharded if layout.zero >= stage else held for stage in (3, 2, 1))
+    # Two float32 moments, and a float32 master where the products are in a smaller type.
+    moments = models.trained_parameters * optimizer * (8 if element == 4 else 12)
+    return State(
+        weights=models.parameters * weights * element,
+        gradients=models.trained_parameters * gradients * 4,
+        optimizer=0 if layout.offload else moments,
+        reference=models.reference * models.policy.parameters * held * element,
+        host=moments if layout.offload else 0,
+    )
+
+
+def activations(models: Models, layout: Layout, tokens: float) -> float:
+    """Kept for the backward pass of a micro-batch."""
+    total = 0.0
+    for model in filter(None, (models.policy, models.critic)):
+        norms, products = model.layer_activations
+        whole = 1 / layout.tensor if layout.sequence else 1
+        layer = norms * whole + products / layout.tensor
+        # A pipeline's first stage has a share of the layers, but as many micro-batches in flight as there are stages.
+        total += model.layers * model.width * whole + layer if layout.checkpointing else model.layers * layer
+    return total * tokens * layout.element_bytes / layout.context
+
+
+def estimate_memory(workload: Workload, layout: Layout, cluster: Cluster) -> Memory:
+    models, policy, device = workload.models, workload.models.policy, cluster.device
+    element, state = layout.element_bytes, model_state(models, layout)
+    most = max((phase.sampled.counts[0] for phase in workload.phases), default=0) / layout.data
+    tokens = max(min(layout.micro_batch_tokens, most), workload.context)
+    kept = activations(models, layout, tokens)
+    # A chunk of logits with its gradient, and the head's float32 gradient.
+    head = 4 * (2 * min(tokens * policy.vocabulary, _CHUNK_LOGITS) + policy.vocabulary * policy.width) / layout.tensor
+    gathered = element * (policy.vocabulary * policy.width + 2 * policy.parameters / policy.layers) * (layout.zero == 3)
+    # The torch learner frees its gradients after each step, and DeepSpeed keeps them.
+    resident = state.total - (0 if layout.zero else state.gradients) if layout.shares_devices else 0
+    one_copy = not (layout.vllm or layout.zero or models.lora_rank) and element == 4 and layout.shares_devices
+    sampler = 0 if one_copy else policy.parameters * element / layout.sampler_tensor
+    per_token = policy.kv_elements * element / min(layout.sampler_tensor, policy.kv_heads)
+    least = workload.context * per_token
+
+    lacking = 0.0
+    if layout.vllm and device.is_gpu:
+        cache = layout.sampler_share * device.memory - sampler - _VLLM_WORKSPACE
+        lacking, cache = max(0, least - cache), max(cache, least)
+        sampling = cache + _VLLM_WORKSPACE
+    else:
+        room = 0.7 * (device.memory - device.runtime_bytes - resident - sampler)
+        room = room if device.is_gpu else _CPU_CACHE_VLLM if layout.vllm else _CPU_CACHE_TORCH
+        batches = (*workload.profiles, *workload.evaluations, *(phase.sampled for phase in workload.phases))
+        rows = min(layout.max_samples, max(batch.rollouts for batch in batches))
+        cache = max(least, min(room, rows * least))
+        # Logits, probabilities and their running sums.
+        sampling = cache + 3 * 4 * policy.vocabulary * cache / least
+    # On a CPU the torch sampler decodes with a second, reordered copy of the weights.
+    reordered = 0 if device.is_gpu or layout.vllm else 4 * policy.weights_read(1)
+    awake = sampler if layout.shares_devices and not (layout.vllm and device.is_gpu) else 0
+
+    generation = device.runtime_bytes + resident + sampler + sampling + reordered
+    assessment = device.runtime_bytes + state.total + awake + (head if models.reference else 0)
+    training = device.runtime_bytes + state.total + awake + kept + head + gathered
+    # A rank loads its whole share of the model before ZeRO splits it.
+    loading = device.runtime_bytes + state.reference + models.parameters * held_share(models, layout) * element
+    peak = max(generation, training, loading)
+    needed = peak
+    if not device.is_gpu:
+        # The heap keeps what training freed. A checkpoint's copy reuses it, and lives on while sampling resumes.
+        heap = max(state.gradients + kept, reordered)
+        floor = device.runtime_bytes + resident + state.host + sampler + max(sampling, head)
+        saved = 4 * policy.parameters + 8 * models.trained_parameters
+        needed = floor + heap
+        # The copy is made only where there is room for it.
+        peak = floor + max(heap, saved + reordered) if needed + 2 * saved < device.memory else needed
+    parts = {
+        "weights": state.weights,
+        "gradients": state.gradients,
+        "optimizer": state.optimizer,
+        "reference": state.reference,
+        "activations": kept + head + gathered,
+        "sampler weights": sampler + reordered,
+        "KV cache": cache,
+        "offloaded to the host": state.host,
+    }
+    short = max(0, needed - device.memory, lacking)
+    return Memory(generation, assessment, training, peak, short, cache / per_token, parts)

@@ -1,0 +1,38 @@
+"""Published figures for the built-in recipes, so that they can be estimated with no network."""
+
+from typing import Any
+
+_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+)
+
+
+def _config(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
+    return {"model_type": family, "tie_word_embeddings": tied, **dict(zip(_SIZES, sizes, strict=True))}
+
+
+MODELS = {
+    "Qwen/Qwen2.5-Math-7B": _config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, tied=False),
+    "Qwen/Qwen2.5-Math-1.5B": _config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
+    "Qwen/Qwen3-4B-Instruct-2507": _config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _config("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
+}
+
+# The sGPO paper's 7B profile, by successes of 8. It gives 3 to 6 and 7 to 8 as totals, which are spread evenly here.
+PROFILE = (5306, 2081, 1587, 965, 964, 964, 964, 643, 642)
+# What the paper's FLOPs imply.
+ANSWER_TOKENS = 1050
+
+PROBLEMS = {
+    "BytedTsinghua-SIA/DAPO-Math-17k": sum(PROFILE),  # The English ones.
+    "Maxwell-Jia/AIME_2024": 30,
+    "MathArena/aime_2025": 30,
+    "MathArena/aime_2026": 30,
+    "MathArena/hmmt_feb_2025": 30,
+}

@@ -1,0 +1,70 @@
+"""The flow that compares strategies, seeds and settings. Each of its runs is a subflow."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.utilities.annotations import opaque
+
+from sgpo.tasks.publishing import publish
+from sgpo.tasks.relay import Relay
+from sgpo.tasks.reports import comparison_report
+from sgpo.tasks.stages import TaskExecutor
+from sgpo_core.config.settings import Settings
+from sgpo_core.pipeline.comparison import Comparison
+from sgpo_core.pipeline.stage import Outcome, Stage
+from sgpo_core.report.comparison import comparison_tables
+from sgpo_core.report.tables import result_tables, stages_table
+from sgpo_core.report.variants import load_variants
+from sgpo_core.store.store import Store
+
+
+@flow(name="sgpo", persist_result=False)
+def compare(
+    recipe: str = "demo",
+    strategies: str | None = None,
+    seeds: int = 1,
+    sweeps: list[str] | None = None,
+    target: float | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Run several strategies, seeds or settings on shared profiles, and compare their scores and costs.
+
+    Args:
+        recipe: A built-in recipe's name, or a TOML file.
+        strategies: Values of plan.strategy, such as dapo,sgpo. The first is the baseline.
+        seeds: How many seeds each variant runs with.
+        sweeps: Settings to vary, each as KEY=A,B.
+        target: The avg@k whose cost is reported. Unset: the baseline's final score.
+        store: The folder of the artifacts.
+        overrides: Settings for all variants, each as KEY=VALUE.
+    """
+    variants = load_variants(recipe, overrides or (), strategies, sweeps or (), seeds)
+    relay = Relay()
+    with Comparison(variants, Store(Path(store), relay.say), relay, target) as comparison:
+        schedule = comparison.schedule()
+        for number, (variant, settings) in enumerate(schedule, 1):
+            relay.say(f"Run {number} of {len(schedule)}: {variant}, seed {settings.seed}")
+            _run_as_subflow(comparison, variant, settings)
+        result = comparison.finish(_report)
+    publish("comparison", *comparison_tables(result))
+    return result
+
+
+def _run_as_subflow(comparison: Comparison, name: str, settings: Settings) -> None:
+    # A closure, since Prefect would copy the comparison into its database if it were a parameter.
+    @flow(name="sgpo-compared", flow_run_name="{variant}, seed {seed}", persist_result=False)
+    def run(variant: str, seed: int) -> None:
+        with Relay() as relay:
+            result = comparison.run(variant, settings, relay, TaskExecutor())
+        publish("summary", *result_tables(result), stages_table(result["stages"]))
+
+    run(name, settings.seed)
+
+
+def _report(stage: Stage) -> Outcome:
+    outcomes: list[Outcome] = []
+    arguments: Any = opaque(stage), opaque(outcomes)
+    comparison_report(*arguments)
+    return outcomes[0]

@@ -1,0 +1,88 @@
+"""Links reports from the Prefect UI, and serves them beside it, since a web page may not link to a file."""
+
+import re
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+from uuid import uuid4
+
+from prefect import task
+from prefect.artifacts import create_link_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.settings import get_current_settings
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from sgpo_core.text import markdown_text
+
+if TYPE_CHECKING:
+    from sgpo_core.pipeline.stage import Outcome, Stage
+
+_FOLDER = "sgpo-reports"
+_DEFAULT_SERVER = "http://127.0.0.1:4200"
+# A report gets no part in the origin of Prefect's API.
+_HEADERS = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
+
+
+def publish_report(outcome: "Outcome") -> None:
+    # Not at the top, since the server imports this module and needs none of the pipeline.
+    from sgpo_core.pipeline.reports import REPORT
+
+    file, key = outcome.artifact.path / REPORT, outcome.stage.key
+    try:
+        _register(key, file)
+    except OSError as error:
+        outcome.stage.run.events.say(f"The Prefect UI will not be able to open the report: {error}")
+    path = f"/{_FOLDER}/{key}"
+    description = f"The link works while sgpo serve runs. The file is {markdown_text(str(file))}"
+    create_link_artifact(_server_of(path) + path, "Open the report", key="report", description=description)
+
+
+@task(name="report", description="Writes a comparison's report.", cache_policy=NO_CACHE, persist_result=False)
+def comparison_report(stage: "Stage", outcomes: list["Outcome"]) -> None:
+    outcomes.append(stage.make())
+    publish_report(outcomes[0])
+
+
+def serve_reports(app: Starlette) -> Starlette:
+    """Adds the route to Prefect's app, ahead of the UI, which answers every path."""
+    app.router.routes.insert(0, Route(f"/{_FOLDER}/{{key}}", _respond))
+    return app
+
+
+def _respond(request: Request) -> Response:
+    key = request.path_params["key"]
+    if re.fullmatch("[0-9a-f]+", key) and len(key) <= 64 and (file := _links() / key).is_file():
+        return FileResponse(file, media_type="text/html", headers=_HEADERS)
+    return PlainTextResponse("There is no such report. Its store may have been moved or cleaned.", 404)
+
+
+def _links() -> Path:
+    """One server shows the runs of every store, so reports are linked into a folder beside its database."""
+    return Path(get_current_settings().home) / _FOLDER
+
+
+def _register(key: str, file: Path) -> None:
+    _links().mkdir(parents=True, exist_ok=True)
+    draft = _links() / f".{uuid4().hex}"
+    draft.symlink_to(file)
+    draft.replace(_links() / key)
+
+
+def _server_of(path: str) -> str:
+    """This run's server if it serves the report. One that ends with the command does not."""
+    api = urlsplit(get_current_settings().api.url or "")
+    if api.scheme == "http" and api.hostname in ("127.0.0.1", "localhost"):
+        connection = HTTPConnection(api.hostname, api.port, timeout=5)
+        with suppress(OSError, HTTPException):
+            try:
+                connection.request("HEAD", path)
+                if connection.getresponse().getheader("Content-Security-Policy") == "sandbox":
+                    return f"http://{api.hostname}:{connection.port}"
+            finally:
+                connection.close()
+    return _DEFAULT_SERVER

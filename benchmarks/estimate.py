@@ -107,9 +107,10 @@ def in_fresh_process(job: Any, *arguments: object) -> Any:
 
 
 def main() -> None:
-    print("| run | figure | predicted | measured | error |\n|---|---|---|---|---|")
     with TemporaryDirectory() as root:
-        for number, (name, overrides) in enumerate(in_fresh_process(prepare_all, Path(root)).items()):
+        runs = in_fresh_process(prepare_all, Path(root))
+        print("| run | figure | predicted | measured | error |\n|---|---|---|---|---|")
+        for number, (name, overrides) in enumerate(runs.items()):
             store = Path(root) / f"store-{number}"
             measured, peak = in_fresh_process(measure, overrides, store)
             predicted, predicted_peak = in_fresh_process(predict, overrides, store)

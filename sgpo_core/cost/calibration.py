@@ -16,6 +16,7 @@ from sgpo_core.cost.cluster import Device
 _PROBE_WEIGHTS, _WIDEST, _VOCABULARY = 16e6, 1024, 2048
 _PROMPT, _ROWS, _STEPS = 2, 48, 6
 _GROUP, _ANSWER = 8, 64
+_PATIENCE_SECONDS = 0.7
 
 
 class Probe(Protocol):
@@ -29,7 +30,22 @@ class Probe(Protocol):
 Start = Callable[[str], AbstractContextManager[Probe]]
 
 
-def calibrate_cpu(device: Device, model: Architecture, start: Start) -> Device:
+def calibrate_cpu(device: Device, model: Architecture, start: Start, notes: list[str]) -> Device:
+    import torch
+
+    # Threads that share a core with other work spin on each other, and would take minutes to measure nothing useful.
+    threads, busy = torch.get_num_threads(), sum(psutil.cpu_percent(0.2, percpu=True)) / 100
+    idle = max(1, min(threads, round((psutil.cpu_count() or 1) - busy)))
+    if idle < threads:
+        notes.append(f"This machine is busy, so it was measured with {idle} of its {threads} threads.")
+    torch.set_num_threads(idle)
+    try:
+        return _measure(device, model, start)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _measure(device: Device, model: Architecture, start: Start) -> Device:
     """Rates depend on a layer's sizes, so the probe has the layers of `model`, narrowed if they are large."""
     with _probe(start, layers=4, heads=1, kv_heads=1, head_dim=32, width=32, inner=32) as (probe, empty):
         layer = _step_seconds(probe, 1, 4 * _STEPS)[0] / empty.layers
@@ -85,10 +101,9 @@ def calibrate_gpu(device: Device) -> Device:
 def _probe(
     start: Start, layers: int, heads: int, kv_heads: int, head_dim: int, width: int, inner: int
 ) -> Iterator[tuple[Probe, Architecture]]:
+    from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM
-    from transformers.utils.logging import disable_progress_bar
 
-    disable_progress_bar()
     config: Any = AutoConfig.for_model(
         "llama",
         num_hidden_layers=layers,
@@ -101,7 +116,10 @@ def _probe(
         tie_word_embeddings=True,
     )
     with TemporaryDirectory(prefix="sgpo-probe-") as folder:
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        # `save_pretrained` would import DeepSpeed, which takes seconds and memory that a run does not.
+        weights = AutoModelForCausalLM.from_config(config).named_parameters()
+        save_file(dict(weights), f"{folder}/model.safetensors", {"format": "pt"})
+        config.save_pretrained(folder)
         with start(folder) as probe:
             yield probe, read_architecture(config.to_dict())
 
@@ -114,8 +132,8 @@ def _step_seconds(probe: Probe, rows: int, steps: int) -> tuple[float, float]:
 
 def _fastest(job: Callable[[], object]) -> float:
     """The first try warms up, and other processes only ever add time."""
-    times = []
-    for _ in range(3):
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 5 and sum(times) < _PATIENCE_SECONDS):
         started = perf_counter()
         job()
         times.append(perf_counter() - started)

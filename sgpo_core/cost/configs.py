@@ -6,6 +6,7 @@ from pathlib import Path
 from sgpo_core.cost.architecture import Architecture, read_architecture
 from sgpo_core.cost.published import MODELS
 from sgpo_core.errors import DownloadError, InputError
+from sgpo_core.modeling.architectures import packing_obstacle
 
 _TIMEOUT_SECONDS = 5
 
@@ -31,7 +32,10 @@ def find_architecture(model: str, trust_remote_code: bool, assumptions: list[str
         raise InputError(f"The model folder {folder} has no config.json.") from None
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {file} as a JSON object: {error}") from None
-    return read_architecture(config, str(file.parent), trust_remote_code)
+    architecture = read_architecture(config, str(file.parent), trust_remote_code)
+    if packing_obstacle(config):
+        assumptions.append(f"sgpo pads the batches of {model}, which takes more time and memory than is counted here.")
+    return architecture
 
 
 def _cached(repository: str, revision: str) -> Path | None:

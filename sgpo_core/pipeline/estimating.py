@@ -71,9 +71,9 @@ def _estimate(
     evidence = _evidence(settings, store, notes)
     device = cluster.device
     if is_local and thorough:
-        device = calibrate_gpu(device) if device.is_gpu else calibrate_cpu(device, models.policy, _probe)
+        device = calibrate_gpu(device) if device.is_gpu else calibrate_cpu(device, models.policy, _probe, notes)
     if device != cluster.device:
-        notes.append(f"Measured here just now: {device.flops / 1e9:,.0f} GFLOP/s, {device.bandwidth / 1e9:,.0f} GB/s.")
+        notes.append(f"Measured here just now: {device.flops / 1e9:,.0f} GFLOP/s, {device.bandwidth / 1e9:,.1f} GB/s.")
     else:
         notes.append(PRESET_NOTE if device.is_gpu else "CPU rates are typical ones. `sgpo estimate` measures them.")
     if not device.is_gpu:

@@ -1,0 +1,164 @@
+"""Whole estimates: from assumptions, from a cached profile, and as a command."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sgpo_core.config.load import builtin_recipes, load_settings
+from sgpo_core.cost.display import recommendation
+from sgpo_core.errors import InputError
+from sgpo_core.pipeline.estimating import brief_estimate, estimate_tables, full_estimate
+from sgpo_core.store.store import Store
+from support.runs import run, sgpo
+
+SEVENTY_B = {
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+
+
+@pytest.fixture
+def brief(tmp_path):
+    return lambda *overrides, recipe="paper-7b": brief_estimate(load_settings(recipe, overrides), Store(tmp_path / "s"))
+
+
+@pytest.fixture
+def full(tmp_path):
+    def estimate(*overrides, cluster="h100", **size):
+        return full_estimate(load_settings("paper-7b", overrides), Store(tmp_path / "s"), cluster, **size)
+
+    return estimate
+
+
+def methods(estimate):
+    return {row["method"]: row for row in estimate["methods"]}
+
+
+def model_setting(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"model={folder}"
+
+
+def test_the_papers_costs_follow_from_its_buckets(brief):
+    estimate = brief()
+    flops = estimate["flops"]
+    assert [stage["rollouts"] for stage in estimate["stages"][:4]] == [112_928, 8_776, 8_472, 20_896]
+    assert flops["paper_profile"] == pytest.approx(1.6e18, rel=0.15)
+    assert flops["paper"] - flops["paper_profile"] == pytest.approx(7.3e18, rel=0.15)
+    assert methods(estimate)["dapo"]["flops"]["paper"] == pytest.approx(22.3e18, rel=0.15)
+    assert estimate["bottleneck"] | {"share": 0} == {"part": "generation", "cause": "memory bandwidth", "share": 0}
+    assert "No profile is cached" in " ".join(estimate["assumptions"])
+
+
+@pytest.mark.parametrize(("alpha", "published"), [(0, 5.9e18), (0.25, 9.4e18), (0.3, 10.2e18)])
+def test_another_alpha_costs_what_the_paper_found(brief, alpha, published):
+    flops = brief(f"plan.alpha={alpha}")["flops"]
+    assert flops["paper"] - flops["paper_profile"] == pytest.approx(published, rel=0.05)
+
+
+def test_methods_differ_as_they_should(brief):
+    rows = methods(brief())
+    assert sorted(rows, key=lambda name: rows[name]["flops"]["executed"]) == ["sft", "sgpo", "dapo", "grpo", "ppo"]
+    assert rows["dapo"]["rollouts"] == rows["grpo"]["rollouts"] == 2 * 112_928
+    assert rows["dapo"]["steps"] < rows["grpo"]["steps"] == 2 * 221
+    assert rows["ppo"]["peak_memory"] > rows["grpo"]["peak_memory"]
+
+
+def test_a_step_limit_and_a_reference_are_counted(brief):
+    assert [(stage["steps"], stage["rollouts"]) for stage in brief("train.max_steps=5")["stages"][1:-1]] == [(5, 640)]
+    estimate = brief("train.kl=0.01", "resources.activation_checkpointing=false")
+    work = {part["name"]: part["work"] for part in estimate["parts"]}
+    assert work["assessment"] == pytest.approx(work["training"] / 3)
+    assert estimate["memory"]["reference"] == 2 * estimate["parameters"]
+
+
+@pytest.mark.parametrize("recipe", builtin_recipes())
+def test_every_recipe_fits_its_hardware(brief, recipe):
+    estimate = brief(recipe=recipe)
+    assert estimate["fits"] and estimate["runnable"]
+    assert ("parameters", f"{estimate['parameters']:,}") in estimate_tables(estimate)[0].rows
+
+
+def test_the_printed_settings_give_the_best_layout(full):
+    estimate = full()
+    layouts, best = estimate["layouts"], estimate["best"]
+    assert [row["seconds"] for row in layouts] == sorted(row["seconds"] for row in layouts)
+    schedules = {row["layout"]["schedule"] for row in layouts}
+    assert schedules == {"co-located", "hybrid", "disaggregated", "fused", "asynchronous"}
+    assert {row["layout"]["schedule"] for row in layouts if row["runnable"]} == {"co-located"}
+    assert best["seconds"] == min(row["seconds"] for row in layouts if row["runnable"])
+    again = full(*best["settings"])
+    assert (again["layout"], again["seconds"], again["fits"]) == (best["layout"], best["seconds"], True)
+
+
+def test_experts_bring_every_technique_into_the_ranking(full, tmp_path):
+    config = SEVENTY_B | {"model_type": "mixtral", "hidden_size": 4096, "num_hidden_layers": 32}
+    estimate = full(model_setting(tmp_path, config | {"intermediate_size": 14336, "num_local_experts": 8}), nodes=4)
+    used = {name for row in estimate["layouts"] for name in row["layout"]["techniques"]}
+    assert used >= {"data", "tensor", "pipeline", "sequence", "context", "expert", "ZeRO-1", "ZeRO-3", "checkpointing"}
+    assert estimate["best"] is None
+    assert "several nodes" in recommendation(estimate)[0]
+
+
+def test_a_shortfall_names_changes_that_work(full):
+    estimate = full("resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536")
+    assert estimate["best"] is None and not estimate["fits"]
+    assert estimate["shortfall"]["bytes"] > 0
+    changes = " ".join(estimate["shortfall"]["changes"])
+    assert "train.lora_rank=32" in changes and "--cluster h200" in changes
+    assert full("resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536", "train.lora_rank=32")["best"]
+    assert full("resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536", cluster="h200")["best"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options", "cause"),
+    [
+        ((), {"cluster": "tpu"}, "no cluster 'tpu'"),
+        ((), {"gpus": 9, "nodes": 2}, "evenly"),
+        ((), {"cluster": "local", "nodes": 2}, "one node"),
+        (("resources.tensor_parallel=8",), {}, "4 key and value heads"),
+        (("model=./missing",), {}, "not a folder"),
+        (("data.train=missing.jsonl",), {}, "missing.jsonl"),
+        (("plan.threshold=0.01",), {}, "No problem is learnable"),
+    ],
+)
+def test_bad_input_is_explained(full, overrides, options, cause):
+    with pytest.raises(InputError, match=cause):
+        full(*overrides, **options)
+
+
+def test_a_cached_profile_gives_the_real_plan_and_lengths(recipe, finished):
+    real = run(recipe, finished)
+    before = {path: path.stat().st_mtime_ns for path in finished.rglob("*")}
+    estimate = full_estimate(load_settings(str(recipe)), Store(finished))
+    assert {path: path.stat().st_mtime_ns for path in finished.rglob("*")} == before
+    assert estimate["profile_cached"] and "Measured here" in " ".join(estimate["assumptions"])
+    profile, *phases, evaluation = estimate["stages"]
+    assert [phase["rollouts"] for phase in phases] == [phase["rollouts"] for phase in real["plan"]["phases"]]
+    assert profile["flops"]["paper"] == pytest.approx(real["ledger"][0]["paper"])
+    assert evaluation["rollouts"] == real["ledger"][-1]["rollouts"]
+    assert estimate["flops"]["paper"] == pytest.approx(real["flops"]["paper"], rel=0.05)
+
+
+def test_the_command_needs_only_a_config_and_writes_nothing(tmp_path):
+    setting = model_setting(tmp_path, SEVENTY_B)
+    shown = sgpo("estimate", "paper-7b", "--set", setting, "--cluster", "a100", "--gpus", 2, cwd=tmp_path).stdout
+    assert "70,553,706,496" in shown and "short on each device" in shown
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_brief_estimate_does_without_torch(tmp_path):
+    code = (
+        "import json, pathlib, sys; from sgpo_core.pipeline.estimating import Store, brief_estimate;"
+        "from sgpo_core.config.load import load_settings;"
+        "json.dumps(brief_estimate(load_settings('demo'), Store(pathlib.Path('store'))), allow_nan=False);"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

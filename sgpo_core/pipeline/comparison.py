@@ -176,6 +176,7 @@ def _run_row(variant: str, record: RunRecord, target: float) -> dict[str, Any]:
         "seed": record.seed,
         "avg": curve[-1]["avg"],
         "flops": record.result["flops"],
+        "profiling": record.profiling,
         "rollouts": sum(part["rollouts"] for part in method),
         "device_seconds": sum(part["device_seconds"] for part in method),
         "scores": record.result["scores"],

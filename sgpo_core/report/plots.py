@@ -106,15 +106,16 @@ def training(steps: pl.DataFrame) -> Figure:
 def run_accuracy(run: RunRecord) -> Figure:
     figure = Figure((5, 3.1))
     axes, benchmarks = figure.subplots(), list(run.curve[0]["scores"])
-    spent = [point["flops"]["executed"] for point in run.curve]
+    spent = [float(point["flops"]["executed"]) for point in run.curve]
+    profiling = run.profiling["executed"]
     handles: list[Any] = []
     for number, name in enumerate(benchmarks):
         scores = [point["scores"][name] for point in run.curve]
-        handles.append(_line(axes, spent, [score["avg"] for score in scores], number))
+        handles.append(_line(axes, spent, [score["avg"] for score in scores], profiling, number))
         lows, highs = zip(*(score["interval"] for score in scores), strict=True)
         axes.vlines(spent, lows, highs, color=handles[-1].get_color(), alpha=0.3)
-    if len(run.steps) and (profiling := run.steps["spent_executed"][0] - run.steps["flops_executed"][0]):
-        handles.append(axes.axvspan(0, profiling, color="#e5e7eb", zorder=0))
+    if profiling:
+        handles.append(axes.axvspan(0, float(profiling), color="#e5e7eb", zorder=0))
         benchmarks.append("profiling")
     _cost_axes(axes, "executed FLOPs", f"avg@{run.result['scores'][0]['k']}")
     _legend(figure, handles, benchmarks, columns=2)
@@ -130,7 +131,8 @@ def compared_accuracy(result: dict[str, Any]) -> Figure:
     for axes, (measure, label) in zip(figure.subplots(1, 2, sharey=True), measures.items(), strict=True):
         for run in result["runs"]:
             spent = [point["flops"][measure] for point in run["curve"]]
-            line = _line(axes, spent, [point["avg"] for point in run["curve"]], names.index(run["variant"]))
+            scores = [point["avg"] for point in run["curve"]]
+            line = _line(axes, spent, scores, run["profiling"][measure], names.index(run["variant"]))
             line.set(alpha=0.75, linewidth=1.1)
             handles[run["variant"]] = line
         target = axes.axhline(result["target"], color="#6b7280", linestyle=":")
@@ -152,10 +154,12 @@ def differences(rows: list[dict[str, Any]]) -> Figure:
     return figure
 
 
-def _line(axes: Axes, x: Sequence[float], y: Sequence[float], number: int) -> Line2D:
+def _line(axes: Axes, x: Sequence[float], y: Sequence[float], profiling: float, number: int) -> Line2D:
+    """Level while profiling, which spends FLOPs and changes no weights."""
     # As floats, since a large run's FLOPs overflow numpy's integers.
+    spent = [float(flops) for flops in (x[0], profiling, *x[1:])]
     colour, marker = _COLOURS[number % len(_COLOURS)], _MARKERS[number % len(_MARKERS)]
-    return axes.plot(list(map(float, x)), y, color=colour, marker=marker)[0]
+    return axes.plot(spent, [y[0], *y], color=colour, marker=marker, markevery=[0, *range(2, len(spent))])[0]
 
 
 def _cost_axes(axes: Axes, cost: str, score: str) -> None:

@@ -39,3 +39,12 @@ class RunRecord:
     curve: list[dict[str, Any]]
     """Each evaluated step's `avg` over the benchmarks, its `scores` on each, and the `flops` spent by then."""
     examples: list[Example]
+
+    @property
+    def profiling(self) -> dict[str, int]:
+        """The FLOPs spent before the first step."""
+        first = self.steps.head(1).to_dicts()
+        return {
+            name: sum(int(row[f"spent_{name}"] - row[f"flops_{name}"]) for row in first)
+            for name in self.result["flops"]
+        }

@@ -1,0 +1,110 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from base64 import b64decode
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+
+from sgpo_core.config.load import load_settings
+from sgpo_core.errors import InputError
+from sgpo_core.pipeline.commands import look_up
+from sgpo_core.pipeline.dag import Pipeline
+from sgpo_core.pipeline.reports import record_of, write_report
+from sgpo_core.pipeline.run import Run
+from sgpo_core.report.page import run_page
+from sgpo_core.report.record import Completion, Example
+from sgpo_core.store.store import Store
+from support.runs import Heard
+
+MARKUP = '\n</pre><script>document.title = "ran"</script><img src="x.png"> &amp; {{ 7 * 7 }} $\\frac{1$ 数'
+NAME = "_$\\nope{$ <b>数\x1b"
+
+
+def report(recipe, store):
+    from sgpo.flows.commands.report import run
+
+    return run(SimpleNamespace(recipe=str(recipe), store=store, overrides=[]))
+
+
+def looked_up(recipe, store):
+    pipeline = Pipeline(Run(load_settings(str(recipe)), Store(store), Heard(), look_up))
+    with pipeline.run.opened(None):
+        pipeline.everything()
+    return pipeline
+
+
+def test_a_cached_report_imports_neither_matplotlib_nor_torch(recipe, finished):
+    result = report(recipe, finished)
+    base, final = result["scores"]
+    assert f"{base['avg']:.1%} → {final['avg']:.1%}" in Path(result["report"]).read_text()
+    code = "import sys; from sgpo.flows.cli import main; main(); assert not {'torch', 'matplotlib'} & set(sys.modules)"
+    command = [sys.executable, "-c", code, "report", recipe, "--store", finished, "--json"]
+    again = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert again["report"] == result["report"] == write_report(looked_up(recipe, finished))
+    assert all(stage["cached"] for stage in again["stages"])
+
+
+def test_an_unfinished_run_has_no_report(recipe, tmp_path):
+    assert write_report(looked_up(recipe, tmp_path)) is None
+    with pytest.raises(InputError, match="sgpo profile"):
+        report(recipe, tmp_path)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium is on PATH")
+def test_a_browser_shows_markup_as_text_and_requests_nothing(recipe, finished, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    record = record_of(looked_up(recipe, finished))
+    example = Example(NAME, MARKUP, MARKUP, "best change", [Completion("final", MARKUP, "right", 1, 2)])
+    curve = [point | {"scores": {NAME: point["scores"]["test"]}} for point in record.curve]
+    file = tmp_path / "report.html"
+    file.write_text(run_page(replace(record, model="</title><i>", examples=[example], curve=curve)))
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            chromium_sandbox=os.geteuid() != 0,
+            args=["--disable-background-networking"],
+        )
+        page, requests, errors = browser.new_page(viewport={"width": 400, "height": 800}), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto(file.as_uri())
+        assert page.title() == "sgpo on </title><i>"
+        assert page.locator("pre").all_text_contents() == [MARKUP, MARKUP]
+        assert page.locator("script, i").count() == 0
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        accuracy = page.locator("img").nth(1).get_attribute("src")
+    assert ([url for url in requests if not url.startswith("data:")], errors) == ([file.as_uri()], [])
+    assert NAME.replace("\x1b", "\ufffd") in ElementTree.fromstring(b64decode(accuracy.split(",")[1])).itertext()
+
+
+def test_the_server_serves_only_reports_that_were_published(tmp_path, monkeypatch):
+    from starlette.applications import Starlette
+    from starlette.responses import PlainTextResponse
+    from starlette.routing import Mount
+    from starlette.testclient import TestClient
+
+    from sgpo.tasks import reports
+
+    links = []
+    monkeypatch.setattr(reports, "create_link_artifact", lambda link, *_, **__: links.append(link))
+    settings = SimpleNamespace(home=tmp_path / "home", api=SimpleNamespace(url=None))
+    monkeypatch.setattr(reports, "get_current_settings", lambda: settings)
+    (tmp_path / "report.html").write_text("<h1>report</h1>")
+    reports.publish_report(SimpleNamespace(artifact=SimpleNamespace(path=tmp_path), stage=SimpleNamespace(key="ab12")))
+    assert links == ["http://127.0.0.1:4200/sgpo-reports/ab12"]
+
+    client = TestClient(reports.serve_reports(Starlette(routes=[Mount("/", PlainTextResponse("the UI"))])))
+    answer = client.get(links[0])
+    assert (answer.text, answer.headers["content-security-policy"]) == ("<h1>report</h1>", "sandbox")
+    assert [client.get(f"/sgpo-reports/{key}").status_code for key in ("ab13", "%2e%2e")] == [404, 404]
+    (tmp_path / "report.html").unlink()
+    assert (client.get(links[0]).status_code, client.get("/runs").text) == (404, "the UI")

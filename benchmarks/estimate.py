@@ -22,12 +22,12 @@ from sgpo_core.store.store import Store
 
 # Family, (layers, width, heads, key heads, feed-forward width, vocabulary), problems, prompt tokens, settings.
 RUNS = {
-    "deep, short answers": ("llama", (12, 384, 6, 2, 1024, 8192), 40, 16, ["sampling.max_tokens=16"]),
-    "narrow, long answers": ("llama", (4, 256, 4, 2, 768, 4096), 24, 32, ["sampling.max_tokens=192"]),
+    "deep, short answers": ("llama", (12, 384, 6, 2, 1024, 8192), 120, 16, ["sampling.max_tokens=16"]),
+    "narrow, long answers": ("llama", (4, 256, 4, 2, 768, 4096), 40, 32, ["sampling.max_tokens=192"]),
     "wide, KL, checkpointing": (
         "qwen3",
         (4, 768, 12, 4, 2048, 8192),
-        12,
+        24,
         24,
         ["sampling.max_tokens=24", "train.kl=0.01", "resources.activation_checkpointing=true"],
     ),
@@ -69,6 +69,8 @@ def prepare(folder: Path, name: str) -> list[str]:
     paths = {"model": "model", "data.train": "train.jsonl", "data.eval": "test.jsonl"}
     paths["reward.verifier"] = "verifier.py:passes"
     common = ["prompt.template={problem}", "reward.grade_cut_off=true", "train.batch_prompts=8", "resources.gpus=0"]
+    # A random model's nucleus is most of its vocabulary, which top-p would have to sort. A trained model's is not.
+    common.append("eval.top_p=1.0")
     return [*(f"{key}={folder / path}" for key, path in paths.items()), *common, *own]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import log2
+from math import log2, pow
 from typing import Any
 
 from sgpo_core.cost.shape import Shape, read_shape
@@ -61,7 +61,7 @@ class Architecture:
         if not self.experts:
             return always
         share = self.active_experts / self.experts
-        return always + self.expert_parameters * (1 - (1 - share) ** max(rows, 1) - share)
+        return always + self.expert_parameters * (1 - pow(1 - share, max(rows, 1)) - share)
 
 
 def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_code: bool = False) -> Architecture:

@@ -17,6 +17,8 @@ _PROBE_WEIGHTS, _WIDEST, _VOCABULARY = 16e6, 1024, 2048
 _PROMPT, _ROWS, _STEPS = 2, 48, 6
 _GROUP, _ANSWER = 8, 64
 _PATIENCE_SECONDS = 0.7
+# What a whole run holds beyond its engines, as measured with a model of negligible size.
+_PIPELINE_BYTES = 80 * 2**20
 
 
 class Probe(Protocol):
@@ -71,7 +73,7 @@ def _measure(device: Device, model: Architecture, start: Start) -> Device:
         layer_seconds=layer,
         optimizer_seconds=_beyond(least, 3 * layers * layer) / small.parameters,
         setup_seconds=_beyond(first, one) / weights,
-        runtime_bytes=runtime,
+        runtime_bytes=runtime + _PIPELINE_BYTES,
     )
 
 

@@ -1,19 +1,22 @@
 """The deployments that `sgpo serve` offers."""
 
 from pathlib import Path
+from typing import Any
 
-from prefect import serve
+from prefect import Flow, serve
 from prefect.deployments.runner import RunnerDeployment
 from prefect.types.entrypoint import EntrypointType
 
 from sgpo.flows import pipeline
+from sgpo.flows.compare import compare
 
-FLOWS = {
+FLOWS: dict[str, Flow[..., Any]] = {
     "full-pipeline": pipeline.full_pipeline,
     "profile": pipeline.profile,
     "plan": pipeline.plan,
     "train": pipeline.train,
     "evaluate": pipeline.evaluate,
+    "compare": compare,
 }
 
 

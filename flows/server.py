@@ -119,7 +119,10 @@ def _serve(descriptor: int, parent: int, full: bool) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    config = uvicorn.Config(create_app(ephemeral=not full), log_level="warning", timeout_graceful_shutdown=3)
+    if full:
+        from sgpo.tasks.reports import serve_reports
+    app = serve_reports(create_app()) if full else create_app(ephemeral=True)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=descriptor)])
 
 

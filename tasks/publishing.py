@@ -5,6 +5,7 @@ from prefect.artifacts import create_markdown_artifact
 
 from sgpo_core.curriculum.difficulty import histogram
 from sgpo_core.pipeline.grades import read_difficulty
+from sgpo_core.pipeline.plans import announce_empty_buckets
 from sgpo_core.pipeline.problems import DROPPED
 from sgpo_core.pipeline.stage import Outcome
 from sgpo_core.pipeline.step_log import STEPS
@@ -40,8 +41,7 @@ def difficulty(outcome: Outcome) -> None:
 
 
 def plan(outcome: Outcome) -> None:
-    for size in outcome.facts.get("empty_buckets", ()):
-        outcome.stage.run.events.say(f"The G = {size} bucket is empty, so that phase is skipped.")
+    announce_empty_buckets(outcome)
     publish("plan", plan_table(outcome.facts["plan"]))
 
 

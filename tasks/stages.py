@@ -6,23 +6,30 @@ from typing import Any
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
+from prefect.runtime import task_run
 from prefect.states import Completed
 from prefect.utilities.annotations import opaque
 
 from sgpo.tasks import publishing
+from sgpo.tasks.reports import publish_report
 from sgpo_core.errors import DownloadError
 from sgpo_core.pipeline.stage import Outcome, Stage
 
 _RETRY_SECONDS = [2.0, 10.0, 30.0]
 
 
-def _is_passing_fault(task: Any, task_run: Any, state: State[Any]) -> bool:
+def _is_passing_fault(task: Any, run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, DownloadError)
 
 
 def _stage_task(name: str, description: str, publish: Callable[[Outcome], None] | None = None) -> Task[..., Any]:
     def make(stage: Stage, outcomes: list[Outcome]) -> State[Any]:
-        outcome = stage.make()
+        try:
+            outcome = stage.make()
+        except DownloadError as error:
+            if task_run.get_run_count() <= len(_RETRY_SECONDS):
+                stage.run.events.say(f"{error} Trying again.")
+            raise
         outcomes.append(outcome)
         verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
         stage.run.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
@@ -51,6 +58,7 @@ TASKS = {
     "plan": _stage_task("plan", "Filters and buckets the problems into phases.", publishing.plan),
     "phase": _stage_task("train", "Trains for one phase.", publishing.phase),
     "evaluation": _stage_task("evaluate", "Grades samples into a benchmark's scores.", publishing.scores),
+    "report": _stage_task("report", "Writes the HTML report.", publish_report),
 }
 
 

@@ -64,3 +64,11 @@ def prefect_api(prefect_home):
         del os.environ["PREFECT_API_URL"]
         yield environment
         os.environ["PREFECT_API_URL"] = environment["PREFECT_API_URL"]
+
+
+@pytest.fixture(scope="session")
+def tiny(once):
+    """The folder of a tiny, randomly initialised model of an architecture."""
+    from support.tiny import save_model
+
+    return lambda name="llama", seed=0: once(f"{name}-{seed}", lambda folder: save_model(folder, name, seed))

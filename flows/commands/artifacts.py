@@ -85,7 +85,7 @@ def _listing(title: str, artifacts: list[dict[str, Any]]) -> Table:
 
 def _age(created: float) -> str:
     seconds = time.time() - created
-    unit, size = next(
-        pair for pair in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= pair[1] or pair[1] == 1
-    )
-    return f"{seconds // size:.0f} {unit}"
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{seconds:.0f} s"

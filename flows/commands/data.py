@@ -1,6 +1,5 @@
 """`sgpo data FILE`: how a problem file is read."""
 
-import re
 from typing import Any
 
 from rich.console import Console
@@ -12,10 +11,10 @@ from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.problems import load_problems, messages_for, take
 from sgpo_core.problems.instructions import has_instruction
 from sgpo_core.problems.loading import AcceptsGolds
+from sgpo_core.text import printable
 
 _PROMPTS_SHOWN = 3
 _DROPPED_SHOWN = 10
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def inspect(file: str, data: DataSettings, prompt: PromptSettings, accepts_golds: AcceptsGolds) -> dict[str, Any]:
@@ -88,4 +87,4 @@ def show(result: dict[str, Any], console: Console) -> None:
 def _plain(text: str, limit: int = 4000) -> Text:
     """Users' text is never read as markup, and its control characters are shown instead of sent to the terminal."""
     text = text if len(text) <= limit else text[: limit - 1] + "…"
-    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], text))
+    return Text(printable(text))

@@ -1,39 +1,51 @@
 """`sgpo run`, `profile`, `plan`, `train` and `evaluate`."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-from sgpo.flows.launch import run_flow
-from sgpo.flows.terminal import TerminalEvents
-from sgpo.flows.terminal import show_result as show
-from sgpo_core.config.load import load_settings
+from rich.console import Console
 
-__all__ = ["run", "show"]
+from sgpo.flows.launch import run_flow
+from sgpo.flows.terminal import TerminalEvents, print_table, show_result
+from sgpo_core.config.load import load_settings
+from sgpo_core.config.settings import Settings
+
+# The pipeline is imported late, so that a flow's server starts while the imports run.
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
     # Bad settings fail here, before a server starts or Prefect saves them.
     settings = load_settings(arguments.recipe, arguments.overrides)
     table = getattr(arguments, "table", None)
-    if getattr(arguments, "dry_run", False) or table:
-        from pathlib import Path
-
-        from sgpo_core.pipeline.commands import dry_run, look_up, run_command
-        from sgpo_core.pipeline.run import Run
-        from sgpo_core.pipeline.stage import Stage
-        from sgpo_core.store.store import Store
-
-        events = TerminalEvents()
-        store = Store(arguments.store, events.say)
-        if not table:
-            return dry_run(Run(settings, store, events, look_up))
-        # One stage that takes a second does not need a server.
-        planning = Run(settings, store, events, Stage.make)
-        result = run_command(planning, "plan", Path(table))
-        for size in planning.outcomes["plan"].facts.get("empty_buckets", ()):
-            events.say(f"The G = {size} bucket is empty, so that phase is skipped.")
-        return result
+    if table or getattr(arguments, "dry_run", False):
+        return _without_a_flow(settings, arguments.store, table)
     name = "full_pipeline" if arguments.command == "run" else arguments.command
-    return run_flow(
-        "pipeline", name, recipe=arguments.recipe, store=str(arguments.store), overrides=arguments.overrides
-    )
+    parameters = {"recipe": arguments.recipe, "store": str(arguments.store), "overrides": arguments.overrides}
+    return run_flow("pipeline", name, **parameters)
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    show_result(result, console)
+    if result.get("estimate"):
+        from sgpo_core.pipeline.estimating import estimate_tables
+
+        print_table(estimate_tables(result["estimate"])[0], console)
+
+
+def _without_a_flow(settings: Settings, folder: Path, table: str | None) -> dict[str, Any]:
+    """A dry run or a plan from a table takes a second, which is not worth a server."""
+    from sgpo_core.pipeline.commands import dry_run, run_command
+    from sgpo_core.pipeline.plans import announce_empty_buckets
+    from sgpo_core.pipeline.run import Run
+    from sgpo_core.pipeline.stage import Stage, look_up
+    from sgpo_core.store.store import Store
+
+    events = TerminalEvents()
+    store = Store(folder, events.say)
+    if table is None:
+        return dry_run(Run(settings, store, events, look_up))
+    planning = Run(settings, store, events, Stage.make)
+    result = run_command(planning, "plan", Path(table))
+    announce_empty_buckets(planning.outcomes["plan"])
+    return result

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from sgpo_core.config.data import DataSettings, PromptSettings
+from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.config.section import Section
@@ -140,6 +141,7 @@ class Settings(Section):
     eval: EvalSettings = EvalSettings()
     resources: ResourceSettings = ResourceSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
 
     @property
     def eval_max_tokens(self) -> int:

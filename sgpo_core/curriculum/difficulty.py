@@ -88,5 +88,5 @@ def advice(table: pl.DataFrame, threshold: float) -> str:
         )
     return (
         f"{len(table) - solved} problems were never solved, and {solved} are trivial. "
-        "Check the gold answers with `sgpo data`; then raise profile.samples, or use easier problems or a stronger model."
+        "Check the golds with `sgpo data`; then raise profile.samples, or use easier problems or a stronger model."
     )

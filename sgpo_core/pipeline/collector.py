@@ -5,6 +5,7 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any
 
+from sgpo_core.errors import SgpoError
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import completion_text
@@ -33,6 +34,10 @@ class Collector:
         drawn: list[dict[int, tuple[Rollout, Future[Grade]]]] = [{} for _ in draws]
         with self._signals.abandoning(), closing(run.engines().sample(requests, self._decoding)) as rollouts:
             for rollout in rollouts:
+                if rollout.version != step.number - 1:
+                    raise SgpoError(
+                        f"The weight sync failed: step {step.number} was sampled by version {rollout.version}."
+                    )
                 problem, text = problems[rollout.request], completion_text(run.model.tokenizer, rollout)
                 grade = run.grader.submit(Attempt(text, problem["answer"], rollout.finished, problem["columns"]))
                 drawn[rollout.request][rollout.index] = rollout, grade

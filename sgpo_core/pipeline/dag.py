@@ -11,6 +11,7 @@ from sgpo_core.pipeline.problems import OverlapStage, Problems, ProblemsStage
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import Policy, SamplesStage
 from sgpo_core.pipeline.stage import Outcome, Stage
+from sgpo_core.pipeline.step_log import STEPS
 from sgpo_core.pipeline.unplanned import UnplannedTraining
 from sgpo_core.problems import source_name
 
@@ -92,6 +93,8 @@ class Pipeline:
                 if capped or (phase.ends_epoch and epoch == settings.plan.epochs):
                     stage.needs = ("weights",)
                 self.phases.append(outcome := run.execute(stage))
+                if outcome.found:
+                    run.trackers.steps(outcome.found.path / STEPS)
                 if capped or (outcome.found and outcome.facts["last_step"] == settings.train.max_steps):
                     if not stage.needs and not (run.workers.trained_to == stage.key or stage.states.part("weights")):
                         self.phases[-1] = run.execute(stage.needing("weights"))
@@ -134,6 +137,8 @@ class Pipeline:
             samples = self.run.execute(stage)
             scores = self.run.execute(EvaluationStage(self.run, stage.name.removesuffix("-samples"), samples))
             self.evaluations.append(Evaluation(benchmark, label, step, scores))
+            if scores.found and step is not None:
+                self.run.trackers.scores(benchmark, step, scores.facts["score"])
 
     def _samplings(self, label: str, policy: Policy) -> dict[str, Stage]:
         return {

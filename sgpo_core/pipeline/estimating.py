@@ -19,11 +19,11 @@ from sgpo_core.cost.published import PROBLEMS
 from sgpo_core.cost.workload import Evidence, Models, assumed_answer_tokens, assumed_table
 from sgpo_core.curriculum.plan import sgpo_plan, uniform_plan
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.pipeline.commands import look_up
 from sgpo_core.pipeline.dag import Pipeline
 from sgpo_core.pipeline.grades import GRADES, read_difficulty
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
+from sgpo_core.pipeline.stage import look_up
 from sgpo_core.problems import load_problems, source_name
 from sgpo_core.problems.files import is_hub_name
 from sgpo_core.report.tables import Table
@@ -45,6 +45,15 @@ _CHARACTERS_PER_TOKEN, _CHAT_TOKENS = 3.5, 16
 def brief_estimate(settings: Settings, store: Store) -> dict[str, Any]:
     """For the recipe's own layout. It times nothing, and imports torch only for an uncommon model family."""
     return _estimate(settings, store, None, None, None, thorough=False)
+
+
+def estimate_if_possible(run: Run) -> dict[str, Any] | None:
+    """For commands that are about something else, and should not fail for want of an estimate."""
+    try:
+        return brief_estimate(run.settings, run.store)
+    except SgpoError as error:
+        run.events.say(f"There is no estimate: {error}")
+        return None
 
 
 def full_estimate(

@@ -41,7 +41,7 @@ class _GradesStage(Stage):
         grades: list[Grade] = []
         for chunk in samples.select("problem_id", "index", "text", "finished").iter_slices(_CHECK_EVERY):
             futures = [
-                self.samples.early_grades.pop((problem_id, index), None)
+                self.samples.early_grades.get((problem_id, index))
                 or grader.submit(Attempt(text, golds[problem_id][0], finished, golds[problem_id][1]))
                 for problem_id, index, text, finished in chunk.iter_rows()
             ]
@@ -49,6 +49,7 @@ class _GradesStage(Stage):
             if any(grade.verdict in ("timeout", "error") for grade in grades[-len(chunk) :]):
                 grader.check(grades)
             self.run.events.progress(self.name, len(grades), len(samples))
+        self.samples.early_grades.clear()
         graded = samples.drop("text", "device_seconds").with_columns(
             verdict=pl.Series([str(grade.verdict) for grade in grades]),
             answer=pl.Series([grade.answer for grade in grades], dtype=pl.String),

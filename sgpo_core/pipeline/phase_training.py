@@ -93,6 +93,7 @@ def _record(stage: "PhaseStage", log: StepLog, step: Step) -> None:
     cost = step_cost(step, run.model.shape, run.critic.shape if run.critic else None, run.workers.reserve().ranks)
     run.spent["train"] += cost
     row = log.add(step, cost, run.model.tokenizer)
+    run.trackers.steps(log.steps)
     note = f"step {step.number}: reward {row['reward']:.2f}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
     run.events.progress(stage.name, step.source_state["position"], len(stage.phase.rows), note)
 

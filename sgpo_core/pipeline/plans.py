@@ -72,6 +72,11 @@ def read_plan(plan: Outcome) -> pl.DataFrame:
     return pl.read_parquet(plan.artifact.path / PLAN, glob=False)
 
 
+def announce_empty_buckets(outcome: Outcome) -> None:
+    for size in outcome.facts.get("empty_buckets", ()):
+        outcome.stage.run.events.say(f"The G = {size} bucket is empty, so that phase is skipped.")
+
+
 def _plan_settings(run: Run) -> dict[str, Any]:
     plan = run.settings.plan
     read = {"epochs"}

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.architectures import packing_obstacle
+from sgpo_core.report.trackers import require_trackers
 from sgpo_core.workers.hardware import require
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 def check_before_work(run: "Run", command: str) -> None:
     settings = run.settings
     run.grader.verify_setup()
+    require_trackers(settings.log)
     if command in ("run", "train") and settings.train.lora_rank:
         require("peft", "train.lora_rank")
 

@@ -40,13 +40,12 @@ class ProblemsStage(Stage):
     def build(self, folder: Path) -> dict[str, Any]:
         run, room = self.run, self.manifest.settings["max_prompt_tokens"]
         read = load_problems(self._source, run.settings.data.seed, run.grader.accepts_golds)
-        found = with_prompts(read, run.model.tokenizer, run.settings.prompt, room)
-        if found.problems.is_empty():
-            hint = f" Beside {self._setting} = {self._max_tokens}, a prompt has {room} tokens of the model's context."
-            raise InputError(
-                f"{self._source.path} has no usable problem among {found.read} rows. Dropped: {found.reasons}."
-                + (hint if len(read.problems) else "")
-            )
+        tokenizer = run.model.tokenizer
+        try:
+            found = with_prompts(read, tokenizer, run.settings.prompt, room)
+        except InputError as error:
+            limits = f"The context is {run.model.context} tokens, and {self._setting} = {self._max_tokens}."
+            raise InputError(f"{self._source.path}: {error} {limits}") from None
         # What a sample depends on. It is how samples are found again, whatever file a problem came from.
         keys = [digest(row) for row in found.problems.select("problem_id", "prompt_ids").iter_rows()]
         problems = found.problems.with_columns(prompt_key=pl.Series(keys))

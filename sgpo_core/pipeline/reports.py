@@ -13,6 +13,7 @@ from sgpo_core.pipeline.stage import Outcome, Stage, cost_of
 from sgpo_core.pipeline.step_log import STEPS
 from sgpo_core.pipeline.summary import summarise
 from sgpo_core.report.record import Completion, Example, RunRecord
+from sgpo_core.store.upkeep import dotted
 
 REPORT = "report.html"
 
@@ -52,7 +53,7 @@ def record_of(pipeline: Pipeline) -> RunRecord:
     read: dict[str, Any] = {}
     for outcome in _shown(pipeline):
         for stage in (outcome.stage, *(before.stage for before in outcome.stage.after)):
-            read |= _dotted(stage.manifest.settings)
+            read |= dotted(stage.manifest.settings)
     model = Path(settings.model).name if Path(settings.model).is_absolute() else settings.model
     curve = _curve(pipeline.evaluations, steps)
     examples = [example for benchmark in pipeline.benchmarks for example in _examples(pipeline, benchmark)]
@@ -71,13 +72,6 @@ def pass_rates(pipeline: Pipeline) -> dict[tuple[str, str], float]:
 
 def _shown(pipeline: Pipeline) -> list[Outcome]:
     return [*pipeline.profiles, *pipeline.plans, *pipeline.phases, *(each.outcome for each in pipeline.evaluations)]
-
-
-def _dotted(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= _dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat
 
 
 def _steps(pipeline: Pipeline) -> pl.DataFrame:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Protocol
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import InputError
-from sgpo_core.pipeline.preflight import check_before_loading
 from sgpo_core.pipeline.model_source import ModelSource, find_model
+from sgpo_core.pipeline.preflight import check_before_loading
 from sgpo_core.pipeline.stage import Outcome, Stage
+from sgpo_core.report.trackers import Trackers
 from sgpo_core.rewards import Grader
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.runs import Lease
@@ -47,6 +48,7 @@ class Run:
         self.outcomes: dict[str, Outcome] = {}
         self.spent: dict[str, Cost] = defaultdict(Cost)
         """What this run computed itself, by command."""
+        self.trackers = Trackers()
         self._lease: Lease | None = None
         self._cleanup = ExitStack()
         self._background: Future[None] | None = None
@@ -59,8 +61,11 @@ class Run:
         with self.store.explaining_disk_errors(), ExitStack() as stack:
             finished = False
             if command is not None:
-                self._lease = lease = Lease(self.store, command, self.settings.model_dump(mode="json"))
+                settings = self.settings.model_dump(mode="json")
+                self._lease = lease = Lease(self.store, command, settings)
                 stack.callback(lambda: lease.close(finished))
+                if command in ("run", "train", "evaluate", "compare"):
+                    stack.enter_context(self.trackers.opened(self.settings.log, settings, self.store.root))
             with self._cleanup:
                 try:
                     yield self

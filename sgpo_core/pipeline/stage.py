@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from sgpo_core.cost.ledger import Cost
 from sgpo_core.store.artifact import Artifact, Manifest
 from sgpo_core.store.digests import digest
+from sgpo_core.store.upkeep import differences
 
 if TYPE_CHECKING:
     from sgpo_core.pipeline.run import Run
@@ -51,7 +52,7 @@ class Stage(ABC):
     kind: ClassVar[str]
     version: ClassVar[int] = 1
     """Raise it when the same settings and inputs must give another result."""
-    needs_model: ClassVar[bool] = False
+    needs_model = False
 
     def __init__(self, run: "Run", name: str, after: Sequence[Outcome] = ()) -> None:
         self.run, self.name, self.after = run, name, list(after)
@@ -113,6 +114,16 @@ class Stage(ABC):
         facts = self.build(draft)
         manifest = self.manifest.model_copy(update={"facts": facts, "seconds": perf_counter() - started})
         return self.run.store.publish(draft, manifest)
+
+
+def look_up(stage: Stage) -> Outcome:
+    """Builds nothing."""
+    try:
+        found = stage.find()
+    except NotMadeYet:
+        return Outcome(stage, None, None, cached=False)
+    why = [] if found else differences(stage.run.store, stage.manifest)
+    return Outcome(stage, stage.key, found, cached=found is not None, why=why)
 
 
 def cost_of(outcome: Outcome) -> Cost:

@@ -1,6 +1,6 @@
 """A run's results as plain tables, for the terminal, the Prefect UI and the HTML report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,12 @@ class Table:
 
 
 def result_tables(result: dict[str, Any]) -> list[Table]:
-    makers = {"histogram": difficulty_table, "plan": plan_table, "scores": scores_table, "ledger": ledger_table}
+    makers: dict[str, Callable[[Any], Table]] = {
+        "histogram": difficulty_table,
+        "plan": plan_table,
+        "scores": scores_table,
+        "ledger": ledger_table,
+    }
     return [make(result[name]) for name, make in makers.items() if result.get(name)]
 
 

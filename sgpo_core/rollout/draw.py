@@ -4,12 +4,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout.sampler import Decoding
 
 # Most nuclei are among this many tokens, which spares sorting the vocabulary.
 _LIKELY_TOKENS = 64
+_BLOCK = 128
 
 
 def uniforms(seed: int, count: int) -> NDArray[np.float32]:
@@ -18,23 +20,37 @@ def uniforms(seed: int, count: int) -> NDArray[np.float32]:
 
 
 def draw(logits: Tensor, numbers: Tensor, decoding: Decoding) -> tuple[Tensor, Tensor]:
-    """From logits [rows, vocabulary] and uniform numbers [rows, draws]: tokens and log-probs, both [rows, draws]."""
-    logits = logits.float()
-    probs = (logits if decoding.temperature == 1 else logits / decoding.temperature).softmax(-1)
+    """From logits [rows, vocabulary] and uniform numbers [rows, draws]: tokens and log-probs, both [rows, draws].
+
+    It inverts the cumulative distribution, first over blocks and then within one. `logits` is overwritten.
+    """
+    probs = logits.float()
+    if decoding.temperature != 1:
+        probs /= decoding.temperature
+    torch.softmax(probs, -1, out=probs)
     if decoding.top_p < 1:
-        probs *= probs >= _least_in_nucleus(probs, decoding.top_p)
-    cumulative = probs.cumsum(-1)
-    total = cumulative[:, -1:]
+        probs.masked_fill_(probs < _least_in_nucleus(probs, decoding.top_p), 0)
+    spare = -probs.shape[1] % _BLOCK
+    blocks = (pad(probs, (0, spare)) if spare else probs).unflatten(1, (-1, _BLOCK))
+    masses = blocks.sum(-1)
+    total = masses.sum(-1, keepdim=True)
     if not total.isfinite().all():
         raise SgpoError("The model's logits are not finite, so nothing can be sampled from it.")
-    # Rounding must not carry a draw past the last token that has any probability.
-    tokens = torch.searchsorted(cumulative, (numbers * total).minimum(total * (1 - 2**-23)), right=True)
-    chosen = probs.gather(1, tokens)
-    # A parallel prefix sum can step up by a rounding error at a token of no probability.
-    if not chosen.all():
-        tokens = tokens.where(chosen > 0, probs.argmax(-1, keepdim=True))
-        chosen = probs.gather(1, tokens)
-    return tokens, (chosen / total).log()
+    block, rest = _locate(masses[:, None].expand(-1, numbers.shape[1], -1), numbers * total)
+    place, _ = _locate(blocks[torch.arange(len(blocks), device=blocks.device)[:, None], block], rest)
+    tokens = block * _BLOCK + place
+    return tokens, (probs.gather(1, tokens) / total).log()
+
+
+def _locate(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The last place on the last axis that has mass and starts at or before the target, and how far in that is.
+
+    Asking for mass means that no rounding error can draw a token that has no probability.
+    """
+    starts = pad(masses.cumsum(-1)[..., :-1], (1, 0))
+    places = torch.arange(masses.shape[-1], device=masses.device)
+    place = (places * ((starts <= target[..., None]) & (masses > 0))).amax(-1)
+    return place, target - starts.gather(-1, place[..., None])[..., 0]
 
 
 def _least_in_nucleus(probs: Tensor, top_p: float) -> Tensor:

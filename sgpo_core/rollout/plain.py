@@ -21,7 +21,7 @@ class _SeededDraw(LogitsProcessor):
         self.logprobs: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        tokens, logprobs = draw(scores, self._numbers[:, len(self.logprobs), None], self._decoding)
+        tokens, logprobs = draw(scores.clone(), self._numbers[:, len(self.logprobs), None], self._decoding)
         self.logprobs.append(logprobs)
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 

@@ -85,7 +85,7 @@ def _size(folder: Path) -> int:
 
 
 def _compare(old: Manifest, new: Manifest) -> list[str]:
-    before, after = _flat(old.settings), _flat(new.settings)
+    before, after = dotted(old.settings), dotted(new.settings)
     settings = [
         f"{name}: {before.get(name, 'default')!r} → {after.get(name, 'default')!r}"
         for name in sorted(before | after)
@@ -95,8 +95,8 @@ def _compare(old: Manifest, new: Manifest) -> list[str]:
     return settings + [f"input {name} changed" for name in inputs]
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        flat |= dotted(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
     return flat

@@ -65,21 +65,31 @@ class DeepSpeedBackend:
 
     def set_masters(self, values: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
         for parameter, value in values:
-            fragments.safe_set_full_fp32_param(parameter, value)
+            if hasattr(parameter, "ds_id"):
+                fragments.safe_set_local_fp32_param(parameter, self._partition(value))
+            else:
+                fragments.safe_set_full_fp32_param(parameter, value)
         self._idle_step()
 
     def set_moments(self, moments: Iterable[tuple[nn.Parameter, str, Tensor]], updates: int) -> None:
         for parameter, name, value in moments:
-            fragments.safe_set_full_optimizer_state(parameter, value, name)
+            if hasattr(parameter, "ds_id"):
+                fragments.safe_set_local_optimizer_state(parameter, self._partition(value), name)
+            else:
+                fragments.safe_set_full_optimizer_state(parameter, value, name)
         self._set_updates(updates)
 
     def close(self) -> None:
         self._engine.destroy()
 
+    def _partition(self, value: Tensor) -> Tensor:
+        """This rank's part under ZeRO-3. DeepSpeed's own setter fails where the ranks do not divide a tensor."""
+        return nn.functional.pad(value.flatten(), (0, -value.numel() % self.ranks)).chunk(self.ranks)[self.rank]
+
     def _idle_step(self) -> None:
         """Changes no weight. It makes DeepSpeed create the moments, and copy the masters to the live weights."""
         scores = self.module([FILLER], self._device)
-        self.backward(sum(score.sum() for score in scores if score is not None) * 0)
+        self.backward(torch.cat([score for score in scores if score is not None]).sum() * 0)
         self.step(lr=0.0)
 
     def _set_updates(self, updates: int) -> None:

@@ -166,7 +166,9 @@ def _in_plain_model(name: str) -> bool:
 
 def _checkpoint_layers(policy: Policy) -> None:
     for model in filter(None, (policy.model, policy.critic)):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers renamed this within the releases that we support.
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
     for module in policy.modules():
         # Layers only checkpoint while training. Their parts stay in evaluation mode, so dropout stays off.
         if isinstance(module, GradientCheckpointingLayer):

@@ -27,7 +27,7 @@ class LogProbHead(nn.Module):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         with torch.autocast(device, enabled=False):
             scaled = (hidden / self._temperature).to(dtype)
-            logprobs, entropy = _ChunkedLogProbs.apply(scaled, self.weight, rows, targets)
+            logprobs, entropy = _ChunkedLogProbs.apply(scaled, self.weight, rows, targets)  # type: ignore[no-untyped-call]
         return logprobs, entropy.index_select(0, rows)
 
 

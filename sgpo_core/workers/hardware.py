@@ -15,7 +15,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.training.options import MemoryOptions
 from sgpo_core.workers.layout import Layout
 
-_EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora", "wandb": "wandb"}
+_EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora"}
 
 
 def require(package: str, wanted_by: str) -> None:

@@ -74,13 +74,15 @@ def test_a_larger_limit_only_adds_problems():
 def test_built_in_arithmetic(pairs):
     train, test = dict(pairs("builtin:arithmetic")), dict(pairs("builtin:arithmetic-test"))
     assert (len(train), len(test), len(train | test)) == (512, 256, 768)
-    assert next(iter(train)) == "What is 7 - 18?"
+    assert next(iter(train)) == "What is 49 * 44?"
     for problems in (train, test):
         terms = [problem[len("What is ") : -1].split() for problem in problems]
         apply = {"+": operator.add, "-": operator.sub, "*": operator.mul}
         assert [str(apply[sign](int(a), int(b))) for a, sign, b in terms] == list(problems.values())
-        assert sum(sign == "*" for _, sign, _ in terms) / len(terms) == pytest.approx(1 / 3, abs=0.05)
-        assert sum(len(a + b) == 2 for a, _, b in terms) / len(terms) == pytest.approx(300 / 4608, abs=0.03)
+        # Three standard errors. A quarter of the draws have two small operands, and some of those repeat.
+        margin = 3 * (0.25 / len(terms)) ** 0.5
+        assert sum(sign == "*" for _, sign, _ in terms) / len(terms) == pytest.approx(1 / 3, abs=margin)
+        assert sum(len(a + b) == 2 for a, _, b in terms) / len(terms) == pytest.approx(0.2, abs=margin)
     reseeded = load_problems(Source(path="builtin:arithmetic-test"), 1, lambda golds: [True] * len(golds))
     assert set(reseeded.problems["problem"]) != set(test)
     with pytest.raises(InputError, match="builtin:arithmetic-test"):

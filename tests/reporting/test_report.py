@@ -13,10 +13,10 @@ import pytest
 
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
-from sgpo_core.pipeline.commands import look_up
 from sgpo_core.pipeline.dag import Pipeline
 from sgpo_core.pipeline.reports import record_of, write_report
 from sgpo_core.pipeline.run import Run
+from sgpo_core.pipeline.stage import look_up
 from sgpo_core.report.page import run_page
 from sgpo_core.report.record import Completion, Example
 from sgpo_core.store.store import Store

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from sgpo_core.config.load import load_settings
-from sgpo_core.pipeline.commands import dry_run, look_up, only, run_command
+from sgpo_core.pipeline.commands import dry_run, only, run_command
 from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.stage import Stage
+from sgpo_core.pipeline.stage import Stage, look_up
 from sgpo_core.store.store import Store
 
 SGPO = str(Path(sys.executable).with_name("sgpo"))

@@ -39,20 +39,24 @@ def save_model(folder, architecture="llama", seed=0, **changes):
     model_type, shape = ARCHITECTURES[architecture]
     ids = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "bos_token_id": None, "initializer_range": 0.1}
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | ids | changes))).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | ids | changes))).save_pretrained(
+        folder
+    )
     tokenizer().save_pretrained(folder)
     return folder
 
 
 def save_guesser(folder, seed=0, **changes):
-    """Answers "417?" with one digit and stops. The gold is the last digit, which it gives about a third of the time."""
+    """Answers "?417" with one digit and stops. The gold is the last digit, which it gives about a third of the time."""
     model = AutoModelForCausalLM.from_pretrained(save_model(folder, seed=seed, initializer_range=0.02, **changes))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for _ in range(60):
         digits = torch.randint(10, (128, 3))
-        knows = torch.rand(128) < digits[:, 2] / 14
+        knows = torch.rand(128) < digits[:, 2] / 12
         answer = digits[:, 2].where(knows, torch.randint(10, (128,)))
-        tokens = torch.column_stack([digits, torch.full((128,), CHARACTERS.index("?")), answer, torch.full((128,), EOS)])
+        tokens = torch.column_stack(
+            [torch.full((128,), CHARACTERS.index("?")), digits, answer, torch.full((128,), EOS)]
+        )
         model(tokens, labels=tokens.masked_fill(torch.arange(6) < 4, -100)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -61,7 +65,7 @@ def save_guesser(folder, seed=0, **changes):
 
 
 def save_problems(path, numbers):
-    path.write_text("".join(json.dumps({"problem": f"{n:03}?", "answer": str(n % 10)}) + "\n" for n in numbers))
+    path.write_text("".join(json.dumps({"problem": f"?{n:03}", "answer": str(n % 10)}) + "\n" for n in numbers))
     return path
 
 
@@ -76,7 +80,7 @@ data.eval = ['{save_problems(folder / "test.jsonl", range(105, 1000, 33))}']
 prompt.template = "{{problem}}"
 sampling.max_tokens = 3
 reward.extract = "lenient"
-train = {{ lr = 1e-3, batch_prompts = 8 }}
+train = {{ lr = 3e-4, batch_prompts = 8 }}
 eval.top_p = 1.0
 resources.gpus = 0
 """)

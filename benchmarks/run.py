@@ -1,0 +1,12 @@
+"""Runs the CPU benchmarks, or those that are named, one after another. Nothing else should be running."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+BENCHMARKS = ("commands", "step", "sampling", "scaling", "grading", "reading", "estimate")
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or BENCHMARKS:
+        print(f"\n== {name}", flush=True)
+        subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

@@ -1,0 +1,25 @@
+"""`sgpo export`."""
+
+from argparse import Namespace
+from typing import Any
+
+from rich.console import Console
+
+from sgpo.flows.terminal import TerminalEvents
+from sgpo_core.config.load import load_settings
+from sgpo_core.pipeline.commands import only
+from sgpo_core.pipeline.exports import export
+from sgpo_core.pipeline.run import Run
+from sgpo_core.pipeline.stage import Stage
+from sgpo_core.store.store import Store
+from sgpo_core.text import printable
+
+
+def run(arguments: Namespace) -> dict[str, Any]:
+    settings, events = load_settings(arguments.recipe, arguments.overrides), TerminalEvents()
+    cached = Run(settings, Store(arguments.store, events.say), events, only("export", arguments.recipe, Stage.make))
+    return export(cached, arguments.what, arguments.to)
+
+
+def show(result: dict[str, Any], console: Console) -> None:
+    console.print(f"Wrote the {result['what']} to {printable(result['path'])}", soft_wrap=True)

@@ -1,0 +1,90 @@
+"""`sgpo serve`, Prefect's own command line and its API, from a folder with its own `flows` and `tasks`."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from urllib.request import Request, urlopen
+
+import psutil
+import pytest
+
+from support.runs import SGPO, alive, wait_until
+
+PREFECT = str(Path(SGPO).with_name("prefect"))
+
+
+@pytest.fixture
+def served(tmp_path, finished):
+    for name in ("flows", "tasks"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise RuntimeError('the user\\'s own package')")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    env, log = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect"), "DO_NOT_TRACK": "1"}, tmp_path / "serve.log"
+    command = [SGPO, "serve", "--port", str(port), "--store", finished]
+    with log.open("w") as output, subprocess.Popen(command, cwd=tmp_path, env=env, stderr=output) as process:
+        try:
+            wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None, "the server")
+            assert process.poll() is None, log.read_text()
+            yield process, env | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}, log
+        finally:
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(signal.SIGTERM)
+    wait_until(lambda: not alive(children), "the server to end")
+
+
+def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, finished):
+    process, env, log = served
+
+    def api(path, body=None):
+        request = Request(
+            env["PREFECT_API_URL"] + path, json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
+        )
+        with urlopen(request) as response:
+            return json.load(response)
+
+    def deploy(*parameters, watch):
+        command = [PREFECT, "deployment", "run", "sgpo/full-pipeline", "--param", f"recipe={recipe}"]
+        command += [word for parameter in parameters for word in ("--param", parameter)]
+        command += ["--watch", "--watch-interval", "1"] if watch else []
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+        assert done.returncode == 0, done.stdout + log.read_text()
+
+    wanted = {"full-pipeline", "profile", "plan", "train", "evaluate", "compare"}
+    wait_until(lambda: {deployment["name"] for deployment in api("/deployments/filter")} >= wanted, "deployments")
+    deploy("alpha=0.4", watch=True)
+
+    def settled():
+        tasks = {task["name"]: task for task in api("/task_runs/filter")}
+        return "report" in tasks and all(task["state_type"] == "COMPLETED" for task in tasks.values()) and tasks
+
+    tasks = wait_until(settled, "the task states")
+    states = {
+        name: tasks[name]["state_name"] for name in ("profile-samples", "evaluate-base-test", "plan", "train-epoch1-g4")
+    }
+    assert list(states.values()) == ["Cached", "Cached", "Completed", "Completed"]
+    upstream = {edge["id"] for edge in tasks["train-epoch1-g4"]["task_inputs"]["wait_for"]}
+    assert upstream == {tasks["plan"]["id"], tasks["train-epoch1-g2"]["id"]}
+    artifacts = api("/artifacts/filter")
+    assert {"difficulty", "plan", "scores-base", "scores-final", "summary"} <= {a["key"] for a in artifacts}
+    assert {a["data"] for a in artifacts if a["type"] == "progress"} == {100}
+    assert any("step 1: reward" in line["message"] for line in api("/logs/filter"))
+    everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    assert {c.laddr.ip for each in alive(everyone) for c in each.net_connections() if c.status == "LISTEN"} == {
+        "127.0.0.1"
+    }
+
+    # One long phase, which the cancellation meets in its middle.
+    deploy('overrides=["plan.strategy=grpo", "plan.group_size=4096", "train.batch_prompts=1"]', watch=False)
+    wait_until(lambda: "train-epoch1-g4096: 2/82" in log.read_text(), "training to start")
+    [running] = api("/flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}})
+    runners = [child for child in psutil.Process(process.pid).children(recursive=True) if child not in everyone]
+    api(f"/flow_runs/{running['id']}/set_state", {"state": {"type": "CANCELLING"}})
+    wait_until(lambda: not alive(runners), "the cancelled run to end")
+    wait_until(
+        lambda: api("/flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["CANCELLED"]}}}}), "its state"
+    )
+    assert len(list((finished / "checkpoint").iterdir())) == 1, log.read_text()

@@ -1,0 +1,106 @@
+"""Each objective against its formula, written out rollout by rollout on a plain model."""
+
+from math import sqrt
+
+import pytest
+import torch
+
+from sgpo_core.training import advantages
+from sgpo_core.training.objectives import OBJECTIVES
+from sgpo_core.training.sources import DynamicSampling, FixedPlan
+from support.learners import gradients, make_learner
+from support.plain import awkward_groups, group, plain_logprobs, plain_model, plain_table
+from support.runs import run, scores
+
+
+def clipped(ratio, advantage, low, high):
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+def formula(name, model, start, groups):
+    rollouts = sum(len(g.rollouts) for g in groups)
+    tokens = sum(len(r.tokens) for g in groups for r in g.rollouts)
+    loss = 0
+    for g in groups:
+        rewards = torch.tensor(g.rewards)
+        for rollout, reward in zip(g.rollouts, rewards, strict=True):
+            new = plain_logprobs(model, g.prompt, rollout.tokens)
+            change = new - plain_logprobs(start, g.prompt, rollout.tokens).detach()
+            centred = reward - rewards.mean()
+            standard = (centred / rewards.std(correction=0)).nan_to_num()
+            others = reward - (rewards.sum() - reward) / (len(rewards) - 1)
+            loss += {
+                "dapo": clipped(change.exp(), standard, 0.2, 0.28).sum() / tokens,
+                "grpo": clipped(change.exp(), standard, 0.2, 0.2).mean() / rollouts,
+                "dr_grpo": clipped(change.exp(), centred, 0.2, 0.2).sum() / (rollouts * 32),
+                "rloo": clipped(change.sum().exp(), others, 0.2, 0.2) / rollouts,
+                "gspo": clipped(change.mean().exp(), standard, 3e-4, 4e-4) / rollouts,
+                "cispo": -(change.exp().clamp(max=5).detach() * standard * new).sum() / tokens,
+                "rft": -(reward * new).sum() / tokens,
+            }[name]
+    return loss
+
+
+def on_policy(model):
+    return [
+        group(g.prompt, c, g.rewards, [plain_logprobs(model, g.prompt, tokens).tolist() for tokens in c])
+        for g in awkward_groups()
+        for c in [[rollout.tokens for rollout in g.rollouts]]
+    ]
+
+
+def assert_gradient(learner, model, loss):
+    loss.backward()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close({name: gradients(learner)[name] for name in expected}, expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo"}))
+def test_the_second_update_on_a_batch_follows_the_formula(tiny, name):
+    start, moved = plain_model(tiny("qwen2")), plain_model(tiny("qwen2"))
+    groups = on_policy(start)
+    once, twice = (make_learner(tiny("qwen2"), objective=name, lr=2e-3, updates_per_batch=n) for n in (1, 2))
+    once.update(groups, 1)
+    moved.load_state_dict(dict(once.weights()))
+    assert_gradient(once, start, formula(name, start, start, groups))
+    metrics = twice.update(groups, 1).metrics
+    assert_gradient(twice, moved, formula(name, moved, start, groups))
+    assert (metrics["clip_fraction"] > 0) or name in ("rft", "cispo")
+
+
+def test_kl_and_entropy_give_groups_without_advantage_a_gradient(tiny):
+    learner, reference, moved = make_learner(tiny("qwen2"), kl=0.5, entropy=0.1), *map(plain_model, [tiny("qwen2")] * 2)
+    learner.update(awkward_groups(), 1)
+    moved.load_state_dict(dict(learner.weights()))
+    learner.update([group([1, 2], [[3, 4, 5], [3, 4, 5]], [0, 0])], 2)
+    table = plain_table(moved, [1, 2], [3, 4, 5])
+    gap = plain_logprobs(reference, [1, 2], [3, 4, 5]).detach() - table[range(3), [3, 4, 5]]
+    assert_gradient(learner, moved, (0.5 * (gap.exp() - gap - 1) + 0.1 * (table.exp() * table).sum(-1)).mean())
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_one_success_gets_the_root_of_the_rest(size):
+    first, *rest = advantages.standardised(group([0], [[0]] * size, [1] + [0] * (size - 1)))
+    assert [first, *rest] == pytest.approx([sqrt(size - 1)] + [-1 / sqrt(size - 1)] * (size - 1))
+
+
+def test_generalised_advantages():
+    assert advantages.generalised([0.2, 0.5, 0.4], 1.0, 0.5) == pytest.approx([0.3 - 0.05 + 0.15, -0.1 + 0.3, 0.6])
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_reward_rises(recipe, finished, name):
+    result = scores(run(recipe, finished, f"train.objective={name}", "plan.epochs=3"))
+    assert result["final"] > result["base"] + 0.1
+
+
+def test_dynamic_sampling_fills_a_batch_with_mixed_groups_within_its_rounds():
+    mixed, flat = group([0], [[0], [0]], [1, 0]), group([0], [[0], [0]], [0, 0])
+    source = DynamicSampling([(str(n), 2) for n in range(20)], batch_prompts=2, max_rounds=3)
+    seen = [(source.next(), source.observe(groups))[1] for groups in ([mixed, flat], [mixed, mixed], *[[flat] * 2] * 3)]
+    assert seen == [None, [mixed, mixed], None, None, []]
+    assert source.state == {"position": 10}
+
+
+def test_a_problem_drawn_twice_in_a_step_gets_fresh_samples():
+    assert [draw.first_index for draw in FixedPlan([("a", 2), ("b", 2), ("a", 4)], 3).next()] == [0, 0, 2]

@@ -1,0 +1,123 @@
+from collections import Counter
+from math import exp, sqrt
+
+import pytest
+import torch
+
+from sgpo_core.errors import SgpoError
+from sgpo_core.modeling import cpu
+from sgpo_core.modeling.architectures import PACKED
+from sgpo_core.modeling.model import ModelSpec, is_packed, load_model
+from sgpo_core.rollout.draw import draw, uniforms
+from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
+from sgpo_core.rollout.torch_sampler import TorchSampler
+from support.plain import plain_logprobs, plain_model, plain_table
+from support.tiny import ARCHITECTURES, EOS
+
+REQUESTS = [
+    Request([1, 2, 3, 4, 5, 6, 7], range(6)),
+    Request([1, 2, 3, 4, 9], range(10, 13)),
+    Request([1, 2, 3], range(20, 22)),
+    Request([8], range(30, 39)),
+    Request([1, 2, 3], range(40, 42)),
+]
+
+
+def sample(folder, requests, decoding, max_samples=256):
+    rollouts = TorchSampler(load_model(ModelSpec(str(folder))), max_samples).sample(requests, decoding)
+    return {(rollout.request, rollout.index): rollout for rollout in rollouts}
+
+
+def test_every_packed_architecture_is_tested():
+    assert set(PACKED) < {model_type for model_type, _ in ARCHITECTURES.values()}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("max_samples", [5, 256])
+def test_draws_what_a_plain_forward_pass_would(tiny, architecture, max_samples):
+    folder, decoding = tiny(architecture), Decoding(14, (EOS,), temperature=0.7)
+    drawn, plain = sample(folder, REQUESTS, decoding, max_samples), plain_model(folder)
+    assert is_packed(load_model(ModelSpec(str(folder)))) == (architecture != "gemma2")
+    assert len(drawn) == 22
+    for (place, index), rollout in drawn.items():
+        table = plain_table(plain, REQUESTS[place].prompt, rollout.tokens, 0.7).detach()
+        numbers = torch.from_numpy(uniforms(REQUESTS[place].seeds[index], 14))[: len(table), None]
+        assert rollout.tokens == (table.exp().cumsum(-1) <= numbers).sum(-1).tolist()
+        assert rollout.logprobs == pytest.approx(table[range(len(table)), rollout.tokens].tolist(), abs=2e-5)
+        assert rollout.finished == (rollout.tokens[-1] == EOS)
+        assert EOS not in rollout.tokens[:-1]
+        assert rollout.finished or len(rollout.tokens) == 14
+
+
+def test_the_cpu_layout_changes_nothing(tiny, monkeypatch):
+    monkeypatch.setattr(cpu, "_SMALLEST_REORDERED", 1)
+    model = load_model(ModelSpec(str(tiny("qwen2"))))
+    for rollout in TorchSampler(model).sample(REQUESTS, Decoding(8, (EOS,))):
+        expected = plain_logprobs(plain_model(tiny("qwen2")), REQUESTS[rollout.request].prompt, rollout.tokens)
+        assert rollout.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_sample_does_not_depend_on_its_batch(tiny):
+    together = sample(tiny(), REQUESTS, Decoding(10, (EOS,)))
+    alone = sample(tiny(), [Request([8], [35])], Decoding(10, (EOS,)))
+    assert alone[0, 0].tokens == together[3, 5].tokens
+
+
+def test_every_stop_id_ends_a_sample(tiny):
+    drawn = sample(tiny(), REQUESTS, Decoding(30, (EOS, 4))).values()
+    assert {rollout.tokens[-1] for rollout in drawn if rollout.finished} == {EOS, 4}
+    assert not any({EOS, 4} & set(rollout.tokens[:-1]) for rollout in drawn)
+
+
+def test_shared_prefixes_are_computed_once(tiny):
+    drawn = sample(tiny(), [Request([1, 2, 3, 4], [7] * 8), Request([1, 2, 3, 5], [7] * 8)], Decoding(6, ()))
+    assert sum(rollout.work.tokens for rollout in drawn.values()) == 5 + 2 * 5
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.7])
+def test_frequencies_follow_the_distribution(tiny, top_p):
+    count = 4000
+    seeds = sample_seeds(0, "test", 0, "problem", range(count))
+    drawn = sample(tiny(), [Request([1, 2], seeds)], Decoding(1, (EOS,), 0.8, top_p)).values()
+    probs, order = plain_table(plain_model(tiny()), [1, 2], [0], 0.8)[0].detach().exp().sort(descending=True)
+    probs = probs * (probs.cumsum(0) - probs < top_p)
+    expected = dict(zip(order.tolist(), (probs / probs.sum()).tolist(), strict=True))
+    counts = Counter(rollout.tokens[0] for rollout in drawn)
+    for token, p in expected.items():
+        assert abs(counts[token] / count - p) <= 4 * sqrt(p * (1 - p) / count)
+    assert all(exp(r.logprobs[0]) == pytest.approx(expected[r.tokens[0]], abs=1e-5) for r in drawn)
+
+
+def test_a_nucleus_wider_than_the_likely_tokens():
+    logits = torch.stack([-torch.arange(1000) / 1e4, -torch.arange(1000.0)])
+    tokens, _ = draw(logits, torch.tensor([[1 - 2**-24]] * 2), Decoding(1, (), top_p=0.5))
+    assert tokens[:, 0].tolist() == [int((logits[0].softmax(0).cumsum(0) < 0.5).sum()), 0]
+
+
+def test_draws_across_a_large_vocabulary_invert_the_distribution():
+    logits = 3 * torch.randn(5, 5003, generator=torch.Generator().manual_seed(0))
+    numbers = torch.from_numpy(uniforms(0, 200)).view(5, 40)
+    tokens, logprobs = draw(logits.clone(), numbers, Decoding(1, ()))
+    probs = logits.double().softmax(-1)
+    upper = probs.cumsum(-1).gather(1, tokens)
+    assert ((upper - probs.gather(1, tokens) - 1e-6 <= numbers) & (numbers <= upper + 1e-6)).all()
+    torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, tokens))
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    with pytest.raises(SgpoError, match="not finite"):
+        draw(torch.tensor([[0.0, torch.nan]]), torch.zeros(1, 1), Decoding(1, ()))
+
+
+def test_a_sync_that_leaves_out_a_tensor_is_caught(tiny):
+    sampler = TorchSampler(load_model(ModelSpec(str(tiny()))))
+    weights = list(plain_model(tiny(seed=1)).named_parameters())
+    with pytest.raises(SgpoError, match=r"sync failed.*layer 0"):
+        sampler.load_weights(weights[:1] + weights[2:], 1)
+    sampler.load_weights(weights, 2)
+    [rollout] = sampler.sample([Request([1], [0])], Decoding(4, ()))
+    assert rollout.version == 2
+    assert rollout.logprobs == pytest.approx(
+        plain_logprobs(plain_model(tiny(seed=1)), [1], rollout.tokens).tolist(), abs=1e-5
+    )

@@ -1,0 +1,235 @@
+"""This changed, so exactly these stages run again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from sgpo_core.errors import InputError
+from sgpo_core.rollout.torch_sampler import TorchSampler
+from support.runs import Heard, dry, made, run, scores, stage_path
+from support.tiny import save_problems
+
+PHASES = {"train-epoch1-g2", "train-epoch1-g4", "train-epoch1-g8"}
+BASE = {"evaluate-base-test-samples", "evaluate-base-test"}
+FINAL = {"evaluate-final-test-samples", "evaluate-final-test"}
+PROFILE = {"profile-samples", "profile-table"}
+PROBLEMS = {"problems-train", "problems-eval-test"}
+
+
+def changed(result):
+    return {name for name in made(result) if name != "report"}
+
+
+def weights(result):
+    return (Path(result["model"]) / "model-00001.safetensors").read_bytes()
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The number of prompts in each call to the sampler."""
+    calls, real = [], TorchSampler.sample
+
+    def sample(self, requests, decoding):
+        calls.append(len(requests))
+        return real(self, requests, decoding)
+
+    monkeypatch.setattr(TorchSampler, "sample", sample)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], set()),
+        (["resources.micro_batch_tokens=9", "resources.max_samples=3", "checkpoints.every_seconds=0"], set()),
+        (["train.max_steps=1000", "plan.group_size=4"], set()),
+        (["plan.alpha=0.5"], {"plan"} | PHASES | FINAL),
+        (["seed=1"], {"plan"} | PHASES | FINAL),
+        (["plan.epochs=2"], {"plan"} | {name.replace("epoch1", "epoch2") for name in PHASES} | FINAL),
+        (["train.lr=2e-3"], PHASES | FINAL),
+        (["reward.timeout_seconds=9"], {"profile-table", "evaluate-base-test"} | PHASES | FINAL),
+        (["eval.samples=4"], BASE | FINAL),
+        (["eval.top_p=0.5"], BASE | FINAL),
+        (["eval.limit=5"], BASE | FINAL),
+        (["eval.max_tokens=5"], {"problems-eval-test"} | BASE | FINAL),
+        (["profile.seed=1"], PROFILE | {"plan"} | PHASES | FINAL),
+        (["plan.strategy=grpo"], {"plan", "train-epoch1-g8"} | FINAL),
+    ],
+)
+def test_settings(recipe, finished, overrides, expected):
+    assert changed(run(recipe, finished, *overrides)) == expected
+    assert made(run(recipe, finished, *overrides)) == set()
+
+
+def test_a_new_verifier_regrades_without_sampling(recipe, finished, tmp_path):
+    source = tmp_path / "judge.py"
+    graded = {"profile-table", "evaluate-base-test", "plan"} | PHASES | FINAL
+    source.write_text("def judge(completion, gold):\n    return completion in (gold, '3')\n")
+    assert changed(run(recipe, finished, f"reward.verifier={source}:judge")) == PROBLEMS | graded
+    source.write_text("def judge(completion, gold):\n    return completion in (gold, '4')\n")
+    assert changed(run(recipe, finished, f"reward.verifier={source}:judge")) == graded
+
+
+def test_the_model_counts_by_content(recipe, finished, tmp_path):
+    model = shutil.copytree(recipe.with_name("model"), tmp_path / "moved")
+    assert changed(run(recipe, finished, f"model={model}")) == set()
+    data = bytearray((model / "model.safetensors").read_bytes())
+    data[-4] ^= 1
+    (model / "model.safetensors").write_bytes(data)
+    # So small a change leaves the difficulty table as it was, and with it the plan.
+    assert changed(run(recipe, finished, f"model={model}")) == PROBLEMS | PROFILE | BASE | PHASES | FINAL
+
+
+def test_a_data_file_counts_by_content(recipe, finished, tmp_path, sampled):
+    renamed = shutil.copy(recipe.with_name("train.jsonl"), tmp_path / "other [name].jsonl")
+    assert changed(run(recipe, finished, f"data.train={renamed}")) == set()
+    save_problems(renamed, [1, 2, 3, *range(100, 1000, 11)])
+    assert made(run(recipe, finished, f"data.train={renamed}", command="profile")) == {"problems-train"} | PROFILE
+    assert sampled == [3]
+    assert changed(run(recipe, finished, f"data.train={renamed}")) == {"problems-overlap", "plan"} | PHASES | FINAL
+
+
+def test_a_smaller_limit_draws_nothing(recipe, finished, sampled):
+    result = run(recipe, finished, "data.limit=20", command="profile")
+    assert (result["ledger"][0]["rollouts"], result["ledger"][0]["new"]["rollouts"], sampled) == (160, 0, [])
+
+
+def test_benchmark_problems_stay_out_of_the_plan_but_not_the_profile(recipe, finished, tmp_path):
+    leaky = save_problems(tmp_path / "leaky.jsonl", range(100, 600, 11))
+    result = run(recipe, finished, f"data.eval={leaky}", "eval.limit=2", "plan.filter=false", command="plan")
+    assert not made(result) & PROFILE
+    assert result["plan"]["left_out"] == 46
+    assert len(pl.read_parquet(stage_path(result, "plan") / "plan.parquet")) == 82 - 46
+    kept = run(recipe, finished, f"data.eval={leaky}", "data.keep_overlap=true", command="plan")
+    assert kept["plan"]["left_out"] == 0
+
+
+def test_one_more_epoch_ends_where_a_longer_run_does(recipe, finished, tmp_path):
+    longer = run(recipe, tmp_path / "fresh", "plan.epochs=2")
+    assert weights(run(recipe, finished, "plan.epochs=2")) == weights(longer)
+    phases = [stage for stage in longer["stages"] if stage["name"].startswith("train")]
+    steps = pl.concat(pl.read_parquet(Path(phase["path"]) / "steps.parquet") for phase in phases)
+    assert steps["step"].to_list() == list(range(1, len(steps) + 1))
+    assert steps["logprob_gap"].max() < 1e-4
+    assert steps["rollouts"].sum() == sum(phase["rollouts"] for phase in longer["plan"]["phases"])
+    assert (len(list((tmp_path / "fresh/optimizer").iterdir())), len(list((tmp_path / "fresh/weights").iterdir()))) == (
+        1,
+        2,
+    )
+
+
+def test_an_evicted_part_is_rebuilt_only_when_needed(recipe, finished, tmp_path):
+    expected = weights(run(recipe, shutil.copytree(finished, tmp_path / "whole"), "plan.epochs=2"))
+    shutil.rmtree(finished / "optimizer")
+    assert made(run(recipe, finished)) == set()
+    longer = run(recipe, finished, "plan.epochs=2")
+    assert made(longer) > PHASES
+    assert weights(longer) == expected
+
+
+def test_a_longer_run_spares_the_state_of_a_finished_one(recipe, finished):
+    run(recipe, finished, "plan.epochs=2")
+    assert made(run(recipe, finished)) == set()
+    assert len(list((finished / "optimizer").iterdir())) == 2
+
+
+@pytest.mark.parametrize("strategy", ["sgpo", "grpo", "dapo"])
+def test_max_steps(recipe, finished, strategy):
+    result = run(recipe, finished, "train.max_steps=2", "plan.epochs=3", f"plan.strategy={strategy}")
+    assert {score["policy"]: score["step"] for score in result["scores"]} == {"base": 0, "final": 2}
+
+
+def test_evaluating_along_the_way_leaves_the_weights_as_they_were(recipe, finished):
+    before, result = run(recipe, finished), run(recipe, finished, "eval.every=3")
+    assert result["model"] == before["model"]
+    assert [point["step"] for point in result["curve"]] == list(range(3, result["scores"][-1]["step"] + 1, 3))
+    assert made(run(recipe, finished, "eval.every=3")) == set()
+
+
+def test_profiling_again_between_epochs_uses_the_trained_policy(recipe, finished):
+    result = run(recipe, finished, "plan.epochs=2", "plan.reprofile=true")
+    assert not made(result) & (PHASES | PROFILE)
+    trained = run(recipe, finished, f"model={run(recipe, finished)['model']}", command="profile")
+    first, second, expected = (
+        pl.read_parquet(stage_path(own, name) / "difficulty.parquet")
+        for own, name in ((result, "profile-table"), (result, "profile-epoch2-table"), (trained, "profile-table"))
+    )
+    assert second.equals(expected)
+    assert not second.equals(first)
+    assert result["ledger"][0]["rollouts"] == 2 * 82 * 8
+
+
+def test_lora_learns(recipe, finished):
+    result = scores(run(recipe, finished, "train.lora_rank=8", "train.lr=2e-3", "plan.epochs=3"))
+    assert result["final"] > result["base"] + 0.05
+
+
+def test_a_dry_run_writes_nothing_and_says_why(recipe, finished, tmp_path):
+    stages = {stage["name"]: stage for stage in dry(recipe, tmp_path / "none")["stages"]}
+    assert not (tmp_path / "none").exists()
+    assert not any(stage["cached"] for stage in stages.values())
+    assert stages["problems-train"]["key"] and stages["plan"]["key"] is stages["train"]["key"] is None
+    assert made(dry(recipe, finished)) == set()
+
+    planned = dry(recipe, finished, "train.lr=0.002")
+    stages = {stage["name"]: stage for stage in planned["stages"]}
+    assert stages["train-epoch1-g2"]["why"] == ["train.lr: 0.0003 → 0.002"]
+    assert stages["evaluate-final-test-samples"]["why"] == ["input policy changed"]
+    real = run(recipe, finished, "train.lr=0.002")
+    assert made(planned) == made(real)
+    assert all(stages[s["name"]]["key"] in (s["key"], None) for s in real["stages"])
+
+
+def test_single_stages_name_the_command_that_makes_their_input(recipe, tmp_path):
+    for missing, command in (("profile", "plan"), ("plan", "train"), ("train", "evaluate")):
+        with pytest.raises(InputError, match=f"Run `sgpo {missing} "):
+            run(recipe, tmp_path, command=command)
+        run(recipe, tmp_path, command=missing)
+    assert made(run(recipe, tmp_path, command="evaluate")) == BASE | FINAL
+    assert changed(run(recipe, tmp_path)) == set()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sampling.max_tokens=512", "sampling.max_tokens = 512 and a prompt cannot fit the context"),
+        ("sampling.max_tokens=510", "Every prompt is longer.*sampling.max_tokens = 510"),
+        ("eval.max_tokens=600", "eval.max_tokens = 600"),
+        ("model=./nowhere", "./nowhere is not a folder"),
+        ("data.train=nowhere.jsonl", "nowhere.jsonl"),
+        ("data.eval=nowhere.jsonl", "nowhere.jsonl"),
+        ('sampling.stop=["12"]', "single tokens"),
+        ("reward.verifier=nowhere.py:judge", "nowhere.py"),
+        ("resources.gpus=[63]", "GPU 63"),
+    ],
+)
+def test_bad_input_stops_before_any_sampling(recipe, tmp_path, sampled, override, message):
+    with pytest.raises(InputError, match=message):
+        run(recipe, tmp_path, override)
+    assert sampled == []
+
+
+def test_a_profile_with_nothing_learnable_stops_before_training(recipe, tmp_path):
+    with pytest.raises(InputError, match=r"nothing to learn from.*cut off"):
+        run(recipe, tmp_path, "sampling.max_tokens=1")
+    assert not (tmp_path / "phase").exists()
+
+
+def test_an_architecture_that_cannot_be_packed_runs_with_a_notice(recipe, tiny, tmp_path):
+    heard = Heard()
+    small = ["plan.strategy=grpo", "train.max_steps=1", "eval.limit=2", "reward.grade_cut_off=true"]
+    result = run(recipe, tmp_path, f"model={tiny('gemma2')}", *small, events=heard)
+    assert sum("plain, padded path" in message for message in heard.messages) == 1
+    assert json.loads((Path(result["model"]) / "config.json").read_text())["model_type"] == "gemma2"
+
+
+def test_every_eos_id_and_stop_token_is_honoured(recipe, tmp_path):
+    model = shutil.copytree(recipe.with_name("model"), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"eos_token_id": [9, 8]}')
+    run(recipe, tmp_path / "store", f"model={model}", 'sampling.stop=["7"]', command="profile")
+    samples = pl.read_parquet(tmp_path / "store/shard/*/samples.parquet")
+    assert set("".join(samples["text"])) & set("6789") == {"6"}
+    assert samples["finished"].mean() > 0.95

@@ -1,0 +1,91 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from sgpo_core.config.load import builtin_recipes, load_settings, setting_fields
+from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.errors import InputError
+from sgpo_core.workers import hardware
+
+
+def test_overrides_are_toml_values_or_bare_strings():
+    settings = load_settings(
+        "demo", ["plan.alpha=0.25", "model=2026", 'data.eval=["a", "b"]', "prompt.system=Say: x = 1", "data.limit=none"]
+    )
+    assert (settings.plan.alpha, settings.model, settings.data.eval) == (0.25, "2026", ("a", "b"))
+    assert (settings.prompt.system, settings.data.limit, settings.train.lr) == ("Say: x = 1", None, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("plan.alhpa=1", "Unknown setting plan.alhpa. Did you mean plan.alpha?"),
+        ("trian.lr=1", "Did you mean train.lr?"),
+        ("alpha=1", "Did you mean plan.alpha?"),
+        ("plan.alpha=2", "plan.alpha = 2: Input should be less than or equal to 1"),
+        ("train.lr=nan", "train.lr"),
+        ("train.lr=fast", "train.lr = 'fast'"),
+        ("plan.strategy=best", "'sgpo'"),
+        ("resources.gpus=-1", "resources.gpus"),
+        ("plan", "KEY=VALUE"),
+        ("train.gae_lambda=0.5", 'only applies to train.objective="ppo"'),
+        ("plan={strategy='grpo', group_size=1}", "nothing is learned"),
+        ("resources.vllm.hf_token=abc", "HF_TOKEN"),
+        ("data.train=https://me:secret@localhost/a", "token or a password"),
+    ],
+)
+def test_bad_settings_name_their_cause(override, message):
+    with pytest.raises(InputError, match=re.escape(message)) as error:
+        load_settings("demo", [override])
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_file_extends_another(tmp_path, encoding):
+    (tmp_path / "mine.toml").write_text('extends = "demo"\r\n[train]\r\nlr = 1e-4\r\n', encoding)
+    settings = load_settings(str(tmp_path / "mine.toml"))
+    assert (settings.train.lr, settings.train.batch_prompts) == (1e-4, 8)
+
+
+@pytest.mark.parametrize(("text", "message"), [("lr = ", "as TOML"), ('extends = "mine.toml"', "extends itself")])
+def test_a_bad_recipe_file(tmp_path, text, message):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_settings(str(tmp_path / "mine.toml"))
+
+
+@pytest.mark.parametrize("name", builtin_recipes())
+def test_built_in_recipes_fit_4096_positions(name):
+    settings = load_settings(name)
+    assert settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024) <= 4096
+    assert name == "demo" or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"
+
+
+def test_the_docs_list_every_setting_as_it_is():
+    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    documented = dict(re.findall(r"^\| `([a-z_.]+)` \| .*? \| (.*) \|$", page, re.MULTILINE))
+    assert documented == {key: field.description for key, field in setting_fields()}
+
+
+@pytest.mark.parametrize(
+    ("installed", "devices", "resources", "expected"),
+    [
+        (True, 0, {}, "torch sampler and torch learner on CPU, in float32"),
+        (False, 1, {}, "torch sampler and torch learner on GPU 0, in bfloat16"),
+        (True, 1, {}, "vLLM sampler and torch learner on GPU 0, in bfloat16"),
+        (True, 8, {"gpus": [2, 5]}, "vLLM sampler and DeepSpeed ZeRO-2 learner on GPU 2, 5, 2 ranks, in bfloat16"),
+        (True, 8, {"gpus": 0}, "torch sampler and torch learner on CPU, in float32"),
+        (False, 1, {"sampler": "vllm"}, "needs vllm, which is not installed. In the sgpo checkout, run: pip install"),
+        (False, 2, {}, "Training on 2 devices needs deepspeed"),
+        (True, 2, {"gpus": 8}, "2 CUDA devices are visible"),
+        (True, 3, {"tensor_parallel": 2}, "must divide the 3 ranks"),
+    ],
+)
+def test_engines_are_chosen_from_the_hardware(monkeypatch, installed, devices, resources, expected):
+    monkeypatch.setattr(hardware, "find_spec", lambda name: installed or None)
+    try:
+        outcome = str(hardware.choose_layout(ResourceSettings(**resources), devices, has_mps=False))
+    except InputError as error:
+        outcome = str(error)
+    assert expected in outcome

@@ -1,0 +1,156 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.store import upkeep
+from sgpo_core.store.runs import Lease
+from sgpo_core.store.store import Store
+from sgpo_core.workers.hardware import reserve_gpus
+from support.runs import Heard, made, run, scores, wait_until
+
+RELEASED = Path(__file__).with_name("stores")
+
+
+def files(store):
+    return {path for path in store.rglob("*") if path.is_file() and path.parent.name != "locks"}
+
+
+@pytest.mark.parametrize(
+    ("file", "rebuilt"),
+    [
+        ("profile/*/difficulty.parquet", {"profile-table"}),
+        ("plan/*/manifest.json", {"plan"}),
+        ("weights/*/*.safetensors", {"train-epoch1-g2", "train-epoch1-g4", "train-epoch1-g8"}),
+    ],
+)
+def test_a_damaged_file_is_named_and_rebuilt(recipe, finished, file, rebuilt):
+    [path] = finished.glob(file)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    assert [name for name, fault in upkeep.damage(Store(finished)) if fault] == [f"{path.parts[-3]}/{path.parts[-2]}"]
+    heard = Heard()
+    assert made(run(recipe, finished, events=heard)) == rebuilt
+    assert sum(str(path) in message for message in heard.messages) == 1
+    assert not any(fault for _, fault in upkeep.damage(Store(finished)))
+
+
+def test_damaged_samples_are_drawn_again(recipe, finished):
+    for shard in finished.glob("shard/*/samples.parquet"):
+        shard.write_bytes(shard.read_bytes()[:100])
+    assert made(run(recipe, finished)) == {
+        "profile-samples",
+        "evaluate-base-test-samples",
+        "evaluate-final-test-samples",
+    }
+
+
+def test_a_store_holds_nothing_that_can_run_code(finished):
+    assert {path.suffix for path in files(finished)} <= {".json", ".parquet", ".safetensors", ".html"}
+
+
+def test_a_newer_format_is_refused(recipe, finished):
+    (finished / "store.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+        run(recipe, finished)
+
+
+@pytest.mark.parametrize("archive", sorted(RELEASED.glob("*.tar.xz")), ids=lambda path: path.name)
+def test_a_store_of_each_format_opens_and_is_reused(archive, tmp_path, monkeypatch):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads(Path("expected.json").read_text())
+    assert not any(fault for _, fault in upkeep.damage(Store(Path("store"))))
+    result = run("tiny.toml", Path("store"))
+    assert {stage["name"]: stage["key"] for stage in result["stages"]}.items() >= expected["keys"].items()
+    assert not made(result) & expected["keys"].keys()
+    assert scores(result) == expected["scores"]
+    longer = run("tiny.toml", Path("store"), "plan.epochs=2")
+    assert {name for name in made(longer) if name.startswith("train")} == {
+        f"train-epoch2-g{size}" for size in (2, 4, 8)
+    }
+
+
+def test_gc_spares_what_kept_and_running_runs_need(recipe, finished):
+    store = Store(finished)
+    first = run(recipe, finished)
+    second = run(recipe, finished, "plan.alpha=0.5")
+    running = Lease(store, "run", {})
+    running.claim("weights", Path(first["model"]).name)
+    draft = running.draft()
+    (finished / "scratch" / "of-a-dead-run").mkdir()
+    assert [row["name"] for row in upkeep.collect_garbage(store, None, False)["removed"]] == ["scratch/of-a-dead-run"]
+
+    before = files(finished)
+    planned = upkeep.collect_garbage(store, 2, dry_run=True)
+    assert files(finished) == before
+    assert upkeep.collect_garbage(store, 2, dry_run=False)["removed"] == planned["removed"]
+    assert {"plan", "phase", "optimizer"} <= {row["name"].split("/")[0] for row in planned["removed"]}
+    assert Path(first["model"]).exists() and draft.exists()
+    assert made(run(recipe, finished, "plan.alpha=0.5")) == set()
+    running.close(finished=False)
+    upkeep.collect_garbage(store, 1, dry_run=False)
+    assert not Path(first["model"]).exists()
+    assert Path(second["model"]).exists()
+
+
+def test_training_checks_for_space_first(recipe, finished, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
+    with pytest.raises(SgpoError, match="Training needs about"):
+        run(recipe, finished, "train.lr=1e-2")
+
+
+def on_its_own_disk(script, tmp_path, *arguments):
+    """Runs a script in a mount namespace, in which `disk` is a small file system."""
+    (tmp_path / "disk").mkdir()
+    unshare = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    mount = "mount -t tmpfs -o size=8m tmpfs disk"
+    if not shutil.which("unshare") or subprocess.run([*unshare, mount], cwd=tmp_path, capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    command = [*unshare, f"{mount}; {script}", "sh", sys.executable, *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def test_a_full_or_read_only_disk_is_a_clear_error_and_the_store_stays_sound(recipe, tmp_path):
+    done = on_its_own_disk('"$1" "$2" "$3"', tmp_path, Path(__file__).with_name("fill_the_disk.py"), recipe)
+    assert done.returncode == 0, done.stderr
+    outcomes = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('["')]
+    assert [kind for kind, _, _ in outcomes] == ["SgpoError", "SgpoError", "done", "InputError"]
+    assert all("The disk is full" in message for _, message, _ in outcomes[:2])
+    assert "Cannot write to the store" in outcomes[3][1]
+    assert all(sound for _, _, sound in outcomes)
+
+
+def test_runs_queue_for_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGPO_GPU_LOCKS", str(tmp_path / "locks"))
+    heard, got = Heard(), []
+
+    def second_run():
+        with reserve_gpus([1, 2], 2, heard.say) as gpus:
+            got.append(gpus)
+
+    code = "import time; from sgpo_core.workers.hardware import reserve_gpus as r\n"
+    code += "with r([0, 1], 2, print): print('held', flush=True); time.sleep(600)"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as holder:
+        try:
+            assert holder.stdout.readline() == "held\n"
+            with reserve_gpus(range(4), 2, heard.say) as free:
+                assert free == (2, 3)
+            waiter = threading.Thread(target=second_run, daemon=True)
+            waiter.start()
+            wait_until(lambda: heard.messages, "the second run to queue")
+            assert not got
+        finally:
+            holder.kill()
+    waiter.join(60)
+    assert got == [(1, 2)]

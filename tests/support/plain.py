@@ -1,0 +1,68 @@
+"""The plain computations that the fast paths are held to. They use transformers' own eager forward pass."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from sgpo_core.rollout.sampler import Rollout
+from sgpo_core.training.groups import Group
+from support.tiny import EOS
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+def plain_table(model, prompt, completion, temperature=1.0):
+    """Log-probs [completion tokens, vocabulary]."""
+    logits = model(torch.tensor([[*prompt, *completion]])).logits[0, len(prompt) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def plain_logprobs(model, prompt, completion, temperature=1.0):
+    return plain_table(model, prompt, completion, temperature)[range(len(completion)), completion]
+
+
+def padded_dapo_loss(model, groups, temperature=1.0):
+    """One padded batch of every rollout, those with no advantage too."""
+    rows = []
+    for group in groups:
+        rewards = torch.tensor(group.rewards)
+        advantages = ((rewards - rewards.mean()) / rewards.std(correction=0)).nan_to_num()
+        rows += [(group.prompt, r.tokens, r.logprobs, a) for r, a in zip(group.rollouts, advantages, strict=True)]
+    width = max(len(prompt) + len(tokens) for prompt, tokens, _, _ in rows)
+    ids, real, scored, sampled = (torch.zeros(len(rows), width, dtype=kind) for kind in (int, int, bool, torch.float32))
+    for row, (prompt, tokens, logprobs, _) in enumerate(rows):
+        end = len(prompt) + len(tokens)
+        ids[row, :end], real[row, :end] = torch.tensor([*prompt, *tokens]), 1
+        scored[row, len(prompt) : end], sampled[row, len(prompt) : end] = True, torch.tensor(logprobs)
+    table = (model(ids, attention_mask=real).logits[:, :-1] / temperature).log_softmax(-1)
+    logprobs = table.gather(2, ids[:, 1:, None])[..., 0]
+    ratio, advantage = (logprobs - logprobs.detach()).exp(), torch.stack([row[3] for row in rows])[:, None]
+    importance = (logprobs.detach() - sampled[:, 1:]).exp().clamp(max=2)
+    losses = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage) * importance
+    return (losses * scored[:, 1:]).sum() / scored.sum()
+
+
+def group(prompt, completions, rewards, logprobs=None):
+    logprobs = logprobs or [[-2.5] * len(tokens) for tokens in completions]
+    rollouts = [Rollout(0, i, list(t), list(logprobs[i]), t[-1] == EOS) for i, t in enumerate(completions)]
+    return Group("problem", list(prompt), rollouts, [float(r) for r in rewards], [r == 1 for r in rewards])
+
+
+def awkward_groups(seed=0):
+    """A shared system prompt, repeated and nested completions, uneven sizes, and groups with no signal."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(EOS) for _ in range(count)]
+
+    system, stem = tokens(6), tokens(4)
+    return [
+        group(system + tokens(3), [[*stem, EOS], [*stem, EOS], stem[:2], stem + tokens(9)], [1, 1, 0, 0]),
+        group(system + tokens(9), [[EOS], [*tokens(20), EOS]], [0, 1]),
+        group(system + tokens(2), [tokens(5), tokens(7)], [0, 0]),
+        group(tokens(1), [[*tokens(rng.randrange(1, 12)), EOS] for _ in range(8)], [1, 0, 0, 0, 0, 0, 0, 0]),
+        group(system, [tokens(3), tokens(4)], [1, 1]),
+    ]

@@ -1,0 +1,20 @@
+"""Drives a worker group directly."""
+
+from contextlib import closing
+
+from sgpo_core.training.tensor_files import TensorReader
+from sgpo_core.workers.engines import Engines
+from sgpo_core.workers.layout import Base, Layout
+from sgpo_core.workers.remote import RemoteEngines
+
+
+def engines_for(folder, logs, **layout):
+    layout, base = Layout(**layout), Base(str(folder), 512)
+    return closing(Engines(layout, base, "cpu") if layout.in_process else RemoteEngines(layout, base, logs))
+
+
+def saved(engines, folder):
+    """Saves the learner's state, and returns all its tensors."""
+    folder.mkdir()
+    engines.save(folder, folder, False).result()
+    return {name: tensor for stem in ("model", "optimizer") for name, tensor in TensorReader(folder, stem).items()}

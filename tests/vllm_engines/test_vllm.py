@@ -1,0 +1,105 @@
+"""Real vLLM on the CPU. `make test-vllm` runs these in an environment of their own."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+from sgpo_core.rollout.sampler import Decoding, Request
+from sgpo_core.training.options import MemoryOptions, UpdateOptions
+from support.plain import awkward_groups, plain_logprobs, plain_model
+from support.ranks import engines_for, saved
+from support.runs import made, run, scores, sgpo_json, stage_path
+from support.tiny import EOS
+
+# Longer than a block of the prefix cache.
+PROMPT = random.Random(0).choices(range(10), k=300)
+DECODING = Decoding(8, (EOS, 4), temperature=0.7)
+
+
+def gap(rollouts, model):
+    return max(
+        abs(own - plain)
+        for rollout in rollouts
+        for own, plain in zip(
+            rollout.logprobs, plain_logprobs(model, PROMPT, rollout.tokens, 0.7).tolist(), strict=True
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout"),
+    [
+        ("llama", {"ranks": 2, "learner": "deepspeed", "memory": MemoryOptions(zero_stage=3)}),
+        ("qwen2", {}),
+        ("two-heads", {"ranks": 2, "learner": "deepspeed", "tensor_parallel": 2}),
+    ],
+)
+def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, architecture, layout):
+    if architecture == "two-heads":
+        from support.tiny import save_model
+
+        folder = save_model(tmp_path / "model", "qwen2", num_key_value_heads=2, intermediate_size=128)
+    else:
+        folder = tiny(architecture)
+    requests, model = [Request(PROMPT, range(4)), Request(PROMPT, range(3, 6))], plain_model(folder)
+    with engines_for(folder, tmp_path, sampler="vllm", **layout) as engines:
+
+        def sample():
+            return sorted(engines.sample(requests, DECODING), key=lambda rollout: (rollout.request, rollout.index))
+
+        first = sample()
+        assert [(rollout.request, rollout.index) for rollout in first] == [(0, i) for i in range(4)] + [
+            (1, i) for i in range(3)
+        ]
+        assert gap(first, model) < 1e-4
+        # Of long samples, only the two with seed 3 are the same, whichever replica drew them.
+        assert first[3].tokens == first[4].tokens
+        assert len({tuple(rollout.tokens) for rollout in engines.sample(requests, Decoding(24, ()))}) == 6
+        assert all(rollout.finished == (rollout.tokens[-1] in (EOS, 4)) for rollout in first)
+        assert not any({EOS, 4} & set(rollout.tokens[:-1]) for rollout in first)
+
+        engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8), None, 0)
+        sample()
+        engines.update(awkward_groups(), 1)
+        model.load_state_dict(saved(engines, tmp_path / "state"), strict=False)
+        stale = sample()
+        assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the prefix cache"
+        assert gap(stale, model) > 0.05
+
+        engines.sync(1)
+        fresh = sample()
+        assert gap(fresh, model) < 1e-4
+        assert {rollout.version for rollout in fresh} == {1}
+
+        engines.use_weights(str(folder))
+        assert gap(sample(), plain_model(folder)) < 1e-4
+
+
+def test_the_checksums_catch_a_sync_that_did_not_happen(tiny, tmp_path):
+    environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    environment |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    script = Path(__file__).with_name("broken_sync.py")
+    command = [sys.executable, script, tiny(), tiny(seed=1), tmp_path / "rendezvous"]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+    outcomes = [line for line in done.stdout.splitlines() if line.startswith("outcome")]
+    assert len(outcomes) == 3, done.stderr
+    assert "sync failed" in outcomes[0] and "layer 0" in outcomes[0]
+    assert outcomes[1].endswith("differ from the learner's in the embeddings, head or last norm.")
+    assert outcomes[2] == "outcome: synced"
+
+
+def test_the_whole_pipeline_on_two_zero_3_ranks(recipe, tmp_path, prefect_home):
+    cluster = ["resources.sampler=vllm", "resources.cpu_ranks=2", "resources.zero_stage=3", "plan.epochs=3"]
+    result = sgpo_json("run", recipe, "--store", tmp_path, *(f"--set={setting}" for setting in cluster))
+    assert scores(result)["final"] > scores(result)["base"] + 0.1
+    steps = pl.read_parquet(stage_path(result, "train-epoch3-g8") / "steps.parquet")
+    assert steps["logprob_gap"].max() < 1e-4
+    assert not made(run(recipe, tmp_path, "plan.epochs=3")), "the engines are no part of a key"
+
+    with engines_for(result["model"], tmp_path, sampler="vllm") as engines:
+        assert gap(engines.sample([Request(PROMPT, range(2))], DECODING), plain_model(result["model"])) < 1e-3

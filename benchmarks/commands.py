@@ -25,6 +25,8 @@ def timed(label, *arguments, show=False):
 if __name__ == "__main__":
     model_folder()
     with tempfile.TemporaryDirectory() as scratch:
+        # A new folder that is named keeps the demo's store.
+        store = sys.argv[1] if len(sys.argv) > 1 else scratch
         timed("sgpo --help", "--help")
         rng = np.random.default_rng(0)
         ids = [f"{number:016x}" for number in rng.integers(2**63, size=10**6)]
@@ -34,5 +36,5 @@ if __name__ == "__main__":
         sgpo_plan(table, PlanSettings(), 0).summary()
         print(f"planning 1,000,000 problems: {perf_counter() - begun:.2f} s")
         timed("the same as a whole command", "plan", "--table", f"{scratch}/table.parquet", "--store", scratch)
-        timed("the demo", "run", "--store", scratch, show=True)
-        timed("the demo, cached", "run", "--store", scratch)
+        timed("the demo", "run", "--store", store, show=True)
+        timed("the demo, cached", "run", "--store", store)

@@ -18,42 +18,13 @@ from sgpo_core.modeling.work import causal_pairs
 
 IMPLEMENTATION = "sgpo_packed"
 
-# Up to this many nodes, one masked product is cheaper than gathering the branches.
-_DENSE_NODES = 640
-
 
 class Attention(Protocol):
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """All tensors are [tokens, heads, head_dim]; `k` and `v` may have fewer heads."""
 
 
-def tree_attention(tree: PrefixTree, device: torch.device) -> "DenseAttention | BranchAttention":
-    if device.type != "cuda" and len(tree.tokens) <= _DENSE_NODES:
-        return DenseAttention(tree, device)
-    return BranchAttention(tree, device)
-
-
-class DenseAttention:
-    """Each node attends to its ancestors through a [nodes, nodes] mask."""
-
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        nodes = len(tree.tokens)
-        related = np.zeros((nodes, nodes), bool)
-        for branch in tree.branches():
-            related[np.ix_(branch, branch)] = True
-        self._ancestors = torch.from_numpy(np.tril(related)).to(device)
-        self._positions = torch.from_numpy(tree.positions).to(device)
-        self._masks: dict[int | None, Tensor] = {}
-        self.pairs = nodes * nodes
-
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        if window not in self._masks:
-            visible = self._ancestors if window is None else self._ancestors & _within(self._positions, window)
-            self._masks[window] = additive(visible, q.dtype)
-        return _attend(q[None], k[None], v[None], self._masks[window], scale)[0]
-
-
-class BranchAttention:
+class TreeAttention:
     """Gathers each branch's nodes and attends causally along it, so memory is linear in the tokens."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
@@ -78,7 +49,7 @@ class BranchAttention:
         gathered = [x.index_select(0, self._padded).split(sizes) for x in (q, k, v)]
         outputs = []
         for shape, *block in zip(self._blocks, *gathered, strict=True):
-            mask = None if window is None else _within(torch.arange(shape[1], device=q.device), window).tril()
+            mask = None if window is None else _window_mask(shape[1], window, q.device)
             block_q, block_k, block_v = (x.unflatten(0, shape) for x in block)
             outputs.append(_attend(block_q, block_k, block_v, mask, scale).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._from_padded)
@@ -101,17 +72,12 @@ class BranchAttention:
         return output.index_select(0, self._from_flat)
 
 
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean mask in the form that the kernel would otherwise convert it to in every layer."""
-    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
-
-
 def _has_flash_kernel(q: Tensor) -> bool:
     return q.is_cuda and q.dtype == torch.bfloat16 and torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
-def _within(positions: Tensor, window: int) -> Tensor:
-    return positions[:, None] - positions[None, :] < window
+def _window_mask(length: int, window: int, device: torch.device) -> Tensor:
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - window)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 # Below this many weights a layer stays in the cache, and oneDNN's cost per call outweighs its gain.
 _SMALLEST_REORDERED = 2**16
@@ -19,7 +19,7 @@ def reuse_freed_memory() -> None:
     """By default glibc gives activations back to the kernel, and faults them in again at the next layer."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -2,57 +2,45 @@
 
 from dataclasses import fields
 from itertools import count
-from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from sgpo_core.config.settings import Settings
 from sgpo_core.pipeline.collector import Collector
 from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.states import PARTS, state_bytes
+from sgpo_core.pipeline.states import state_bytes
 from sgpo_core.pipeline.step_log import StepLog, step_cost
 from sgpo_core.pipeline.stopping import StopRequested, StopSignals
 from sgpo_core.training.loop import Step, train
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.training.sources import BatchSource, DynamicSampling, FixedPlan
-from sgpo_core.workers.failures import explaining_memory
 
 if TYPE_CHECKING:
     from sgpo_core.pipeline.phases import PhaseStage
 
 
-def train_phase(stage: "PhaseStage", folder: Path) -> dict[str, Any]:
+def train_phase(stage: "PhaseStage", log: StepLog, signals: StopSignals) -> None:
     run, settings = stage.run, stage.run.settings
-    run.settle()
-    # A checkpoint, and the state that replaces it.
-    run.store.require_space(2 * state_bytes(run), "Training")
-    run.lease.claim("checkpoint", f"{stage.key}-")
-    with explaining_memory():
-        log = _start(stage)
-        source = _source(settings, stage.phase.rows.rows(), log.source)
-        last = settings.train.max_steps
-        steps = range(log.step + 1, last + 1) if last else count(log.step + 1)
-        saved_step, saved_at = log.step, monotonic()
-        with StopSignals() as signals:
-            try:
-                for step in train(source, Collector(run, stage.problems, signals), run.engines(), steps):
-                    _record(stage, log, step)
-                    for snapshot in stage.snapshots_at(step.number):
-                        snapshot.make()
-                    if monotonic() - saved_at >= settings.checkpoints.every_seconds:
-                        stage.states.save_checkpoint(log, lambda: _evict_parent(stage))
-                        saved_step, saved_at = log.step, monotonic()
-            except StopRequested:
-                if log.step > saved_step:
-                    run.events.say(f"Stopping: saving step {log.step} first.")
-                    stage.states.save_checkpoint(log, lambda: _evict_parent(stage))
-                run.settle()
-                raise
-            run.workers.trained_to = stage.key
-            stage.states.save_final(stage.held, lambda: _evict_parent(stage))
-    log.write(folder)
+    source = _source(settings, stage.phase.rows.rows(), log.source)
+    last = settings.train.max_steps
+    steps = range(log.step + 1, last + 1) if last else count(log.step + 1)
+    saved_step, saved_at = log.step, monotonic()
+    try:
+        for step in train(source, Collector(run, stage.problems, signals), run.engines(), steps):
+            _record(stage, log, step)
+            for snapshot in stage.snapshots_at(step.number):
+                snapshot.make()
+            if monotonic() - saved_at >= settings.checkpoints.every_seconds:
+                stage.states.save_checkpoint(log, stage.evict_parent)
+                saved_step, saved_at = log.step, monotonic()
+    except StopRequested:
+        if log.step > saved_step:
+            run.events.say(f"Stopping: saving step {log.step} first.")
+            stage.states.save_checkpoint(log, stage.evict_parent)
+        run.settle()
+        raise
+    run.workers.trained_to = stage.key
     run.events.progress(stage.name, len(stage.phase.rows), len(stage.phase.rows))
-    return log.facts() | {"engines": str(run.workers.reserve())}
 
 
 def update_options(run: Run) -> UpdateOptions:
@@ -63,9 +51,13 @@ def update_options(run: Run) -> UpdateOptions:
     return UpdateOptions(**own, seed=settings.seed, max_tokens=sampling.max_tokens, temperature=sampling.temperature)
 
 
-def _start(stage: "PhaseStage") -> StepLog:
+def start_phase(stage: "PhaseStage") -> StepLog:
     """Brings the learner to where the phase begins, or to its latest checkpoint."""
     run, parent = stage.run, stage.parent
+    run.settle()
+    # A checkpoint, and the state that replaces it.
+    run.store.require_space(2 * state_bytes(run), "Training")
+    run.lease.claim("checkpoint", f"{stage.key}-")
     log, state = StepLog(), None
     in_memory = parent is not None and run.workers.trained_to == parent.key
     if checkpoint := stage.resumable():
@@ -96,9 +88,3 @@ def _record(stage: "PhaseStage", log: StepLog, step: Step) -> None:
     run.trackers.steps(log.steps)
     note = f"step {step.number}: reward {row['reward']:.2f}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
     run.events.progress(stage.name, step.source_state["position"], len(stage.phase.rows), note)
-
-
-def _evict_parent(stage: "PhaseStage") -> None:
-    """Once a later state is stored, nothing in this run needs the parent's."""
-    if stage.parent and stage.run.settings.checkpoints.keep != "all":
-        stage.parent.states.evict(*(["optimizer"] if stage.parent.phase.ends_epoch else PARTS))

@@ -10,16 +10,18 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.pipeline.phase_training import train_phase
+from sgpo_core.pipeline.phase_training import start_phase, train_phase
 from sgpo_core.pipeline.plans import read_plan
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import Policy
 from sgpo_core.pipeline.stage import NotMadeYet, Outcome, Stage
 from sgpo_core.pipeline.states import PARTS, States
+from sgpo_core.pipeline.stopping import StopSignals
 from sgpo_core.rewards import verifier_identity
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
+from sgpo_core.workers.failures import explaining_memory
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,24 @@ class PhaseStage(Stage):
         stage.needs = parts
         return stage
 
+    def publish(self) -> Artifact:
+        """The record comes first. Saving the state evicts what the record could otherwise be rebuilt from."""
+        with explaining_memory(), StopSignals() as self._signals:
+            record = super().publish()
+            self.states.save_final(self.held, self.evict_parent)
+        return record
+
     def build(self, folder: Path) -> dict[str, Any]:
-        return train_phase(self, folder)
+        with self._signals.abandoning():
+            log = start_phase(self)
+        train_phase(self, log, self._signals)
+        log.write(folder)
+        return log.facts() | {"engines": str(self.run.workers.reserve())}
+
+    def evict_parent(self) -> None:
+        """Once a later state is stored, nothing in this run needs the parent's."""
+        if self.parent and self.run.settings.checkpoints.keep != "all":
+            self.parent.states.evict(*(["optimizer"] if self.parent.phase.ends_epoch else PARTS))
 
     def weights(self) -> Path:
         self.run.settle()

@@ -1,5 +1,6 @@
 """The stage that writes a run's HTML report, and what it reads from the other stages."""
 
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.pipeline.dag import Evaluation, Pipeline
+from sgpo_core.pipeline.estimating import estimate_if_possible, estimate_tables
 from sgpo_core.pipeline.grades import GRADES
 from sgpo_core.pipeline.samples import SamplesStage
 from sgpo_core.pipeline.stage import Outcome, Stage, cost_of
@@ -21,7 +23,7 @@ _MEASURES = ("paper", "executed")
 
 
 class ReportStage(Stage):
-    """It shows only settings that are in its inputs' keys, so it is cached exactly when they all are."""
+    """Cached exactly when the stages that it shows are. Its estimate is for the hardware of the run that made it."""
 
     kind = "report"
 
@@ -38,7 +40,9 @@ class ReportStage(Stage):
     def build(self, folder: Path) -> dict[str, Any]:
         from sgpo_core.report.page import run_page
 
-        (folder / REPORT).write_text(run_page(record_of(self._pipeline)), encoding="utf-8")
+        estimate = estimate_if_possible(self.run)
+        record = replace(record_of(self._pipeline), estimate=estimate_tables(estimate) if estimate else ())
+        (folder / REPORT).write_text(run_page(record), encoding="utf-8")
         return {}
 
 

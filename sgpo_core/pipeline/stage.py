@@ -106,10 +106,11 @@ class Stage(ABC):
             with ExitStack() as self.held:
                 self.held.callback(self.run.store.acquire(self.lock_name(), self.name).release)
                 if (artifact := self.find()) is None:
-                    artifact, cached = self._build(), False
+                    artifact, cached = self.publish(), False
         return Outcome(self, self.key, artifact, cached, perf_counter() - started)
 
-    def _build(self) -> Artifact:
+    def publish(self) -> Artifact:
+        """Builds it and puts it into the store, under the lock in `held`."""
         started, draft = perf_counter(), self.run.lease.draft()
         facts = self.build(draft)
         manifest = self.manifest.model_copy(update={"facts": facts, "seconds": perf_counter() - started})

@@ -1,9 +1,12 @@
 """What a report knows of a finished run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
+
+from sgpo_core.report.tables import Table
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class RunRecord:
     curve: list[dict[str, Any]]
     """Each evaluated step's `avg` over the benchmarks, its `scores` on each, and the `flops` spent by then."""
     examples: list[Example]
+    estimate: Sequence[Table] = ()
 
     @property
     def profiling(self) -> dict[str, int]:

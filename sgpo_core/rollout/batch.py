@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sgpo_core.modeling.attention import tree_attention
+from sgpo_core.modeling.attention import TreeAttention
 from sgpo_core.modeling.model import output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.modeling.work import Work
@@ -83,7 +83,7 @@ class DecodeBatch:
 
     def _prefill(self, rows: list[_Row]) -> Tensor:
         tree = PrefixTree.of([self._requests[row[0].request].prompt for row in rows])
-        attention = tree_attention(tree, self._model.device)
+        attention = TreeAttention(tree, self._model.device)
         rows[0][0].work += Work(len(tree.tokens), attention.pairs, len(rows))
         storing = self._cache.prefilling(tree, len(self._rows), attention)
         hidden = run_layers(self._model.base_model, self._tensor(tree.tokens), self._tensor(tree.positions), storing)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from sgpo_core.modeling.attention import Attention, additive
+from sgpo_core.modeling.attention import Attention
 from sgpo_core.modeling.tree import PrefixTree
 
 # Fixed where free memory cannot be asked for, which also keeps the batches, and so the results, repeatable.
@@ -53,12 +53,17 @@ class KVCache:
             keys, values = self._store[layer, :, :rows, :, :length]
             keys[slots, :, positions], values[slots, :, positions] = k, v
             if window not in masks:
-                masks[window] = additive((behind >= 0) & (behind < (window or length)), q.dtype)
+                masks[window] = _additive((behind >= 0) & (behind < (window or length)), q.dtype)
             # The heads that share a key head act as its queries, so keys are read once.
             grouped = q.unflatten(1, (k.shape[1], -1))
             return scaled_dot_product_attention(grouped, keys, values, masks[window], scale=scale).flatten(1, 2)
 
         return attend
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask in the form that the kernel would otherwise convert it to in every layer."""
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
 
 
 def _budget(device: torch.device) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from sgpo_core.modeling.attention import tree_attention
+from sgpo_core.modeling.attention import TreeAttention
 from sgpo_core.modeling.model import is_packed, output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.modeling.work import Work, causal_pairs
@@ -72,7 +72,7 @@ def _packed_hidden(
 ) -> tuple[Tensor, Tensor, Work]:
     """Hidden states of the distinct positions that predict a completion token, and each token's row among them."""
     tree = PrefixTree.of([example.inputs for example in examples])
-    attention = tree_attention(tree, device)
+    attention = TreeAttention(tree, device)
     predicting = [path[len(example.prompt) - 1 :] for example, path in zip(examples, tree.paths, strict=True)]
     distinct = np.unique(np.concatenate(predicting), return_inverse=True)
     tokens, positions, nodes, rows = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions, *distinct))

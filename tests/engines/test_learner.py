@@ -36,10 +36,9 @@ def assert_plain_gradient(folder, memory, device="cpu"):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("path", ["dense", "branches", "small micro-batches", "checkpointing"])
+@pytest.mark.parametrize("path", ["whole", "chunked logits", "small micro-batches", "checkpointing"])
 def test_the_gradient_is_that_of_a_plain_padded_batch(tiny, monkeypatch, architecture, path):
-    if path != "dense":
-        monkeypatch.setattr(attention, "_DENSE_NODES", 0)
+    if path != "whole":
         monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * VOCABULARY)
     memory = MemoryOptions(20 if path == "small micro-batches" else 1024, path == "checkpointing")
     assert_plain_gradient(tiny(architecture), memory)
@@ -69,7 +68,6 @@ def test_the_variable_length_kernel_gets_the_right_sequences(tiny, monkeypatch, 
         visible = (sequence[:, None] == sequence) & (behind <= left) & (behind >= -right)
         return attention._attend(q[None], k[None], v[None], visible, scale)[0]
 
-    monkeypatch.setattr(attention, "_DENSE_NODES", 0)
     monkeypatch.setattr(attention, "_has_flash_kernel", lambda q: True)
     monkeypatch.setattr(attention, "varlen_attn", kernel)
     assert_plain_gradient(tiny(architecture), MemoryOptions())

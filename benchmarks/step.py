@@ -2,8 +2,8 @@
 
 Both sides get the same model, prompts, answer limit, learning rate and rewards. The demo task has its real rewards.
 On GSM8K, which this model rarely solves, rewards are assigned so that all or half of the groups are mixed; TRL does
-the same work either way. A first step warms up on one side as on the other, on the demo task only: on GSM8K the
-one-off costs are under 2% of a step.
+the same work either way. Both sides warm up with one step on the demo task. On GSM8K, where a step takes minutes,
+both sides' first step is timed.
 """
 
 import argparse

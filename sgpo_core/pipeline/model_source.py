@@ -119,17 +119,21 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _fetched(repository: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    """The hub's client refuses a snapshot that it knows to be half downloaded."""
+    from huggingface_hub import snapshot_download
 
-    with suppress(ValueError):
-        found = [
-            try_to_load_from_cache(repository, name, revision=revision) for name in ("config.json", "tokenizer.json")
-        ]
-        if (
-            all(isinstance(path, str) for path in found)
-            and (Path(str(found[0])).parent / "tokenizer_config.json").exists()
-        ):
-            return Path(str(found[0])).parent
+    with suppress(OSError, ValueError):
+        folder = Path(
+            snapshot_download(
+                repository,
+                revision=revision,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=_NESTED,
+                local_files_only=True,
+            )
+        )
+        if (folder / "config.json").is_file() and any(folder.glob("tokenizer*")):
+            return folder
     return None
 
 

@@ -28,6 +28,7 @@ def train_phase(stage: "PhaseStage", log: StepLog, signals: StopSignals) -> None
     try:
         for step in train(source, Collector(run, stage.problems, signals), run.engines(), steps):
             _record(stage, log, step)
+            run.workers.trained_to = f"{stage.key}-{step.number}"
             for snapshot in stage.snapshots_at(step.number):
                 snapshot.make()
             if monotonic() - saved_at >= settings.checkpoints.every_seconds:

@@ -10,6 +10,7 @@ from typing import Any
 
 import polars as pl
 
+from sgpo_core.errors import SgpoError
 from sgpo_core.pipeline.phase_training import start_phase, train_phase
 from sgpo_core.pipeline.plans import read_plan
 from sgpo_core.pipeline.problems import Problems
@@ -82,7 +83,11 @@ class PhaseStage(Stage):
         return self.snapshots(step, self.snapshot(step))
 
     def snapshot(self, step: int) -> Policy:
-        return Policy(lambda: f"{self.key}-{step}", lambda: None, lambda: None)
+        def load() -> None:
+            if self.run.workers.trained_to != f"{self.key}-{step}":
+                raise SgpoError(f"The samples of step {step} went missing during the run. Run the same command again.")
+
+        return Policy(lambda: f"{self.key}-{step}", lambda: None, load)
 
     def prepare(self) -> None:
         """Rebuilds evicted ancestors, back to the nearest one that training can start from."""

@@ -24,6 +24,8 @@ class VllmSampler:
         if self._on_gpu:
             # The rest is for the learner's weights, gradients and moments, which stay while vLLM is awake.
             tunable |= {"gpu_memory_utilization": 0.5, "enable_sleep_mode": True}
+            # That cache caps torch's allocator for the whole process, and the learner lives here too.
+            tunable["enable_extensible_kv_cache"] = False
         else:
             tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
         self._sleeps = bool((tunable | dict(options)).get("enable_sleep_mode"))

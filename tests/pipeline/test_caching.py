@@ -7,8 +7,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from sgpo_core.errors import InputError
+from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout.torch_sampler import TorchSampler
+from sgpo_core.workers.engines import Engines
 from support.runs import Heard, dry, made, run, scores, stage_path
 from support.tiny import save_problems
 
@@ -233,3 +234,14 @@ def test_every_eos_id_and_stop_token_is_honoured(recipe, tmp_path):
     samples = pl.read_parquet(tmp_path / "store/shard/*/samples.parquet")
     assert set("".join(samples["text"])) & set("6789") == {"6"}
     assert samples["finished"].mean() > 0.95
+
+
+def test_a_sampler_that_missed_a_sync_stops_the_run(recipe, finished, monkeypatch):
+    monkeypatch.setattr(Engines, "sync", lambda self, version: None)
+    with pytest.raises(SgpoError, match="sync failed: step 2 was sampled by version 0"):
+        run(recipe, finished, "seed=5")
+
+
+def test_a_run_needs_no_benchmark(recipe, finished):
+    result = run(recipe, finished, "data.eval=[]")
+    assert (changed(result), result.get("scores")) == (set(), None)

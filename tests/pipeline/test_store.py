@@ -74,6 +74,10 @@ def test_a_store_of_each_format_opens_and_is_reused(archive, tmp_path, monkeypat
     assert {stage["name"]: stage["key"] for stage in result["stages"]}.items() >= expected["keys"].items()
     assert not made(result) & expected["keys"].keys()
     assert scores(result) == expected["scores"]
+    # Prompts and plans that are made again must lead back to the stored samples and phases.
+    for kind in ("problems", "profile", "plan"):
+        shutil.rmtree(f"store/{kind}")
+    assert not any("samples" in name or "train-" in name for name in made(run("tiny.toml", Path("store"))))
     longer = run("tiny.toml", Path("store"), "plan.epochs=2")
     assert {name for name in made(longer) if name.startswith("train")} == {
         f"train-epoch2-g{size}" for size in (2, 4, 8)

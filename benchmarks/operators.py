@@ -1,0 +1,31 @@
+"""Where an update's time goes, by torch operator: one mixed group of 8 at GSM8K's lengths."""
+
+import random
+
+from common import model_folder
+from torch.profiler import profile
+
+from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.cost.shape import read_shape
+from sgpo_core.rollout.sampler import Rollout
+from sgpo_core.training.groups import Group
+from sgpo_core.training.options import UpdateOptions
+from sgpo_core.workers.engines import Engines
+from sgpo_core.workers.hardware import choose_layout
+from sgpo_core.workers.layout import Base
+
+if __name__ == "__main__":
+    engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(model_folder(), 8192), "cpu")
+    engines.start_training(UpdateOptions(1e-6, 128), None, 0)
+    rng, wins = random.Random(0), [True, False] * 4
+    rollouts = [Rollout(0, index, rng.choices(range(1000), k=128), [-1.0] * 128, True) for index in range(8)]
+    groups = [Group("problem", rng.choices(range(1000), k=90), rollouts, list(map(float, wins)), wins)]
+    engines.update(groups, 1)
+    with profile() as recorded:
+        work = engines.update(groups, 2).work
+    seconds = {event.key: event.self_cpu_time_total / 1e6 for event in recorded.key_averages()}
+    for name in sorted(seconds, key=seconds.get, reverse=True)[:10]:
+        print(f"{seconds[name] / sum(seconds.values()):4.0%} {name}")
+    print(
+        f"The products alone run at {read_shape(model_folder()).flops(work) / seconds['aten::mm'] / 1e9:.0f} GFLOP/s."
+    )

@@ -90,8 +90,8 @@ def test_generalised_advantages():
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_reward_rises(recipe, finished, name):
-    result = scores(run(recipe, finished, f"train.objective={name}", "plan.epochs=3"))
-    assert result["final"] > result["base"] + 0.1
+    result = scores(run(recipe, finished, f"train.objective={name}", "plan.epochs=8"))
+    assert result["final"] > result["base"] + 0.2
 
 
 def test_dynamic_sampling_fills_a_batch_with_mixed_groups_within_its_rounds():

@@ -91,7 +91,7 @@ def test_frequencies_follow_the_distribution(tiny, top_p):
 
 def test_a_nucleus_wider_than_the_likely_tokens():
     logits = torch.stack([-torch.arange(1000) / 1e4, -torch.arange(1000.0)])
-    tokens, _ = draw(logits, torch.tensor([[1 - 2**-24]] * 2), Decoding(1, (), top_p=0.5))
+    tokens, _ = draw(logits.clone(), torch.tensor([[1 - 2**-24]] * 2), Decoding(1, (), top_p=0.5))
     assert tokens[:, 0].tolist() == [int((logits[0].softmax(0).cumsum(0) < 0.5).sum()), 0]
 
 

@@ -3,7 +3,7 @@
 import re
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = re.compile(r"[^\w\s.,%=+-]|_")
+_MARKDOWN = re.compile(r"[\\`*_\[\]()<>|#~&!$]|:(?=//)|(?<=www)\.")
 
 
 def printable(text: str) -> str:
@@ -13,4 +13,4 @@ def printable(text: str) -> str:
 
 def markdown_text(text: str) -> str:
     """On one line, with nothing that Markdown or HTML would act on."""
-    return _MARKDOWN.sub(lambda found: f"&#{ord(found[0])};", " ".join(printable(text).split()))
+    return _MARKDOWN.sub(r"\\\g<0>", " ".join(printable(text).split()))

@@ -120,6 +120,7 @@ def _parameters(decoding: Decoding, seed: int) -> Any:
         top_p=decoding.top_p,
         max_tokens=decoding.max_tokens,
         stop_token_ids=list(decoding.stop_ids),
+        ignore_eos=True,  # Our stop ids are the only ones, as in the torch sampler.
         seed=seed,
         logprobs=0,
         detokenize=False,

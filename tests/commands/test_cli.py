@@ -135,4 +135,4 @@ def test_doctor(cli, recipe, tmp_path):
 
 def test_text_stays_text_in_markdown():
     markdown = Table("t", ["a"], [["<img src=x> | [link](x) `a` *b*\n# c"]]).markdown()
-    assert not set(markdown.splitlines()[4][2:-2]) & set("<>|[]()`*")
+    assert markdown.splitlines()[4] == r"| \<img src=x\> \| \[link\]\(x\) \`a\` \*b\* \# c |"

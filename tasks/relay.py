@@ -10,6 +10,7 @@ from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 from sgpo_core.text import markdown_text, printable
 
@@ -21,10 +22,11 @@ class Relay:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=24),
+            BarColumn(bar_width=12),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
-            TextColumn("{task.fields[note]}", markup=False),
+            TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            expand=True,
             console=self._console,
             refresh_per_second=2,
             redirect_stdout=False,
@@ -51,7 +53,7 @@ class Relay:
             self._running[stage] = self._bars.add_task(printable(stage), total=total, note=""), artifact
         bar, artifact = self._running[stage]
         changed = done != self._bars.tasks[bar].completed
-        self._bars.update(bar, completed=done, **({"note": note} if note else {}))  # type: ignore[arg-type]
+        self._bars.update(bar, completed=done, note=note, visible=done < total)
         if note or (changed and (done == total or monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES)):
             self._updated = monotonic()
             update_progress_artifact(artifact, 100 * done / total)

@@ -27,7 +27,9 @@ class VllmSampler:
             # That cache caps torch's allocator for the whole process, and the learner lives here too.
             tunable["enable_extensible_kv_cache"] = False
         else:
-            tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+            # A prompt that is split over two steps crashes the CPU build's seeded sampling.
+            tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
+            _avoid_shared_memory()
         self._sleeps = bool((tunable | dict(options)).get("enable_sleep_mode"))
         # Level 2 discards every weight, but a sync would not bring a draft model's back.
         self._sleep_level = 1 if options.get("speculative_config") else 2
@@ -126,6 +128,13 @@ def _parameters(decoding: Decoding, seed: int) -> Any:
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
+
+
+def _avoid_shared_memory() -> None:
+    """The CPU build gives its segments the same name in every run, so a killed run's would block the next."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 def _repack_tied_head(model: Any) -> None:

@@ -129,8 +129,10 @@ class Ranks:
     def _fail(self, error: BaseException) -> None:
         self._failure = self._failure or error
         for process in self._processes:
+            process.kill()
+            # Its helpers get SIGTERM, which lets Python's resource tracker free shared memory before it exits.
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGTERM)
         for mailbox in list(self._mailboxes.values()):
             mailbox.put(None)
 

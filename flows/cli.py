@@ -49,6 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("--seeds", type=count, default=1, metavar="N", help="seeds for each (1)")
     compare.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B", help="values of any setting")
     compare.add_argument("--target", type=float, metavar="SCORE", help="report the FLOPs that reach this avg@k")
+    distill = add("distill", "stages", "teach a student the trained model's shortest right answers", recipe=True)
+    distill.add_argument("--student", metavar="MODEL", help="a folder or a hub name (distill.student)")
     add("report", "report", "write the HTML report of a finished run", recipe=True)
     estimate = add("estimate", "estimate", "what a recipe will cost, and how to lay it out", recipe=True)
     estimate.add_argument("--cluster", metavar="NAME", help="h100, h200, a100, or local for this machine as measured")
@@ -58,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve = add("serve", "serve", "start Prefect's server and UI, and serve the deployments")
     serve.add_argument("--port", type=int, default=4200, help="the port on 127.0.0.1 (4200)")
     serve.add_argument("--limit", type=count, default=1, help="how many runs may go at once (1)")
+    serve.add_argument("--pool", metavar="NAME", help="leave the runs to the workers of this Prefect work pool")
     doctor = add("doctor", "doctor", "check this machine, the model and the data for a recipe", recipe=True)
     doctor.add_argument("--smoke", action="store_true", help="also run two real steps, a sync and a resume")
     add("data", "files", "show how a problem file is read").add_argument("file")
@@ -89,16 +92,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        command = import_module(f"sgpo.flows.commands.{arguments.module}")
-        # Libraries print too, and standard output is for the result alone.
-        with redirect_stdout(sys.stderr):
-            result = command.run(arguments)
-        if arguments.json:
-            print(json.dumps(result), flush=True)
-        else:
-            from sgpo.flows.terminal import plain_console
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            from sgpo_core.workers.job import run_job
 
-            command.show(result, plain_console())
+            return run_job(arguments.store, lambda: _run_command(arguments))
+        return _run_command(arguments)
     except SgpoError as error:
         print(f"sgpo: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -108,4 +106,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _run_command(arguments: argparse.Namespace) -> int:
+    command = import_module(f"sgpo.flows.commands.{arguments.module}")
+    # Libraries print too, and standard output is for the result alone.
+    with redirect_stdout(sys.stderr):
+        result = command.run(arguments)
+    if arguments.json:
+        print(json.dumps(result), flush=True)
+    else:
+        from sgpo.flows.terminal import plain_console
+
+        command.show(result, plain_console())
     return 0 if result.get("ok", True) else 1

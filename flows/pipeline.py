@@ -11,6 +11,7 @@ from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskExecutor
 from sgpo_core.config.load import load_settings
 from sgpo_core.pipeline.commands import only, run_command
+from sgpo_core.pipeline.distillation import run_distillation
 from sgpo_core.pipeline.run import Run
 from sgpo_core.report.tables import result_tables, stages_table
 from sgpo_core.store.store import Store
@@ -91,6 +92,24 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the base model and the cached final model on every benchmark."""
     return _run("evaluate", recipe, store, as_overrides(overrides, model, train_data, alpha))
+
+
+@_sgpo_flow
+def distill(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    student: str | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Train `model` unless that is cached, teach `student` its shortest right answers, and score both."""
+    named = [f"distill.student={student}"] if student else []
+    settings = load_settings(recipe, [*as_overrides(overrides, model, train_data), *named])
+    with Relay() as relay:
+        result = run_distillation(Run(settings, Store(Path(store), relay.say), relay, TaskExecutor()))
+    publish("summary", *result_tables(result), stages_table(result["stages"]))
+    return result
 
 
 def _run(command: str, recipe: str, store: str, overrides: list[str], table: str | None = None) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from sgpo_core.pipeline.plans import announce_empty_buckets
 from sgpo_core.pipeline.problems import DROPPED
 from sgpo_core.pipeline.stage import Outcome
 from sgpo_core.pipeline.step_log import STEPS
-from sgpo_core.report.tables import Table, difficulty_table, plan_table, scores_table
+from sgpo_core.report.tables import Table, answers_table, difficulty_table, plan_table, scores_table
 
-_STEP_COLUMNS = ("step", "reward", "mixed_groups", "length", "cut_offs", "entropy", "grad_norm", "seconds")
+_STEP_COLUMNS = ("step", "reward", "mixed_groups", "length", "cut_offs", "loss", "entropy", "grad_norm", "seconds")
 
 
 def publish(key: str, *tables: Table) -> None:
@@ -32,6 +32,11 @@ def problems(outcome: Outcome) -> None:
 def overlap(outcome: Outcome) -> None:
     if count := len(outcome.facts["problem_ids"]):
         outcome.stage.run.events.say(f"{count} training problems are also in a benchmark, and stay out of the plan.")
+
+
+def answers(outcome: Outcome) -> None:
+    _warn_of_failures(outcome)
+    publish("answers", answers_table(outcome.facts))
 
 
 def difficulty(outcome: Outcome) -> None:

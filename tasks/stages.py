@@ -52,6 +52,8 @@ def _stage_task(name: str, description: str, publish: Callable[[Outcome], None] 
 
 TASKS = {
     "problems": _stage_task("problems", "Reads and cleans problems, and renders prompts.", publishing.problems),
+    "pairs": _stage_task("pairs", "Reads prompt and answer pairs, and tokenises them.", publishing.problems),
+    "answers": _stage_task("answers", "Keeps the shortest right answer to each problem.", publishing.answers),
     "overlap": _stage_task("overlap", "Finds benchmark problems in the training set.", publishing.overlap),
     "samples": _stage_task("samples", "Draws samples, and keeps their text."),
     "profile": _stage_task("profile", "Grades samples into the difficulty table.", publishing.difficulty),

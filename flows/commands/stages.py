@@ -1,4 +1,4 @@
-"""`sgpo run`, `profile`, `plan`, `train` and `evaluate`."""
+"""`sgpo run`, `profile`, `plan`, `train`, `evaluate` and `distill`."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -15,6 +15,8 @@ from sgpo_core.config.settings import Settings
 
 
 def run(arguments: Namespace) -> dict[str, Any]:
+    if getattr(arguments, "student", None):
+        arguments.overrides.append(f"distill.student={arguments.student}")
     # Bad settings fail here, before a server starts or Prefect saves them.
     settings = load_settings(arguments.recipe, arguments.overrides)
     table = getattr(arguments, "table", None)

@@ -1,8 +1,9 @@
 """Where and how a run computes and saves. None of this is part of a cache key."""
 
-from typing import Literal
+from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from sgpo_core.config.section import Section
 
@@ -20,13 +21,23 @@ _SET_BY_SGPO = {
 
 class ResourceSettings(Section):
     gpus: NonNegativeInt | tuple[NonNegativeInt, ...] | None = None
-    """How many GPUs, or which (`[0, 1]`). 0 is the CPU; unset takes all that are visible."""
+    """How many GPUs of each node, or which (`[0, 1]`). 0 is the CPU; unset takes all that are visible."""
     cpu_ranks: PositiveInt = 1
     """Worker processes when there is no GPU, for trying a cluster's engines on one machine."""
     sampler: Literal["torch", "vllm"] | None = None
     """Unset: vLLM on GPUs if it is installed, else torch."""
     learner: Literal["torch", "deepspeed"] | None = None
     """Unset: DeepSpeed on several devices, else torch."""
+    samplers: NonNegativeInt | None = None
+    """Devices that only sample; on a CPU, further processes. Unset: none, or half with `train.max_staleness`."""
+    server: str | None = None
+    """The URL of a vLLM server to sample on. Its API key is read from `VLLM_API_KEY`."""
+    server_timeout_seconds: float = Field(default=1800, gt=0)
+    """The longest wait for one answer of the server."""
+    server_retries: int = Field(default=3, ge=0, le=10)
+    """Further tries after a broken connection, a time-out or a 429 or 5xx answer."""
+    transfer: Literal["nccl", "files"] | None = None
+    """How weights reach a separate sampler. Unset: vLLM's NCCL group between GPUs, else files in the store."""
     precision: Literal["float32", "bfloat16"] | None = None
     """The type of the products; trained weights are always float32. Unset: bfloat16 on CUDA."""
     tensor_parallel: PositiveInt = 1
@@ -42,7 +53,7 @@ class ResourceSettings(Section):
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward pass of the learner. Unset: 16,384 on CUDA, else 640."""
     max_samples: PositiveInt = 256
-    """Samples that the torch sampler decodes at once."""
+    """Samples that the torch sampler decodes, or a server is asked for, at once."""
     shard_problems: PositiveInt = 256
     """Problems per replica in one shard of samples, which is the most that a crash loses."""
     grading_workers: PositiveInt | None = None
@@ -54,6 +65,28 @@ class ResourceSettings(Section):
         if isinstance(gpus, tuple) and len(set(gpus)) < len(gpus):
             raise ValueError("names a GPU twice")
         return gpus
+
+    @field_validator("server")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if "@" in parts.netloc or parts.query:
+            raise ValueError("would be saved with the run, so it may hold no credentials; set VLLM_API_KEY instead")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("must be a URL such as http://127.0.0.1:8000")
+        return url.rstrip("/").removesuffix("/v1")
+
+    @model_validator(mode="after")
+    def _samples_in_one_place(self) -> Self:
+        if self.server and (
+            unused := self.changed("samplers", "sampler", "tensor_parallel") or ["vllm"] * bool(self.vllm)
+        ):
+            raise ValueError(f"resources.{unused[0]} does not apply with resources.server, which does the sampling")
+        if not self.server and (unused := self.changed("server_timeout_seconds", "server_retries")):
+            raise ValueError(f"resources.{unused[0]} needs resources.server")
+        return self
 
     @field_validator("vllm")
     @classmethod

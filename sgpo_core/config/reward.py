@@ -1,8 +1,8 @@
-"""How completions are graded."""
+"""How completions are graded and rewarded."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from sgpo_core.config.section import Section
 
@@ -31,3 +31,40 @@ class VerifierSettings(Section):
         if verifier in BUILT_IN_VERIFIERS or (source and function.isidentifier()):
             return verifier
         raise ValueError(f'must be "math", "choice", "module:function" or "file.py:function", not {verifier!r}')
+
+
+class RewardSettings(VerifierSettings):
+    """Training's reward is a weighted sum. The profile and the scores count the verifier's verdicts alone."""
+
+    verifier_weight: float = Field(default=1.0, ge=0)
+    """What a right answer earns in training."""
+    model: str | None = Field(default=None, min_length=1)
+    """A reward model, as a folder or a hub name: a sequence classifier with one or two labels."""
+    model_weight: float = 1.0
+    """The weight of its score."""
+    overlong_tokens: PositiveInt | None = None
+    """DAPO's soft penalty rises from 0 to 1 over the last so many tokens before `sampling.max_tokens`."""
+    overlong_weight: float = Field(default=1.0, gt=0)
+    """The weight of that penalty."""
+    length_weight: float = Field(default=0.0, ge=0)
+    """A right answer loses this, times the share of `sampling.max_tokens` that it used."""
+    length_by_ease: bool = False
+    """Multiply the length penalty by the group's pass rate, so that it is strongest on easy problems."""
+
+    def shaping(self) -> dict[str, Any]:
+        """What differs from the plain verdict. The reward model counts by its content, not its name."""
+        return self.model_dump(exclude={*VerifierSettings.model_fields, "model"}, exclude_defaults=True)
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        needs = {"model_weight": "model", "overlong_weight": "overlong_tokens", "length_by_ease": "length_weight"}
+        for name in self.changed(*needs):
+            if not getattr(self, needs[name]):
+                raise ValueError(f"reward.{name} needs reward.{needs[name]}")
+        if self.model and not self.model_weight:
+            raise ValueError("reward.model_weight=0 would run reward.model for nothing")
+        if not (self.verifier_weight or self.model):
+            raise ValueError("reward.verifier_weight=0 leaves nothing to earn without reward.model")
+        if self.length_weight and self.length_weight >= self.verifier_weight:
+            raise ValueError("reward.length_weight must be below reward.verifier_weight, or being wrong would pay")
+        return self

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
-from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.section import Section
+from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
 
 
 class SamplingSettings(Section):
@@ -28,10 +29,10 @@ class ProfileSettings(Section):
 
 
 class PlanSettings(Section):
-    strategy: Literal["sgpo", "grpo", "dapo"] = "sgpo"
-    """`sgpo` plans from a profile. `grpo` and `dapo` shuffle all problems; `dapo` resamples until groups are mixed."""
+    strategy: Literal["sgpo", "grpo", "dapo", "adaptive"] = "sgpo"
+    """`sgpo` plans from a profile; `grpo` is uniform; `dapo` refills batches; `adaptive` sizes groups as it goes."""
     group_size: PositiveInt = 8
-    """Rollouts per problem, where the profile does not decide it."""
+    """Rollouts per problem, where the profile does not decide it. For `adaptive`, the most."""
     alpha: float = Field(default=0.1, ge=0, le=1)
     """The share of the unsolved problems that joins every phase."""
     threshold: float = Field(default=0.75, gt=0, le=1)
@@ -65,6 +66,8 @@ class TrainSettings(Section):
     """Problems per step."""
     max_steps: PositiveInt | None = None
     """Stop after this many steps in all."""
+    max_staleness: NonNegativeInt = 0
+    """How many updates a rollout's policy may lack. Above 0, the next batches are sampled during the update."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises linearly."""
     weight_decay: float = Field(default=0.0, ge=0)
@@ -134,10 +137,12 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     prompt: PromptSettings = PromptSettings()
     sampling: SamplingSettings = SamplingSettings()
-    reward: VerifierSettings = VerifierSettings()
+    reward: RewardSettings = RewardSettings()
     profile: ProfileSettings = ProfileSettings()
     plan: PlanSettings = PlanSettings()
     train: TrainSettings = TrainSettings()
+    sft: SupervisedSettings = SupervisedSettings()
+    distill: DistillSettings = DistillSettings()
     eval: EvalSettings = EvalSettings()
     resources: ResourceSettings = ResourceSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
@@ -151,9 +156,15 @@ class Settings(Section):
     def _makes_sense(self) -> Self:
         plan = self.plan
         uniform = not plan.profiles or not plan.adaptive_groups
-        if uniform and plan.group_size == 1 and (plan.strategy == "dapo" or self.train.objective not in ("ppo", "rft")):
+        compares = plan.strategy in ("dapo", "adaptive") or self.train.objective not in ("ppo", "rft")
+        if uniform and plan.group_size == 1 and compares:
             raise ValueError("plan.group_size=1 leaves a rollout nothing to be compared with, so nothing is learned")
         ablations = plan.changed("redraw_unsolved", "curriculum", "adaptive_groups", "filter", "reprofile")
         if ablations and plan.strategy != "sgpo":
             raise ValueError(f'plan.{ablations[0]} only applies to plan.strategy="sgpo"')
+        if (self.reward.overlong_tokens or 0) > self.sampling.max_tokens:
+            raise ValueError("reward.overlong_tokens cannot be more than sampling.max_tokens")
+        shaping = [*self.reward.shaping(), *self.reward.changed("model")]
+        if shaping and self.train.objective == "rft":
+            raise ValueError(f'reward.{shaping[0]} does not apply to train.objective="rft", which reads verdicts only')
         return self

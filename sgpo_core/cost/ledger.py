@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 # The paper's FLOPs per parameter and generated token.
-PAPER_SAMPLING, PAPER_TRAINING = 2, 12
+PAPER_SAMPLING, PAPER_TRAINING, PAPER_UPDATE = 2, 12, 6
 
 
 @dataclass(frozen=True)

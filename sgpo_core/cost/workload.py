@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from math import ceil, prod
+from itertools import pairwise
+from math import ceil, log2, prod
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,7 @@ from sgpo_core.config.settings import PlanSettings, Settings
 from sgpo_core.cost.architecture import Architecture
 from sgpo_core.cost.lengths import Lengths
 from sgpo_core.cost.published import ANSWER_TOKENS, PROFILE
+from sgpo_core.training.adaptive import smallest_group
 
 Planner = Callable[[pl.DataFrame, PlanSettings], pl.DataFrame]
 """From a difficulty table to a plan's rows."""
@@ -59,7 +61,7 @@ class Phase:
     steps: int
     sampled: Batch
     rounds: float
-    """Batches sampled for a step: more than one for DAPO, and none for supervised training."""
+    """Batches sampled for a step: more than one for DAPO and top-ups, and none for supervised training."""
     trained: Batch
     """The part of a step's rollouts that has a gradient."""
 
@@ -148,6 +150,8 @@ def supervised(uniform: Workload) -> Workload:
 def _phase(name: str, whole: Batch, rows: pl.DataFrame, settings: Settings) -> Phase:
     train, batches = settings.train, ceil(whole.prompts / settings.train.batch_prompts)
     sampled = replace(whole, prompts=whole.prompts / batches)
+    if settings.plan.strategy == "adaptive":
+        return _adaptive_phase(name, batches, sampled, rows, settings.plan.group_size)
     right = mixed = 0.0
     for successes, samples, size, count in rows.group_by("successes", "samples", "group_size").len().sort("*").rows():
         share = count * size / whole.rollouts
@@ -161,6 +165,19 @@ def _phase(name: str, whole: Batch, rows: pl.DataFrame, settings: Settings) -> P
         1.0 if train.kl or train.entropy or train.objective == "ppo" else right if train.objective == "rft" else mixed
     )
     return Phase(name, batches, sampled, 1, replace(sampled, prompts=sampled.prompts * signal))
+
+
+def _adaptive_phase(name: str, steps: int, whole: Batch, rows: pl.DataFrame, most: int) -> Phase:
+    """As on a first visit. A mixed group is taken to keep half of its first draw, and at least a pair."""
+    first = smallest_group(most)
+    sizes = [min(most, first << doubling) for doubling in range(ceil(log2(most / first)) + 1)]
+    drawn = mixed = 0.0
+    for successes, samples, count in rows.group_by("successes", "samples").len().sort("*").rows():
+        share, failures = count / len(rows), samples - successes
+        drawn += share * (first + sum((b - a) * _all_alike(failures, samples, a) for a, b in pairwise(sizes)))
+        mixed += share * (1 - _all_alike(successes, samples, first) - _all_alike(failures, samples, most))
+    trained = replace(whole, prompts=whole.prompts * mixed, group=max(2, first / 2))
+    return Phase(name, steps, replace(whole, group=drawn / len(sizes)), len(sizes), trained)
 
 
 def _all_alike(seen: int, samples: int, size: int) -> float:

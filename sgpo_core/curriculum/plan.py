@@ -64,12 +64,12 @@ def sgpo_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
             continue
         if settings.filter:
             # The head of one fixed order, so that a larger alpha only adds problems.
-            drawn = _shuffled(unsolved, seed, _UNSOLVED_DRAW, size if settings.redraw_unsolved else 0)
+            drawn = shuffled(unsolved, seed, _UNSOLVED_DRAW, size if settings.redraw_unsolved else 0)
             members = pl.concat([members, drawn.head(round(settings.alpha * len(unsolved)))])
         members = members.with_columns(group_size=size if settings.adaptive_groups else settings.group_size)
-        phases.append(_shuffled(members, seed, _ORDER, size))
+        phases.append(shuffled(members, seed, _ORDER, size))
     if phases and not settings.curriculum:
-        phases = [_shuffled(pl.concat(phases), seed, _ORDER, 0)]
+        phases = [shuffled(pl.concat(phases), seed, _ORDER, 0)]
     nothing = problems.clear().with_columns(group_size=0)
     return Plan(_numbered([phases or [nothing]] * settings.epochs), len(trivial), len(unsolved), tuple(empty))
 
@@ -78,10 +78,10 @@ def uniform_plan(problem_ids: pl.Series, settings: PlanSettings, seed: int) -> P
     """Every problem at one group size, shuffled anew for each epoch."""
     problems = pl.DataFrame({"problem_id": problem_ids.sort()})
     problems = problems.with_columns(group_size=settings.group_size, unsolved=False)
-    return Plan(_numbered([[_shuffled(problems, seed, _ORDER, epoch)] for epoch in range(settings.epochs)]))
+    return Plan(_numbered([[shuffled(problems, seed, _ORDER, epoch)] for epoch in range(settings.epochs)]))
 
 
-def _shuffled(frame: pl.DataFrame, *seed: int) -> pl.DataFrame:
+def shuffled(frame: pl.DataFrame, *seed: int) -> pl.DataFrame:
     # numpy keeps a bit generator's raw stream the same in every release, but not its shuffles.
     return frame[np.argsort(np.random.PCG64(list(seed)).random_raw(len(frame)))]
 

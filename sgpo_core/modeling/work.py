@@ -23,3 +23,9 @@ class Work:
 
 def causal_pairs(length: int) -> int:
     return length * (length + 1) // 2
+
+
+def decoding_work(prompt: int, cached: int, generated: int) -> Work:
+    """Of one sample, where the first `cached` tokens of its prompt came from a prefix cache."""
+    fed = prompt + generated - 1
+    return Work(fed - cached, causal_pairs(fed) - causal_pairs(cached), generated)

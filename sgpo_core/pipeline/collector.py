@@ -5,26 +5,27 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any
 
-from sgpo_core.errors import SgpoError
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import completion_text
-from sgpo_core.pipeline.stopping import StopSignals
+from sgpo_core.pipeline.shaping import Shaper
 from sgpo_core.rewards import Attempt, Grade, Verdict
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, sample_seeds
 from sgpo_core.training.groups import Group
-from sgpo_core.training.loop import Step
 from sgpo_core.training.sources import Draw
+from sgpo_core.training.step import Step
 
 # The verifier's health is judged on this many of the latest answers, since one step may have only a few.
 _RECENT_GRADES = 2048
 
 
 class Collector:
-    def __init__(self, run: Run, problems: Problems, signals: StopSignals) -> None:
-        self._run, self._problems, self._signals = run, problems, signals
+    def __init__(self, run: Run, problems: Problems) -> None:
+        """It may then be called from another thread, where nothing may start engines or graders."""
+        self._run, self._problems, self._engines, self._grader = run, problems, run.engines(), run.grader
         sampling = run.settings.sampling
         self._decoding = Decoding(sampling.max_tokens, run.model.stop_ids(sampling.stop), sampling.temperature)
+        self._shaper = Shaper(run)
         self._recent: list[Grade] = []
 
     def __call__(self, draws: list[Draw], step: Step) -> list[Group]:
@@ -32,23 +33,20 @@ class Collector:
         problems = [self._problems.row(draw.problem_id) for draw in draws]
         requests = [self._request(draw, problem, step.number) for draw, problem in zip(draws, problems, strict=True)]
         drawn: list[dict[int, tuple[Rollout, Future[Grade]]]] = [{} for _ in draws]
-        with self._signals.abandoning(), closing(run.engines().sample(requests, self._decoding)) as rollouts:
+        with closing(self._engines.sample(requests, self._decoding)) as rollouts:
             for rollout in rollouts:
-                if rollout.version != step.number - 1:
-                    raise SgpoError(
-                        f"The weight sync failed: step {step.number} was sampled by version {rollout.version}."
-                    )
                 problem, text = problems[rollout.request], completion_text(run.model.tokenizer, rollout)
-                grade = run.grader.submit(Attempt(text, problem["answer"], rollout.finished, problem["columns"]))
+                grade = self._grader.submit(Attempt(text, problem["answer"], rollout.finished, problem["columns"]))
                 drawn[rollout.request][rollout.index] = rollout, grade
             sampled = perf_counter()
             graded = [[(rollout, grade.result()) for _, (rollout, grade) in sorted(group.items())] for group in drawn]
 
         grades = [grade for group in graded for _, grade in group]
         self._recent = self._recent[-_RECENT_GRADES:] + grades
-        run.grader.check(self._recent)
+        self._grader.check(self._recent)
         step.grading_failures += sum(grade.verdict in (Verdict.TIMEOUT, Verdict.ERROR) for grade in grades)
         groups = [_group(problem, group) for problem, group in zip(problems, graded, strict=True)]
+        groups = self._shaper.shaped(groups, problems, step)
         step.seconds["sample"] += sampled - started
         step.seconds["score"] += perf_counter() - sampled
         return groups

@@ -22,7 +22,7 @@ def run_command(run: Run, command: str, table: Path | None = None) -> dict[str, 
             pipeline.plan_from(table)
         else:
             check_before_work(run, command)
-            getattr(pipeline, "everything" if command == "run" else command)()
+            getattr(pipeline, {"run": "everything", "train": "final"}.get(command, command))()
         report = {"report": write_report(pipeline)} if command == "run" else {}
         return summarise(pipeline) | report
 
@@ -41,7 +41,8 @@ def only(command: str, recipe: str, execute: Executor) -> Executor:
 
     def guarded(stage: Stage) -> Outcome:
         between_epochs = command == "train" and "-epoch" in stage.name
-        builds = command in ("run", stage.command) or stage.command == "problems" or between_epochs
+        warm_start = command == "profile" and stage.name == "train-sft-before"
+        builds = command in ("run", stage.command) or stage.command == "problems" or between_epochs or warm_start
         if not builds and (looked := look_up(stage)).found is None:
             why = f" Since it last ran: {'; '.join(looked.why)}." if looked.why else ""
             raise InputError(

@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.evaluation.comparison import Rates, flops_to_reach, paired_difference
 from sgpo_core.pipeline.dag import Pipeline
@@ -19,7 +18,6 @@ from sgpo_core.report.variants import Variant, check_target
 from sgpo_core.store.digests import digest
 from sgpo_core.store.store import Store
 from sgpo_core.workers.group import WorkerGroup
-from sgpo_core.workers.hardware import accelerators, choose_layout
 
 _EVALUATIONS = 5
 _MEASURES = ("paper", "executed")
@@ -41,7 +39,7 @@ class Comparison:
         check_target(target)
         self._variants, self._store, self._events, self._target = variants, store, events, target
         self._resources_vary = any(variant.runs[0].resources != variants[0].runs[0].resources for variant in variants)
-        self._workers: tuple[ResourceSettings, WorkerGroup] | None = None
+        self._workers: tuple[object, WorkerGroup] | None = None
         self._finished: dict[str, list[_Finished]] = {variant.name: [] for variant in variants}
 
     def __enter__(self) -> Self:
@@ -50,7 +48,7 @@ class Comparison:
         for variant in self._variants:
             settings = variant.runs[0]
             if self._resources_vary:
-                choose_layout(settings.resources, *accelerators())
+                WorkerGroup(settings.resources, self._events.say, settings.train.max_staleness > 0).choose()
             inputs = settings.model_dump(exclude={"plan", "train", "profile", "resources"}), settings.train.lora_rank
             if inputs not in checked:
                 checked.append(inputs)
@@ -70,14 +68,14 @@ class Comparison:
 
     def run(self, variant: str, settings: Settings, events: Events, executor: Executor) -> dict[str, Any]:
         """Returns what `sgpo run` would."""
-        run = Run(settings, self._store_for(settings), events, executor, self._workers_for(settings.resources))
+        run = Run(settings, self._store_for(settings), events, executor, self._workers_for(settings))
         with run.opened("compare"):
             pipeline = Pipeline(run)
             if settings.eval.every is None:
                 every = _evaluation_interval(settings, pipeline.plan())
                 run.settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"every": every})})
             pipeline.everything()
-            record, trained = record_of(pipeline), (run.store.root, pipeline.phases[-1].key)
+            record, trained = record_of(pipeline), (run.store.root, pipeline.final().key())
             artifacts = [evaluation.outcome.artifact.name for evaluation in pipeline.evaluations]
             self._finished[variant].append(_Finished(record, pass_rates(pipeline), trained, artifacts))
         return record.result
@@ -103,10 +101,11 @@ class Comparison:
         name = digest(settings.resources.model_dump(mode="json"))[:8]
         return Store(self._store.root / "resources" / name, self._events.say)
 
-    def _workers_for(self, resources: ResourceSettings) -> WorkerGroup:
-        if self._workers is None or self._workers[0] != resources:
+    def _workers_for(self, settings: Settings) -> WorkerGroup:
+        resources, asynchronous = wanted = settings.resources, settings.train.max_staleness > 0
+        if self._workers is None or self._workers[0] != wanted:
             self._close_workers()
-            self._workers = resources, WorkerGroup(resources, self._events.say)
+            self._workers = wanted, WorkerGroup(resources, self._events.say, asynchronous)
         # The next run may restart the engines, for another context length, after it has looked at this.
         self._workers[1].trained_to = None
         return self._workers[1]

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sgpo_core.config.data import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.grades import EvaluationStage, ProfileStage
+from sgpo_core.pipeline.pairs import FilePairsStage
 from sgpo_core.pipeline.phases import PhaseStage, phases_of
 from sgpo_core.pipeline.plans import PlanStage, TablePlanStage
 from sgpo_core.pipeline.problems import OverlapStage, Problems, ProblemsStage
@@ -12,6 +14,7 @@ from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import Policy, SamplesStage
 from sgpo_core.pipeline.stage import Outcome, Stage
 from sgpo_core.pipeline.step_log import STEPS
+from sgpo_core.pipeline.supervised import SupervisedStage
 from sgpo_core.pipeline.unplanned import UnplannedTraining
 from sgpo_core.problems import source_name
 
@@ -35,12 +38,15 @@ class Pipeline:
     profiles: list[Outcome] = field(default_factory=list)
     plans: list[Outcome] = field(default_factory=list)
     phases: list[Outcome] = field(default_factory=list)
+    supervised: dict[str, Outcome] = field(default_factory=dict)
+    """By "before" and "after"."""
     evaluations: list[Evaluation] = field(default_factory=list)
 
     def everything(self) -> None:
         # All problem files are read first, so that a bad one is found before any long work.
         self.problems()
         self.read_benchmarks()
+        self._pairs("after")
         self.plan()
         self.evaluate_base()
         self.evaluate()
@@ -53,18 +59,34 @@ class Pipeline:
             self.train_problems = Problems(outcome, settings.data.limit)
         return self.train_problems
 
-    def read_benchmarks(self) -> dict[str, Problems]:
+    def read_benchmarks(self, prefix: str = "problems-eval") -> dict[str, Problems]:
         run, settings = self.run, self.run.settings
         setting = "eval.max_tokens" if settings.eval.max_tokens else "sampling.max_tokens"
         for source in [] if self.benchmarks else settings.data.eval_sources():
             if (name := source_name(source)) in self.benchmarks:
                 raise InputError(f'Two benchmarks are called {name!r}. In data.eval, give one {{path=…, name="…"}}.')
-            stage = ProblemsStage(run, f"problems-eval-{name}", source, settings.eval_max_tokens, setting)
+            stage = ProblemsStage(run, f"{prefix}-{name}", source, settings.eval_max_tokens, setting)
             self.benchmarks[name] = Problems(run.execute(stage), settings.eval.limit)
         return self.benchmarks
 
+    def held_out(self) -> list[Outcome]:
+        """The benchmarks whose problems may not be trained on."""
+        return [] if self.run.settings.data.keep_overlap else [each.outcome for each in self.read_benchmarks().values()]
+
+    def overlap(self) -> Outcome | None:
+        held_out = self.held_out()
+        return self.run.execute(OverlapStage(self.run, self.problems(), held_out)) if held_out else None
+
+    def start(self) -> Policy:
+        """The weights that are profiled, and scored as the base: the model's own, or those after a warm start."""
+        return self._supervise("before", Policy.base(self.run))
+
+    def final(self) -> Policy:
+        self.train()
+        return self._supervise("after", self._trained())
+
     def profile(self) -> Outcome:
-        return self.profiles[0] if self.profiles else self._profile("profile", Policy.base(self.run))
+        return self.profiles[0] if self.profiles else self._profile("profile", self.start())
 
     def plan(self) -> Outcome:
         if not self.plans:
@@ -86,7 +108,8 @@ class Pipeline:
                 self.phases.append(run.execute(UnplannedTraining(run, "train")))
                 break
             for phase in phases_of(plan, epoch):
-                stage = PhaseStage(run, phase, self.problems(), plan, self.phases[-1] if self.phases else None)
+                parent = self.phases[-1] if self.phases else None
+                stage = PhaseStage(run, phase, self.problems(), plan, parent, self.start())
                 stage.snapshots = self._snapshots
                 # DAPO may take fewer steps than its rows allow, which only its record shows.
                 capped = settings.plan.strategy != "dapo" and stage.most_steps >= (settings.train.max_steps or 2**62)
@@ -103,17 +126,17 @@ class Pipeline:
 
     def evaluate_base(self) -> None:
         if not self.evaluations:
-            self._evaluate("base", 0, Policy.base(self.run))
+            self.score("base", 0, self.start())
 
     def evaluate(self) -> None:
         last = self.train()
-        self._evaluate("final", last.facts["last_step"] if last.found else None, self._trained())
+        self.score("final", last.facts["last_step"] if last.found else None, self.final())
         for phase in self.phases:
             if phase.found and isinstance(phase.stage, PhaseStage):
                 for step in filter(self._is_evaluated, range(phase.facts["first_step"], phase.facts["last_step"] + 1)):
-                    self._evaluate("step", step, phase.stage.snapshot(step))
+                    self.score("step", step, phase.stage.snapshot(step))
         if not any(evaluation.policy == "base" for evaluation in self.evaluations):
-            self._evaluate("base", 0, Policy.base(self.run))
+            self.score("base", 0, self.start())
 
     def _profile(self, name: str, policy: Policy) -> Outcome:
         samples = self.run.execute(SamplesStage(self.run, f"{name}-samples", self.problems(), policy))
@@ -121,18 +144,32 @@ class Pipeline:
         return self.profiles[-1]
 
     def _plan(self, name: str, profile: Outcome | None) -> Outcome:
-        run, overlap = self.run, None
-        if self.benchmarks and not run.settings.data.keep_overlap:
-            overlap = run.execute(OverlapStage(run, self.problems(), [b.outcome for b in self.benchmarks.values()]))
-        self.plans.append(run.execute(PlanStage(run, name, self.problems(), profile, overlap)))
+        self.plans.append(self.run.execute(PlanStage(self.run, name, self.problems(), profile, self.overlap())))
         return self.plans[-1]
+
+    def _pairs(self, when: str) -> Outcome | None:
+        run, name = self.run, f"problems-pairs-{when}"
+        if name not in run.outcomes and (source := run.settings.sft.source(when)):
+            # Instructions are not problems, so they get no template that asks for a boxed answer.
+            prompt = run.settings.prompt if when == "before" else PromptSettings(template="{problem}")
+            run.execute(FilePairsStage(run, name, source, prompt, self.held_out()))
+        return run.outcomes.get(name)
+
+    def _supervise(self, when: str, start: Policy) -> Policy:
+        if (pairs := self._pairs(when)) is None:
+            return start
+        if when not in self.supervised:
+            self.supervised[when] = self.run.execute(SupervisedStage(self.run, f"train-sft-{when}", pairs, start))
+        stage = self.supervised[when].stage
+        assert isinstance(stage, SupervisedStage)
+        return stage.policy(self.supervised[when])
 
     def _trained(self) -> Policy:
         last = self.phases[-1]
         assert isinstance(last.stage, PhaseStage | UnplannedTraining)
         return last.stage.policy(last)
 
-    def _evaluate(self, label: str, step: int | None, policy: Policy) -> None:
+    def score(self, label: str, step: int | None, policy: Policy) -> None:
         for benchmark, stage in self._samplings(f"step{step}" if label == "step" else label, policy).items():
             samples = self.run.execute(stage)
             scores = self.run.execute(EvaluationStage(self.run, stage.name.removesuffix("-samples"), samples))

@@ -20,7 +20,6 @@ from sgpo_core.pipeline.smoke import smoke_test
 from sgpo_core.pipeline.stage import Stage
 from sgpo_core.pipeline.states import state_bytes
 from sgpo_core.store.store import Store
-from sgpo_core.workers.hardware import accelerators, choose_layout
 from sgpo_core.workers.layout import Layout
 
 _SHOWN_VERSIONS = ("torch", "transformers", "prefect", "vllm", "deepspeed", "peft")
@@ -57,7 +56,7 @@ def examine(settings: Settings, store: Store, events: Events, smoke: bool) -> It
 
 
 def _layout(run: Run) -> Layout:
-    return choose_layout(run.settings.resources, *accelerators())
+    return run.workers.choose()
 
 
 def _versions() -> str:

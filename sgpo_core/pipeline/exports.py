@@ -40,7 +40,7 @@ def export(run: Run, what: str, target: Path) -> dict[str, Any]:
 
 
 def _write_model(pipeline: Pipeline, folder: Path) -> dict[str, Any]:
-    pipeline.train()
+    pipeline.final()
     scored = True
     try:
         pipeline.evaluate()

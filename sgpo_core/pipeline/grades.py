@@ -19,7 +19,7 @@ GRADES, DIFFICULTY = "grades.parquet", "difficulty.parquet"
 _CHECK_EVERY = 512
 
 
-class _GradesStage(Stage):
+class GradesStage(Stage):
     def __init__(self, run: Run, name: str, samples: Outcome) -> None:
         super().__init__(run, name, [samples])
         assert isinstance(samples.stage, SamplesStage)
@@ -61,7 +61,7 @@ class _GradesStage(Stage):
     def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]: ...
 
 
-class ProfileStage(_GradesStage):
+class ProfileStage(GradesStage):
     kind = "profile"
 
     def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class ProfileStage(_GradesStage):
         return {"table": table_digest(table, "problem_id", "successes", "samples")}
 
 
-class EvaluationStage(_GradesStage):
+class EvaluationStage(GradesStage):
     kind = "evaluation"
 
     def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]:

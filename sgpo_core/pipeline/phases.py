@@ -1,28 +1,27 @@
-"""A training phase as a stage: its key, and what must exist before it can run."""
+"""A phase of reinforcement learning as a stage: its key, and where its batches come from."""
 
-from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields
 from math import ceil
-from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from sgpo_core.errors import SgpoError
-from sgpo_core.pipeline.phase_training import start_phase, train_phase
+from sgpo_core.cost.ledger import PAPER_TRAINING
+from sgpo_core.pipeline.collector import Collector
+from sgpo_core.pipeline.phase_training import Course
 from sgpo_core.pipeline.plans import read_plan
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import Policy
-from sgpo_core.pipeline.stage import NotMadeYet, Outcome, Stage
-from sgpo_core.pipeline.states import PARTS, States
-from sgpo_core.pipeline.stopping import StopSignals
+from sgpo_core.pipeline.stage import Outcome
+from sgpo_core.pipeline.states import PARTS
+from sgpo_core.pipeline.step_log import StepLog
+from sgpo_core.pipeline.training_stage import TrainingStage
 from sgpo_core.rewards import verifier_identity
-from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
-from sgpo_core.workers.failures import explaining_memory
+from sgpo_core.training.adaptive import AdaptiveSampling
+from sgpo_core.training.options import UpdateOptions
+from sgpo_core.training.sources import BatchSource, DynamicSampling, FixedPlan
 
 
 @dataclass(frozen=True)
@@ -33,137 +32,86 @@ class Phase:
     ends_epoch: bool
 
 
-class PhaseStage(Stage):
-    kind = "phase"
-    needs_model = True
-
-    def __init__(self, run: Run, phase: Phase, problems: Problems, plan: Outcome, parent: Outcome | None) -> None:
-        super().__init__(run, phase.name, [plan, *filter(None, [parent])])
+class PhaseStage(TrainingStage):
+    def __init__(
+        self, run: Run, phase: Phase, problems: Problems, plan: Outcome, parent: Outcome | None, start: Policy
+    ) -> None:
+        self._before = parent.stage if parent and isinstance(parent.stage, PhaseStage) else None
+        super().__init__(run, phase.name, [plan, *([parent] if parent else start.after)], start, self._before)
         self.phase, self.problems = phase, problems
-        self.parent = parent.stage if parent and isinstance(parent.stage, PhaseStage) else None
-        self.needs: tuple[str, ...] = ()
-        """The parts that must be stored, beside the record, for the phase to count as cached."""
-        self.snapshots: Callable[[int, Policy], list[Stage]] = lambda step, policy: []
-        """The stages that sample from the weights as they are after a step."""
         own_steps = ceil(len(phase.rows) / run.settings.train.batch_prompts)
-        self.most_steps: int = own_steps + (self.parent.most_steps if self.parent else 0)
+        self.most_steps: int = own_steps + (self._before.most_steps if self._before else 0)
         """By its end. A source that resamples takes fewer."""
 
     def settings(self) -> dict[str, Any]:
         settings = self.run.settings
         train = settings.train.model_dump(exclude_none=True, exclude={"max_steps", "critic"})
+        if not settings.train.max_staleness:
+            del train["max_staleness"]
         if settings.train.max_steps and settings.train.max_steps < self.most_steps:
             train["max_steps"] = settings.train.max_steps
-        own = {"seed": settings.seed, "train": train, "reward": verifier_identity(settings.reward)}
+        reward = verifier_identity(settings.reward) | settings.reward.shaping()
+        own = {"seed": settings.seed, "train": train, "reward": reward}
         own["sampling"] = settings.sampling.model_dump(mode="json")
-        return own | ({"plan": {"max_rounds": settings.plan.max_rounds}} if settings.plan.strategy == "dapo" else {})
+        plan = {"dapo": {"max_rounds": settings.plan.max_rounds}, "adaptive": {"strategy": "adaptive"}}
+        return own | ({"plan": plan[settings.plan.strategy]} if settings.plan.strategy in plan else {})
 
     def inputs(self) -> dict[str, Any]:
         rows = self.phase.rows.join(self.problems.frame, on="problem_id", maintain_order="left")
         inputs = {
-            "parent": self.parent.key if self.parent else self.run.model.identity,
+            "parent": self.parent.key if self.parent else self.start.key(),
             "rows": table_digest(rows, "prompt_key", "group_size"),
             "golds": self.problems.golds_digest(rows),
         }
-        return inputs | ({"critic": self.run.critic.identity} if self.run.critic else {})
+        others = {"critic": self.run.critic, "reward_model": self.run.reward_model}
+        return inputs | {role: model.identity for role, model in others.items() if model}
 
-    @cached_property
-    def states(self) -> States:
-        return States(self.run, self.manifest)
+    def options(self) -> UpdateOptions:
+        return update_options(self.run, self.start)
 
-    def find(self) -> Artifact | None:
-        record = super().find()
-        if record is None or not all(map(self.states.part, self.needs)):
-            return None
-        steps = range(record.facts["first_step"], record.facts["last_step"] + 1)
-        return record if all(stage.find() for step in steps for stage in self.snapshots_at(step)) else None
+    def course(self, source_state: dict[str, Any]) -> Course:
+        run, train = self.run, self.run.settings.train
+        return Course(
+            self._source(source_state),
+            Collector(run, self.problems),
+            run.engines(),
+            len(self.phase.rows),
+            PAPER_TRAINING,
+            train.max_steps,
+            train.max_staleness,
+        )
 
-    def snapshots_at(self, step: int) -> list[Stage]:
-        """Only the phase itself has these weights, so it draws the samples as it passes."""
-        return self.snapshots(step, self.snapshot(step))
-
-    def snapshot(self, step: int) -> Policy:
-        def load() -> None:
-            if self.run.workers.trained_to != f"{self.key}-{step}":
-                raise SgpoError(f"The samples of step {step} went missing during the run. Run the same command again.")
-
-        return Policy(lambda: f"{self.key}-{step}", lambda: None, load)
-
-    def prepare(self) -> None:
-        """Rebuilds evicted ancestors, back to the nearest one that training can start from."""
-        lacking, phase = [], self
-        while phase.parent and not phase.can_start():
-            phase = phase.parent
-            lacking.append(phase)
-        for ancestor in reversed(lacking):
-            self.run.events.say(f"{ancestor.name} runs again, since its state was evicted and {self.name} needs it.")
-            self.run.execute(ancestor.needing(*PARTS))
-
-    def can_start(self) -> bool:
-        if self.parent is None or self.run.workers.trained_to == self.parent.key:
-            return True
-        self.parent.await_state()
-        return bool(self.resumable() or self.parent.states.whole())
-
-    def await_state(self) -> None:
-        """A record appears before its state, whose writer holds the lock until that is published too."""
-        self.run.settle()
-        self.run.store.acquire(self.lock_name(), self.name).release()
-
-    def resumable(self) -> Artifact | None:
-        """The latest checkpoint, unless samples that are wanted from an earlier step are missing."""
-        if checkpoint := self.states.latest_checkpoint():
-            steps = range(checkpoint.facts["first_step"], checkpoint.facts["last_step"] + 1)
-            if all(stage.find() for step in steps for stage in self.snapshots_at(step)):
-                return checkpoint
-        return None
-
-    def needing(self, *parts: str) -> "PhaseStage":
-        stage = copy(self)
-        stage.needs = parts
-        return stage
-
-    def publish(self) -> Artifact:
-        """The record comes first. Saving the state evicts what the record could otherwise be rebuilt from."""
-        with explaining_memory(), StopSignals() as self._signals:
-            record = super().publish()
-            self.states.save_final(self.held, self.evict_parent)
-        return record
-
-    def build(self, folder: Path) -> dict[str, Any]:
-        with self._signals.abandoning():
-            log = start_phase(self)
-        train_phase(self, log, self._signals)
-        log.write(folder)
-        return log.facts() | {"engines": str(self.run.workers.reserve())}
-
-    def evict_parent(self) -> None:
+    def evict_unneeded(self) -> None:
         """Once a later state is stored, nothing in this run needs the parent's."""
-        if self.parent and self.run.settings.checkpoints.keep != "all":
-            self.parent.states.evict(*(["optimizer"] if self.parent.phase.ends_epoch else PARTS))
+        if self._before and self.run.settings.checkpoints.keep != "all":
+            self._before.states.evict(*(["optimizer"] if self._before.phase.ends_epoch else PARTS))
 
-    def weights(self) -> Path:
-        self.run.settle()
-        if not (weights := self.states.part("weights")):
-            raise NotMadeYet
-        return weights.path
+    def note(self, row: dict[str, Any]) -> str:
+        return (
+            f"step {row['step']}: reward {row['reward']:.2f}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
+        )
 
-    def policy(self, outcome: Outcome) -> Policy:
-        """The weights at its end."""
-        run = self.run
+    def track(self, rows: list[dict[str, Any]]) -> None:
+        self.run.trackers.steps(rows)
 
-        def prepare() -> None:
-            if run.workers.trained_to != self.key:
-                self.await_state()
-                if not self.states.part("weights"):
-                    run.execute(self.needing("weights"))
+    def _source(self, state: dict[str, Any]) -> BatchSource:
+        plan, batch_prompts = self.run.settings.plan, self.run.settings.train.batch_prompts
+        rows: list[Any] = self.phase.rows.rows()
+        if plan.strategy == "dapo":
+            return DynamicSampling(rows, batch_prompts, plan.max_rounds, **state)
+        if plan.strategy == "adaptive":
+            if not state and self.parent:
+                state = StepLog.read(self.after[-1].artifact.path).source | {"position": 0}
+            return AdaptiveSampling(rows, batch_prompts, **state)
+        return FixedPlan(rows, batch_prompts, **state)
 
-        def load() -> None:
-            if run.workers.trained_to != self.key:
-                run.workers.trained_to = None
-                run.engines().use_weights(str(self.weights()))
 
-        return Policy(lambda: self.key, prepare, load, (outcome,))
+def update_options(run: Run, start: Policy) -> UpdateOptions:
+    """Also fetches the weights that the learner loads."""
+    settings, sampling = run.settings, run.settings.sampling
+    own = settings.train.model_dump(include={field.name for field in fields(UpdateOptions)})
+    own |= {"start": start.folder(), "critic": run.critic and run.critic.with_weights()}
+    return UpdateOptions(**own, seed=settings.seed, max_tokens=sampling.max_tokens, temperature=sampling.temperature)
 
 
 def phases_of(plan: Outcome, epoch: int) -> list[Phase]:

@@ -15,8 +15,15 @@ def check_before_work(run: "Run", command: str) -> None:
     settings = run.settings
     run.grader.verify_setup()
     require_trackers(settings.log)
-    if command in ("run", "train") and settings.train.lora_rank:
-        require("peft", "train.lora_rank")
+    if command not in ("run", "train", "distill"):
+        return
+    for name, rank in (("train", settings.train.lora_rank), ("sft", settings.sft.lora_rank)):
+        if rank:
+            require("peft", f"{name}.lora_rank")
+    if judge := run.reward_model:
+        classifies = any(name.endswith("ForSequenceClassification") for name in judge.config.get("architectures") or ())
+        if not classifies or len(judge.config.get("id2label") or ()) > 2:
+            raise InputError(f"reward.model = {judge.name} is not a sequence classifier with one or two labels.")
 
 
 def check_before_loading(run: "Run") -> None:

@@ -51,16 +51,7 @@ class ProblemsStage(Stage):
         problems = found.problems.with_columns(prompt_key=pl.Series(keys))
         problems.write_parquet(folder / PROBLEMS)
         found.dropped.write_parquet(folder / DROPPED)
-        return {
-            "source": self._source.path,
-            "read": found.read,
-            "problems": len(problems),
-            "duplicates": found.duplicates,
-            "filtered": found.filtered,
-            "dropped": found.reasons,
-            "notes": list(found.notes),
-            "texts": digest(sorted(_all_texts(folder))),
-        }
+        return {"source": self._source.path, **found.facts(), "texts": digest(sorted(all_texts(folder)))}
 
 
 class Problems:
@@ -104,11 +95,11 @@ class OverlapStage(Stage):
         }
 
     def build(self, folder: Path) -> dict[str, Any]:
-        texts = [text for benchmark in self._benchmarks for text in _all_texts(benchmark.artifact.path)]
+        texts = [text for benchmark in self._benchmarks for text in all_texts(benchmark.artifact.path)]
         return {"problem_ids": sorted(find_overlap(self._train.frame, texts))}
 
 
-def _all_texts(folder: Path) -> set[str]:
+def all_texts(folder: Path) -> set[str]:
     """A benchmark problem that we cannot score must still stay out of training."""
     files = (pl.read_parquet(folder / name, columns=["problem"], glob=False) for name in (PROBLEMS, DROPPED))
     return {text for file in files for text in file["problem"] if text}

@@ -75,7 +75,8 @@ def pass_rates(pipeline: Pipeline) -> dict[tuple[str, str], float]:
 
 
 def _shown(pipeline: Pipeline) -> list[Outcome]:
-    return [*pipeline.profiles, *pipeline.plans, *pipeline.phases, *(each.outcome for each in pipeline.evaluations)]
+    trained = [*pipeline.phases, *pipeline.supervised.values()]
+    return [*pipeline.profiles, *pipeline.plans, *trained, *(each.outcome for each in pipeline.evaluations)]
 
 
 def _steps(pipeline: Pipeline) -> pl.DataFrame:
@@ -85,6 +86,7 @@ def _steps(pipeline: Pipeline) -> pl.DataFrame:
         plan = phase.stage.after[0]
         profiles += [each for each in pipeline.profiles if each in plan.stage.after and each not in profiles]
         costs = [cost_of(profile.stage.after[0]) for profile in profiles]
+        costs += [cost_of(warm) for when, warm in pipeline.supervised.items() if when == "before"]
         spent = {f"spent_{measure}": float(sum(getattr(cost, measure) for cost in costs)) for measure in _MEASURES}
         steps = pl.read_parquet(phase.artifact.path / STEPS, glob=False)
         parts.append(steps.with_columns(phase=pl.lit(phase.stage.name), **spent))

@@ -22,8 +22,7 @@ from sgpo_core.workers.group import WorkerGroup
 from sgpo_core.workers.layout import Base
 
 if TYPE_CHECKING:
-    from sgpo_core.workers.engines import Engines
-    from sgpo_core.workers.remote import RemoteEngines
+    from sgpo_core.workers.group import AnyEngines
 
 # For models whose configuration names no limit.
 _UNLIMITED_CONTEXT = 2**17
@@ -44,7 +43,7 @@ class Run:
     ) -> None:
         """Runs that follow one another may share a worker group, which its owner then closes."""
         self.settings, self.store, self.events, self._executor = settings, store, events, executor
-        self.workers = workers or WorkerGroup(settings.resources, events.say)
+        self.workers = workers or WorkerGroup(settings.resources, events.say, settings.train.max_staleness > 0)
         self.outcomes: dict[str, Outcome] = {}
         self.spent: dict[str, Cost] = defaultdict(Cost)
         """What this run computed itself, by command."""
@@ -64,7 +63,7 @@ class Run:
                 settings = self.settings.model_dump(mode="json")
                 self._lease = lease = Lease(self.store, command, settings)
                 stack.callback(lambda: lease.close(finished))
-                if command in ("run", "train", "evaluate", "compare"):
+                if command in ("run", "train", "evaluate", "compare", "distill"):
                     stack.enter_context(self.trackers.opened(self.settings.log, settings, self.store.root))
             with self._cleanup:
                 try:
@@ -72,6 +71,10 @@ class Run:
                 finally:
                     self.settle()
             finished = True
+
+    def with_settings(self, settings: Settings) -> "Run":
+        """Another run on this store, with workers of its own."""
+        return Run(settings, self.store, self.events, self._executor)
 
     def execute(self, stage: Stage) -> Outcome:
         self.outcomes[stage.name] = outcome = self._executor(stage)
@@ -112,6 +115,11 @@ class Run:
         return find_model(name, self.settings.trust_remote_code) if name else None
 
     @cached_property
+    def reward_model(self) -> ModelSource | None:
+        name = self.settings.reward.model
+        return find_model(name, self.settings.trust_remote_code) if name else None
+
+    @cached_property
     def grader(self) -> Grader:
         return self._cleanup.enter_context(Grader(self.settings.reward, self.settings.resources.grading_workers))
 
@@ -127,8 +135,12 @@ class Run:
             )
         return wanted or context - max_tokens
 
-    def engines(self) -> "Engines | RemoteEngines":
-        return self.workers.engines(self._base, self.lease.logs)
+    def engines(self) -> "AnyEngines":
+        return self.workers.engines(self._base, self.lease.logs, self.lease.draft)
+
+    def base_folder(self) -> str:
+        """A server has its own copy of the weights, so sampling on one downloads none."""
+        return str(self.model.folder) if self.settings.resources.server else self.model.with_weights()
 
     @cached_property
     def _base(self) -> Base:
@@ -138,4 +150,4 @@ class Run:
             self.prompt_room(tokens, "the answer limit") + tokens
             for tokens in (settings.sampling.max_tokens, settings.eval_max_tokens)
         )
-        return Base(self.model.with_weights(), longest, settings.trust_remote_code)
+        return Base(self.base_folder(), longest, settings.trust_remote_code, self.model.repository or "")

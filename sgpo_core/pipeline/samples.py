@@ -49,14 +49,16 @@ class Policy:
     load: Callable[[], None]
     """Puts them into the sampler."""
     after: tuple[Outcome, ...] = ()
+    folder: Callable[[], str] = str
+    """Where a learner can start from them, once they are prepared."""
 
     @classmethod
     def base(cls, run: Run) -> "Policy":
         def load() -> None:
             run.workers.trained_to = None
-            run.engines().use_weights(run.model.with_weights())
+            run.engines().use_weights(run.base_folder())
 
-        return cls(lambda: run.model.identity, lambda: None, load)
+        return cls(lambda: run.model.identity, lambda: None, load, (), run.model.with_weights)
 
 
 class SamplesStage(Stage):
@@ -73,6 +75,8 @@ class SamplesStage(Stage):
         settings = self.run.settings
         if self.command == "profile":
             own = settings.profile.model_dump() | settings.sampling.model_dump() | {"top_p": 1.0}
+        elif self.command == "distill":
+            own = settings.distill.model_dump() | settings.sampling.model_dump() | {"top_p": 1.0, "seed": 0}
         else:
             own = settings.eval.model_dump() | {"max_tokens": settings.eval_max_tokens}
         names = ("samples", "seed", "max_tokens", "temperature", "top_p")

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from sgpo_core.errors import SgpoError
 from sgpo_core.pipeline.collector import Collector
-from sgpo_core.pipeline.phase_training import update_options
+from sgpo_core.pipeline.phases import update_options
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.stopping import StopSignals
+from sgpo_core.pipeline.samples import Policy
 from sgpo_core.training.groups import Group
-from sgpo_core.training.loop import Step, train
+from sgpo_core.training.loop import train
 from sgpo_core.training.sources import Draw, FixedPlan
+from sgpo_core.training.step import Step
 from sgpo_core.workers.failures import explaining_memory
 
 _GROUP_SIZE = 4
@@ -22,7 +23,7 @@ def smoke_test(run: Run, problems: Problems) -> str:
     layout = run.workers.reserve()
     prompts = 2 * layout.ranks
     rows = [(problem_id, _GROUP_SIZE) for problem_id in problems.frame["problem_id"].head(prompts)]
-    graded = Collector(run, problems, StopSignals())
+    graded = Collector(run, problems)
 
     def collect(draws: list[Draw], step: Step) -> list[Group]:
         # Real rewards may all be equal, which would skip the very update that is under test.
@@ -34,7 +35,11 @@ def smoke_test(run: Run, problems: Problems) -> str:
         return step.update.metrics
 
     with explaining_memory():
-        engines, options, state = run.engines(), update_options(run), (run.lease.draft(), run.lease.draft())
+        engines, options, state = (
+            run.engines(),
+            update_options(run, Policy.base(run)),
+            (run.lease.draft(), run.lease.draft()),
+        )
         engines.start_training(options, None, 0)
         take_step(1)
         engines.save(*state, False).result()

@@ -8,11 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.cost.ledger import PAPER_TRAINING, Cost, total
+from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.cost.shape import Shape
 from sgpo_core.modeling.work import Work
 from sgpo_core.pipeline.samples import completion_text
-from sgpo_core.training.loop import Step
+from sgpo_core.training.step import Step
 
 STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
 
@@ -47,13 +47,14 @@ class StepLog:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         row = {
             "step": step.number,
-            "seconds": sum(step.seconds.values()),
+            "seconds": step.elapsed,
             "reward": fmean(reward for group in groups for reward in group.rewards),
             "accuracy": fmean(success for group in groups for success in group.successes),
             "mixed_groups": fmean(group.mixed for group in groups),
             "length": cost.tokens / cost.rollouts,
             "cut_offs": fmean(not rollout.finished for rollout in rollouts),
             "grading_failures": step.grading_failures,
+            "staleness": max(step.staleness),
             "prompts": len(groups),
             "rollouts": cost.rollouts,
             "tokens": cost.tokens,
@@ -88,10 +89,11 @@ class StepLog:
         return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(cost)}
 
 
-def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int) -> Cost:
+def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int, paper_flops: int) -> Cost:
     rollouts = [rollout for group in step.sampled for rollout in group.rollouts]
     tokens = sum(len(rollout.tokens) for rollout in rollouts)
     executed = policy.flops(sum((rollout.work for rollout in rollouts), Work()) + step.update.work)
     executed += critic.flops(step.update.critic_work) if critic else 0
-    seconds = devices * sum(step.seconds.values())
-    return Cost(PAPER_TRAINING * policy.parameters * tokens, executed, len(rollouts), tokens, seconds)
+    executed += step.reward_model_flops
+    seconds = devices * step.elapsed
+    return Cost(paper_flops * policy.parameters * tokens, executed, len(rollouts), tokens, seconds)

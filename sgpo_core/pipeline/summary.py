@@ -7,7 +7,6 @@ from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.curriculum.difficulty import histogram
 from sgpo_core.pipeline.dag import Evaluation, Pipeline
 from sgpo_core.pipeline.grades import read_difficulty
-from sgpo_core.pipeline.phases import PhaseStage
 from sgpo_core.pipeline.stage import cost_of
 
 
@@ -18,15 +17,15 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
         result["histogram"] = histogram(read_difficulty(pipeline.profiles[0]), run.settings.plan.threshold)
     if pipeline.plans:
         result = {"histogram": pipeline.plans[0].facts.get("histogram", [])} | result | {"plan": _plan(pipeline)}
-    if pipeline.phases and isinstance(last := pipeline.phases[-1].stage, PhaseStage):
-        result["model"] = str(last.weights())
+    if pipeline.phases:
+        result["model"] = pipeline.final().folder()
     if pipeline.evaluations:
         by_step = sorted(pipeline.evaluations, key=lambda evaluation: evaluation.step or 0)
         result["scores"] = [score_row(evaluation) for evaluation in by_step if evaluation.policy != "step"]
         result["curve"] = [score_row(evaluation) for evaluation in by_step if evaluation.policy == "step"]
     costs = {
         "profile": total(cost_of(profile.stage.after[0]) for profile in pipeline.profiles),
-        "train": total(map(cost_of, pipeline.phases)),
+        "train": total(map(cost_of, [*pipeline.phases, *pipeline.supervised.values()])),
         "evaluate": total(cost_of(evaluation.outcome.stage.after[0]) for evaluation in pipeline.evaluations),
     }
     method = costs["profile"] + costs["train"]

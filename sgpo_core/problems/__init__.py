@@ -1,7 +1,7 @@
 """Problems: find a source's files, read and clean their rows, and render prompts."""
 
 from sgpo_core.problems.identity import fingerprint, source_name
-from sgpo_core.problems.loading import load_problems
+from sgpo_core.problems.loading import load_pairs, load_problems
 from sgpo_core.problems.overlap import find_overlap
 from sgpo_core.problems.problem_set import ProblemSet
 from sgpo_core.problems.prompts import messages_for, with_prompts
@@ -11,6 +11,7 @@ __all__ = [
     "ProblemSet",
     "find_overlap",
     "fingerprint",
+    "load_pairs",
     "load_problems",
     "messages_for",
     "source_name",

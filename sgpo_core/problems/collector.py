@@ -1,7 +1,7 @@
 """One pass over a source's rows, keeping one candidate problem for each distinct row."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import polars as pl
@@ -23,6 +23,8 @@ _CANDIDATES = pl.Schema(
 
 
 class Collector:
+    _NAMING = "data.{role}_column"
+
     def __init__(self, source: Source, notes: list[str]) -> None:
         self.source = source
         self.notes = notes
@@ -30,7 +32,7 @@ class Collector:
         self.read = 0
         self.filtered = 0
         self.columns: dict[str, dict[str, None]] = {"problem": {}, "answer": {}, "choices": {}}
-        self._layout = lru_cache(maxsize=1024)(partial(layout_of, source=source))
+        self._layout = lru_cache(maxsize=1024)(self._find_layout)
         self._repeats = Repeats()
         self._candidates: list[tuple[Any, ...]] = []
 
@@ -70,6 +72,9 @@ class Collector:
         rows = self.selection.apply(pl.DataFrame(self._candidates, schema=_CANDIDATES, orient="row"))
         self.filtered += len(self._candidates) - rows.height
         return rows
+
+    def _find_layout(self, names: tuple[str, ...]) -> Layout:
+        return layout_of(names, self.source)
 
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
         layout = self._layout(tuple(values))
@@ -118,4 +123,6 @@ class Collector:
                 raise Malformed(f"there is no column {path!r}. {has}")
         for role, found in (("problem", layout.problem), ("answer", layout.answer)):
             if not found:
-                raise Malformed(f"no column looks like the {role}. {has} Name it with data.{role}_column.")
+                raise Malformed(
+                    f"no column looks like the {role}. {has} Name it with {self._NAMING.format(role=role)}."
+                )

@@ -12,6 +12,7 @@ from sgpo_core.problems import builtin, hub
 from sgpo_core.problems.collector import Collector
 from sgpo_core.problems.files import is_hub_name, local_files
 from sgpo_core.problems.numerals import comparable
+from sgpo_core.problems.pairs import PairCollector
 from sgpo_core.problems.problem_set import DROPPED, PROBLEMS, ProblemSet, drop, problem_id
 from sgpo_core.problems.readers import read_rows, reading
 
@@ -28,6 +29,28 @@ def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> Pro
     """
     notes: list[str] = []
     collector = Collector(source, notes)
+    _read_into(collector, seed)
+    problems, dropped = _cleaned(collector.candidates(), accepts_golds)
+    for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
+        notes.append(f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus.")
+    return _as_set(collector, problems, dropped)
+
+
+def load_pairs(source: Source) -> ProblemSet:
+    """Prompts with whole answers to imitate, in `answer`. A prompt may have several."""
+    collector = PairCollector(source, [])
+    _read_into(collector, 0)
+    rows = collector.candidates()
+    dropped = rows.filter(pl.col("reason").is_not_null()).select(DROPPED.names())
+    rows = rows.filter(pl.col("reason").is_null()).unique(
+        ["problem", "history", "answer"], keep="first", maintain_order=True
+    )
+    ids = pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String)
+    return _as_set(collector, rows.with_columns(problem_id=ids).select(PROBLEMS.names()), dropped)
+
+
+def _read_into(collector: Collector, seed: int) -> None:
+    source, notes = collector.source, collector.notes
     if source.path.startswith(builtin.PREFIX):
         collector.add(enumerate(builtin.generate(source.path, seed), 1), collector.request(), None)
     else:
@@ -41,9 +64,10 @@ def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> Pro
                 collector.add(read_rows(file, request), request, shard)
             if inner_split and not request.has_splits:
                 raise InputError(f"{file} has no splits. Unset `split`, or select rows by a column with `where`.")
-    problems, dropped = _cleaned(collector.candidates(), accepts_golds)
-    for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
-        notes.append(f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus.")
+
+
+def _as_set(collector: Collector, problems: pl.DataFrame, dropped: pl.DataFrame) -> ProblemSet:
+    source, notes = collector.source, collector.notes
     columns = {role: list(names) for role, names in collector.columns.items() if names}
     result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(dict.fromkeys(notes)))
     if problems.is_empty():

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
@@ -46,6 +47,10 @@ class ProblemSet:
     def reasons(self) -> dict[str, int]:
         """How many rows were dropped for each reason, commonest first."""
         return dict(self.dropped.group_by("reason").len().sort("len", "reason", descending=[True, False]).rows())
+
+    def facts(self) -> dict[str, Any]:
+        counts = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
+        return counts | {"filtered": self.filtered, "dropped": self.reasons, "notes": list(self.notes)}
 
 
 class Unusable(Exception):

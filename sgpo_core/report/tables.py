@@ -26,6 +26,7 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
     makers: dict[str, Callable[[Any], Table]] = {
         "histogram": difficulty_table,
         "plan": plan_table,
+        "answers": answers_table,
         "scores": scores_table,
         "ledger": ledger_table,
     }
@@ -55,6 +56,17 @@ def plan_table(plan: dict[str, Any]) -> Table:
     if plan.get("left_out"):
         note += f" {plan['left_out']:,} left out, since a benchmark has them."
     return Table("Plan", ("epoch", "G", "learnable", "unsolved", "rollouts"), rows, note)
+
+
+def answers_table(facts: dict[str, Any]) -> Table:
+    row = (
+        f"{facts['problems']:,}",
+        f"{facts['kept']:,}",
+        f"{facts['right_tokens']:.1f}",
+        f"{facts['kept_tokens']:.1f}",
+    )
+    header = ("problems", "with a right answer", "tokens in a right answer", "in the shortest")
+    return Table("The teacher's answers", header, [row])
 
 
 def scores_table(scores: list[dict[str, Any]]) -> Table:

@@ -1,20 +1,19 @@
 """vLLM inside a rank's own process. The ranks of one replica make the same calls and get the same rollouts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm import LLM, SamplingParams
-from vllm.distributed import get_tp_group
 from vllm.sampling_params import RequestOutputKind
 
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
-from sgpo_core.modeling.work import Work, causal_pairs
-from sgpo_core.rollout.checksums import Checksums, bit_sum
+from sgpo_core.modeling.work import decoding_work
+from sgpo_core.rollout.checksums import Checksums
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
+from sgpo_core.rollout.vllm_weights import converted, read_back, repack_tied_head
 
 
 class VllmSampler:
@@ -71,25 +70,18 @@ class VllmSampler:
 
     def load_weights(self, weights: NamedTensors, version: int) -> None:
         sent = Checksums()
-
-        def converted() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                tensor = tensor.detach().to(self._dtype)
-                sent.add(name, tensor)
-                yield name, tensor
-
         if self._on_gpu:
             torch.cuda.empty_cache()
         if self._asleep:
             self._llm.wake_up(tags=["weights"])
-        self._reload(converted())
+        self._reload(converted(weights, self._dtype, sent))
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up(tags=["kv_cache"])
             self._asleep = False
         if not self._llm.reset_prefix_cache():
             raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
-        sent.verify(self._llm.apply_model(_read_back)[0])
+        sent.verify(self._llm.apply_model(read_back)[0])
         self._version = version
 
     def sleep(self) -> None:
@@ -103,7 +95,7 @@ class VllmSampler:
     def _reload(self, weights: NamedTensors) -> None:
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         if not self._on_gpu:
-            self._llm.apply_model(_repack_tied_head)
+            self._llm.apply_model(repack_tied_head)
 
     def _rollout(self, place: int, index: int, output: Any) -> Rollout:
         [completion] = output.outputs
@@ -111,8 +103,7 @@ class VllmSampler:
             raise SgpoError(f"vLLM ended a sample with {completion.finish_reason!r}.")
         tokens = list(completion.token_ids)
         logprobs = [chosen[token].logprob for token, chosen in zip(tokens, completion.logprobs, strict=True)]
-        cached, fed = output.num_cached_tokens or 0, len(output.prompt_token_ids) + len(tokens) - 1
-        work = Work(fed - cached, causal_pairs(fed) - causal_pairs(cached), len(tokens))
+        work = decoding_work(len(output.prompt_token_ids), output.num_cached_tokens or 0, len(tokens))
         return Rollout(place, index, tokens, logprobs, completion.finish_reason == "stop", self._version, work)
 
 
@@ -135,40 +126,3 @@ def _avoid_shared_memory() -> None:
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
-
-
-def _repack_tied_head(model: Any) -> None:
-    """On a CPU the head computes from a packed copy, which a reload leaves stale when it shares the embeddings."""
-    head = model.lm_head
-    if head.weight.numel():
-        head.quant_method.process_weights_after_loading(head)
-
-
-@torch.no_grad()
-def _read_back(model: Any) -> Checksums:
-    # A tied weight is read once, through the head, which comes last.
-    owners = {
-        id(parameter): (f"{prefix}.{name}", module, parameter)
-        for prefix, module in model.named_modules()
-        for name, parameter in module.named_parameters(recurse=False)
-    }
-    own = {name: bit_sum(_in_use(name, module, parameter)) for name, module, parameter in owners.values()}
-    replica = get_tp_group()
-    shards: list[Any] = [own] * replica.world_size
-    if replica.world_size > 1:
-        torch.distributed.all_gather_object(shards, own, group=replica.cpu_group)
-    checksums = Checksums()
-    for name in own:
-        sums = [shard[name] for shard in shards]
-        # Norms and some biases are copied to every rank, where other tensors are split.
-        checksums.add_sum(name, sums[0] if len(set(sums)) == 1 else sum(sums))
-    return checksums
-
-
-def _in_use(name: str, module: Any, parameter: Tensor) -> Tensor:
-    """On a CPU the only copy that counts is a packed one, which a product with the identity reveals."""
-    if not (name.endswith(".weight") and hasattr(module, "cpu_linear")):
-        return parameter
-    width = getattr(module, "input_size_per_partition", None) or parameter.shape[1]
-    weight: Tensor = module.cpu_linear(torch.eye(width, dtype=parameter.dtype), parameter, None)
-    return weight

@@ -18,6 +18,7 @@ from sgpo_core.store.digests import file_digest
 
 KINDS = (
     "problems",
+    "pairs",
     "overlap",
     "shard",
     "samples",
@@ -28,6 +29,7 @@ KINDS = (
     "weights",
     "optimizer",
     "evaluation",
+    "answers",
     "report",
 )
 

@@ -4,8 +4,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from sgpo_core.modeling.model import NamedTensors
+from sgpo_core.modeling.tensor_files import write_tensors
 from sgpo_core.training.learner import Learner
-from sgpo_core.training.tensor_files import write_tensors
 
 
 def save(learner: Learner, weights: Path, optimizer: Path, *, in_background: bool) -> Future[None]:

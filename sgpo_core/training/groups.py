@@ -19,7 +19,15 @@ class Group:
     """Rollouts on which the verifier failed. They are no evidence either way, so the learner leaves them out."""
 
     def judged(self) -> "Group":
-        kept = [index for index in range(len(self.rollouts)) if index not in self.unjudged]
+        return self.only([index for index in range(len(self.rollouts)) if index not in self.unjudged])
+
+    def joined(self, more: "Group") -> "Group":
+        rollouts, rewards = self.rollouts + more.rollouts, self.rewards + more.rewards
+        unjudged = self.unjudged | {len(self.rollouts) + index for index in more.unjudged}
+        return Group(self.problem_id, self.prompt, rollouts, rewards, self.successes + more.successes, unjudged)
+
+    def only(self, kept: Sequence[int]) -> "Group":
+        """These rollouts, all of which were judged."""
         rollouts, rewards = [self.rollouts[i] for i in kept], [self.rewards[i] for i in kept]
         return Group(self.problem_id, self.prompt, rollouts, rewards, [self.successes[i] for i in kept])
 

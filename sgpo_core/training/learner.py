@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.modeling.work import Work
 from sgpo_core.training.backend import MOMENTS, Backend, not_finite
 from sgpo_core.training.groups import Group, Update
@@ -20,7 +21,6 @@ from sgpo_core.training.objectives import OBJECTIVES
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import Example, examples_with_signal, micro_batches
 from sgpo_core.training.policy import Policy, Scores
-from sgpo_core.training.tensor_files import TensorReader
 
 _TOKEN_MEANS = ("entropy", "clip_fraction", "logprob_gap", "kl", "value_loss")
 

@@ -1,12 +1,14 @@
 """The one training loop: sample, score, update, sync."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from time import perf_counter
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from typing import Protocol
 
 from sgpo_core.training.groups import Group, Update
-from sgpo_core.training.sources import BatchSource, Draw
+from sgpo_core.training.lookahead import Lookahead
+from sgpo_core.training.sources import BatchSource
+from sgpo_core.training.step import Collect, Step, StepClock, sampled_steps
 
 
 class Trainer(Protocol):
@@ -17,37 +19,50 @@ class Trainer(Protocol):
     def sync(self, version: int) -> None: ...
 
 
-@dataclass
-class Step:
-    number: int
-    sampled: list[Group] = field(default_factory=list)
-    """Every group that was drawn, trained on or not."""
-    grading_failures: int = 0
-    update: Update = field(default_factory=lambda: Update({}))
-    seconds: dict[str, float] = field(default_factory=lambda: {"sample": 0.0, "score": 0.0})
-    source_state: dict[str, Any] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Schedule:
+    max_staleness: int = 0
+    overlap: bool = False
+    """Whether the sampler can work during an update. It changes the time taken, and no result."""
+    needs_sampler: Callable[[int], bool] = lambda step: False
+    """Whether the caller will sample from the weights that this step leaves."""
+    waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Surrounds the waits that may be broken off, because every update made so far has been yielded."""
 
 
-Collect = Callable[[list[Draw], Step], list[Group]]
-"""Samples and scores the draws, and adds the time for each to the step."""
+def train(
+    source: BatchSource, collect: Collect, trainer: Trainer, numbers: Iterable[int], schedule: Schedule | None = None
+) -> Iterator[Step]:
+    """Yields after each update, when the learner may be saved. At the end the sampler has the last weights."""
+    schedule, unsynced = schedule or Schedule(), None
+    ahead = Lookahead(sampled_steps(source, collect, numbers), schedule.overlap)
+    clock = StepClock(ahead.busy_seconds)
 
+    def sync() -> None:
+        nonlocal unsynced
+        if unsynced is not None:
+            ahead.wait()
+            with clock.timing("sync"):
+                trainer.sync(unsynced)
+        unsynced = None
 
-def train(source: BatchSource, collect: Collect, trainer: Trainer, steps: Iterable[int]) -> Iterator[Step]:
-    """Yields after each step, when the learner and the sampler agree and may be saved or evaluated."""
-    for number in steps:
-        step = Step(number)
-        batch = None
-        while batch is None:
-            if not (draws := source.next()):
-                return
-            groups = collect(draws, step)
-            step.sampled += groups
-            batch = source.observe(groups)
-        step.source_state = source.state
-
-        started = perf_counter()
-        step.update = trainer.update(batch, number)
-        updated = perf_counter()
-        trainer.sync(number)
-        step.seconds |= {"update": updated - started, "sync": perf_counter() - updated}
-        yield step
+    with closing(ahead):
+        while True:
+            # With one batch in hand, the sampler gets new weights and as many more to draw as the bound allows.
+            if len(ahead) <= 1:
+                with schedule.waiting():
+                    ahead.wait()
+                sync()
+                with schedule.waiting():
+                    ahead.fill(schedule.max_staleness + 1)
+            with schedule.waiting():
+                step = ahead.take()
+            if step is None:
+                return sync()
+            step.require_fresh(schedule.max_staleness)
+            with clock.timing("update"):
+                step.update, unsynced = trainer.update(step.batch, step.number), step.number
+            if not ahead or schedule.needs_sampler(step.number):
+                sync()
+            with clock.closing(step):
+                yield step

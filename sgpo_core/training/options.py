@@ -9,6 +9,8 @@ class UpdateOptions:
 
     lr: float
     max_tokens: int
+    start: str | None = None
+    """The folder of the weights to begin with, and of the KL term's reference. None is the base model."""
     seed: int = 0
     temperature: float = 1.0
     objective: str = "dapo"

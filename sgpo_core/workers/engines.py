@@ -1,6 +1,7 @@
 """One rank's sampler and learner, which stay in memory from stage to stage."""
 
 import gc
+import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -9,10 +10,13 @@ from pathlib import Path
 
 import torch
 
+from sgpo_core.errors import InputError
 from sgpo_core.modeling.cpu import reuse_freed_memory
-from sgpo_core.modeling.model import ModelSpec, load_model
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.reward_model import Encoding, RewardModel
 from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, Sampler
 from sgpo_core.rollout.torch_sampler import TorchSampler
+from sgpo_core.rollout.transfer import Route, Transfer
 from sgpo_core.training import checkpoint
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.learner import Learner
@@ -20,20 +24,43 @@ from sgpo_core.training.options import UpdateOptions
 from sgpo_core.training.torch_backend import TorchBackend
 from sgpo_core.workers.layout import Base, Layout
 
+_VLLM_ALONE = {"gpu_memory_utilization": 0.85, "enable_sleep_mode": False}
+
+
+class _Elsewhere:
+    """Takes the sampler's place on a rank that only learns."""
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+        raise AssertionError("this rank only learns")
+
+    def load_weights(self, weights: NamedTensors, version: int) -> None:
+        """Weights leave by `send_weights`."""
+
+    def sleep(self) -> None: ...
+
+    def close(self) -> None: ...
+
 
 class Engines:
     def __init__(self, layout: Layout, base: Base, device: str) -> None:
         self._layout = layout
         self._spec = ModelSpec(base.folder, device, layout.precision, base.trust_remote_code)
         self._learner: Learner | None = None
+        self._judge: RewardModel | None = None
         self._folder: str | None = base.folder
         """Where the sampler's weights came from, or None once they are a learner's."""
+        if not Path(base.folder).is_dir():
+            raise InputError(f"A node does not see {base.folder}. The model, or HF_HOME, must be on a shared disk.")
         if device == "cpu":
             reuse_freed_memory()
-        if layout.sampler == "vllm":
+        self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]))
+        if layout.sampler is None:
+            self._sampler: Sampler = _Elsewhere()
+        elif layout.sampler == "vllm":
             from sgpo_core.rollout.vllm_sampler import VllmSampler
 
-            self._sampler: Sampler = VllmSampler(self._spec, base.context, layout.tensor_parallel, layout.vllm)
+            options = (_VLLM_ALONE if layout.samplers and device != "cpu" else {}) | layout.vllm
+            self._sampler = VllmSampler(self._spec, base.context, layout.tensor_parallel, options)
         else:
             self._sampler = TorchSampler(load_model(self._spec), layout.max_samples)
 
@@ -65,6 +92,33 @@ class Engines:
         self._folder = None
         self._sampler.load_weights(self._training().weights(), version)
 
+    def weight_shapes(self) -> list[tuple[str, list[int]]]:
+        return [(name, list(tensor.shape)) for name, tensor in self._training().weights()]
+
+    def send_weights(self, route: Route) -> dict[str, int]:
+        """To samplers in other processes. Returns the checksums, on the rank that sends."""
+        learner = self._training()
+        weights = ((name, tensor.to(self._spec.dtype)) for name, tensor in learner.weights())
+        if learner.writes:
+            self._transfer.send(route, weights)
+        # Gathering a tensor takes every rank.
+        for _ in weights:
+            pass
+        return dict(self._transfer.checksums.sums)
+
+    def receive_weights(self, route: Route, version: int) -> dict[str, int]:
+        """Returns the checksums of what arrived."""
+        self._folder = None
+        self._sampler.load_weights(self._transfer.receive(route), version)
+        return dict(self._transfer.checksums.sums)
+
+    def judge(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
+        """A reward model's scores, and the FLOPs that they took."""
+        if self._judge is None or self._judge.folder != folder:
+            self._judge = None
+            self._judge = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
+        return self._judge.scores(inputs)
+
     def save(self, weights: Path, optimizer: Path, in_background: bool) -> Future[None]:
         return checkpoint.save(self._training(), weights, optimizer, in_background=in_background)
 
@@ -77,7 +131,7 @@ class Engines:
         return self._learner
 
     def _new_learner(self, options: UpdateOptions, overwritten: bool) -> Learner:
-        layout, spec = self._layout, self._spec
+        layout, spec = self._layout, replace(self._spec, folder=options.start or self._spec.folder)
         if layout.learner == "deepspeed":
             from sgpo_core.training.deepspeed_backend import DeepSpeedBackend
 

@@ -7,38 +7,48 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgpo_core.config.resources import ResourceSettings
-from sgpo_core.workers.hardware import accelerators, choose_layout, reserve_gpus
+from sgpo_core.workers.hardware import accelerators, choose_layout, reserve_gpus, with_samplers
 from sgpo_core.workers.layout import Base, Layout
+from sgpo_core.workers.nodes import OTHER_NODES
 from sgpo_core.workers.remote import RemoteEngines
+from sgpo_core.workers.split import SplitEngines
 
 if TYPE_CHECKING:
     from sgpo_core.workers.engines import Engines
 
+    AnyEngines = Engines | RemoteEngines | SplitEngines
+
 
 class WorkerGroup:
-    def __init__(self, resources: ResourceSettings, say: Callable[[str], None]) -> None:
-        self._resources, self._say = resources, say
+    def __init__(self, resources: ResourceSettings, say: Callable[[str], None], asynchronous: bool = False) -> None:
+        self._resources, self._say, self._asynchronous = resources, say, asynchronous
         self._held = ExitStack()
         self._layout: Layout | None = None
-        self._engines: Engines | RemoteEngines | None = None
+        self._engines: AnyEngines | None = None
         self._base: Base | None = None
         self.trained_to: str | None = None
         """The key of the state that the learner and the sampler both hold, if they are training."""
 
+    def choose(self) -> Layout:
+        (cuda_devices, has_mps), nodes = accelerators(), OTHER_NODES.get().count
+        resources = with_samplers(self._resources, cuda_devices, nodes) if self._asynchronous else self._resources
+        return choose_layout(resources, cuda_devices, has_mps, nodes)
+
     def reserve(self) -> Layout:
         """Chooses the engines and waits for the devices."""
         if self._layout is None:
-            cuda_devices, has_mps = accelerators()
-            layout = choose_layout(self._resources, cuda_devices, has_mps)
+            layout = self.choose()
             if layout.gpus:
-                candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(cuda_devices)
+                candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(accelerators()[0])
                 gpus = self._held.enter_context(reserve_gpus(candidates, len(layout.gpus), self._say))
                 layout = replace(layout, gpus=gpus)
             self._say(f"Engines: {layout}.")
+            if self._asynchronous and not layout.separate:
+                self._say("No device only samples, so sampling and updates take turns despite train.max_staleness.")
             self._layout = layout
         return self._layout
 
-    def engines(self, base: Base, logs: Path) -> "Engines | RemoteEngines":
+    def engines(self, base: Base, logs: Path, scratch: Callable[[], Path]) -> "AnyEngines":
         if self._engines is None or base != self._base:
             self.stop_engines()
             layout = self.reserve()
@@ -48,8 +58,11 @@ class WorkerGroup:
                 self._engines = Engines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
             else:
                 self._say(f"Each rank logs to {logs}.")
-                self._engines = RemoteEngines(layout, base, logs)
+                self._engines = (SplitEngines if layout.separate else RemoteEngines)(layout, base, logs)
             self._base = base
+        if isinstance(self._engines, SplitEngines):
+            # Runs may share the group, and each has a scratch folder of its own.
+            self._engines.scratch = scratch
         return self._engines
 
     def stop_engines(self) -> None:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.errors import InputError
 from sgpo_core.training.options import MemoryOptions
-from sgpo_core.workers.layout import Layout
+from sgpo_core.workers.layout import Layout, Server
 
 _EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora"}
 
@@ -33,7 +33,7 @@ def accelerators() -> tuple[int, bool]:
     return torch.cuda.device_count(), torch.backends.mps.is_available()
 
 
-def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool) -> Layout:
+def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool, nodes: int = 1) -> Layout:
     """Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks."""
     wanted = resources.gpus
     if wanted is None:
@@ -44,17 +44,25 @@ def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool)
         gpus = ()
     if gpus and max(gpus) >= cuda_devices:
         raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {cuda_devices} CUDA devices are visible.")
-    ranks = len(gpus) or resources.cpu_ranks
-    sampler = resources.sampler or ("vllm" if gpus and find_spec("vllm") else "torch")
-    learner = resources.learner or ("deepspeed" if ranks > 1 else "torch")
-    if learner == "torch" and ranks > 1:
-        raise InputError(f'The torch learner runs on one device, not {ranks}. Set resources.learner="deepspeed".')
+    ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
+    samplers = resources.samplers or 0
+    if not gpus and nodes == 1:
+        ranks += samplers
+    if samplers >= ranks:
+        raise InputError(f"resources.samplers = {samplers} leaves none of the {ranks} devices for the learner.")
+    learners, sampling = ranks - samplers, samplers or ranks
+    sampler = None if server else resources.sampler or ("vllm" if gpus and find_spec("vllm") else "torch")
+    learner = resources.learner or ("deepspeed" if learners > 1 else "torch")
+    if learner == "torch" and learners > 1:
+        raise InputError(f'The torch learner runs on one device, not {learners}. Set resources.learner="deepspeed".')
     if sampler == "vllm":
         require("vllm", 'resources.sampler="vllm"')
     if learner == "deepspeed":
-        require("deepspeed", f"Training on {ranks} devices" if ranks > 1 else 'resources.learner="deepspeed"')
-    if resources.tensor_parallel > 1 and (sampler != "vllm" or ranks % resources.tensor_parallel):
-        raise InputError(f"resources.tensor_parallel needs the vLLM sampler, and must divide the {ranks} ranks.")
+        require("deepspeed", f"Training on {learners} devices" if learners > 1 else 'resources.learner="deepspeed"')
+    if resources.tensor_parallel > 1 and (sampler != "vllm" or sampling % resources.tensor_parallel):
+        raise InputError(f"resources.tensor_parallel needs the vLLM sampler, and must divide the {sampling} ranks.")
+    if resources.transfer == "nccl" and not (gpus and find_spec("vllm")):
+        raise InputError('resources.transfer="nccl" needs CUDA GPUs and vLLM.')
     if resources.offload and learner != "deepspeed":
         raise InputError('resources.offload needs resources.learner="deepspeed".')
     checkpointing = resources.activation_checkpointing
@@ -62,6 +70,10 @@ def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool)
         device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
         gpus=gpus,
         ranks=ranks,
+        nodes=nodes,
+        samplers=samplers,
+        server=Server(server, resources.server_timeout_seconds, resources.server_retries) if server else None,
+        transfer=resources.transfer,
         sampler=sampler,
         learner=learner,
         precision=resources.precision or ("bfloat16" if gpus else "float32"),
@@ -75,6 +87,17 @@ def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool)
         ),
         vllm=dict(resources.vllm),
     )
+
+
+def with_samplers(resources: ResourceSettings, cuda_devices: int, nodes: int) -> ResourceSettings:
+    """Sets devices aside for asynchronous training, unless the settings say where to sample."""
+    if resources.samplers is not None or resources.server:
+        return resources
+    wanted = cuda_devices if resources.gpus is None or not cuda_devices else resources.gpus
+    gpus = wanted if isinstance(wanted, int) else len(wanted)
+    width = resources.tensor_parallel
+    half = nodes * (gpus or resources.cpu_ranks) // 2 // width * width
+    return resources.model_copy(update={"samplers": half if gpus or nodes > 1 else width})
 
 
 def host_device_name(gpu: int) -> str:

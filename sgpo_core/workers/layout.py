@@ -1,9 +1,21 @@
 """Which engines run on which devices. Ranks get this instead of the settings."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from sgpo_core.training.options import MemoryOptions
+
+
+class Seat(NamedTuple):
+    node: int
+    gpu: int | None
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    timeout_seconds: float = 1800
+    retries: int = 3
 
 
 @dataclass(frozen=True)
@@ -11,30 +23,56 @@ class Layout:
     device: str = "cpu"
     """ "cpu", "cuda" or "mps"."""
     gpus: tuple[int, ...] = ()
+    """On each node."""
     ranks: int = 1
-    sampler: str = "torch"
-    learner: str = "torch"
+    """Over all nodes."""
+    nodes: int = 1
+    sampler: str | None = "torch"
+    learner: str | None = "torch"
+    samplers: int = 0
+    """The last so many ranks only sample, and the others only learn. With 0 every rank does both."""
+    server: Server | None = None
+    transfer: str | None = None
     precision: str = "float32"
     tensor_parallel: int = 1
     max_samples: int = 256
     memory: MemoryOptions = field(default_factory=MemoryOptions)
     vllm: dict[str, Any] = field(default_factory=dict)
+    part: range | None = None
+    """The ranks of one side, where this describes only that side."""
+
+    @property
+    def separate(self) -> bool:
+        return bool(self.samplers or self.server)
 
     @property
     def in_process(self) -> bool:
         """vLLM and DeepSpeed set process-wide state, so they always get processes of their own."""
-        return self.ranks == 1 and self.sampler == self.learner == "torch"
+        return self.ranks == 1 and self.sampler == self.learner == "torch" and not self.separate
 
     @property
     def replicas(self) -> int:
-        return self.ranks // self.tensor_parallel
+        return 1 if self.server else (self.samplers or self.ranks) // self.tensor_parallel
+
+    @property
+    def seats(self) -> list[Seat]:
+        places = (divmod(rank, self.ranks // self.nodes) for rank in self.part or range(self.ranks))
+        return [Seat(node, self.gpus[place] if self.gpus else None) for node, place in places]
+
+    def learning_side(self) -> "Layout":
+        return replace(self, sampler=None, part=range(self.ranks - self.samplers))
+
+    def sampling_side(self) -> "Layout":
+        return replace(self, learner=None, part=range(self.ranks - self.samplers, self.ranks))
 
     def __str__(self) -> str:
         where = f"GPU {', '.join(map(str, self.gpus))}" if self.gpus else self.device.upper()
+        where += f" of {self.nodes} nodes" if self.nodes > 1 else ""
         learner = f"DeepSpeed ZeRO-{self.memory.zero_stage}" if self.learner == "deepspeed" else "torch"
-        sampler = "vLLM" if self.sampler == "vllm" else "torch"
+        sampler = "a vLLM server" if self.server else "vLLM sampler" if self.sampler == "vllm" else "torch sampler"
         ranks = f", {self.ranks} ranks" if self.ranks > 1 else ""
-        return f"{sampler} sampler and {learner} learner on {where}{ranks}, in {self.precision}"
+        ranks += f" of which {self.samplers} only sample" if self.samplers else ""
+        return f"{sampler} and {learner} learner on {where}{ranks}, in {self.precision}"
 
 
 @dataclass(frozen=True)
@@ -44,3 +82,5 @@ class Base:
     folder: str
     context: int
     trust_remote_code: bool = False
+    name: str = ""
+    """On the hub."""

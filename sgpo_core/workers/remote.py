@@ -9,14 +9,15 @@ from typing import Any
 from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
+from sgpo_core.workers.alarm import Alarm
 from sgpo_core.workers.layout import Base, Layout
 from sgpo_core.workers.ranks import Ranks
 
 
 class RemoteEngines:
-    def __init__(self, layout: Layout, base: Base, logs: Path) -> None:
+    def __init__(self, layout: Layout, base: Base, logs: Path, alarm: Alarm | None = None) -> None:
         self._layout = layout
-        self._ranks = Ranks(layout, logs)
+        self._ranks = Ranks(layout, logs, alarm or Alarm())
         self._waiter = ThreadPoolExecutor(1, "saving")
         try:
             self._on_all("start", layout, base, self._ranks.rendezvous)
@@ -51,8 +52,27 @@ class RemoteEngines:
     def sync(self, version: int) -> None:
         self._on_all("sync", version)
 
+    def weight_shapes(self) -> list[tuple[str, list[int]]]:
+        return list(self._on_all("weight_shapes")[0])
+
+    def send_weights(self, route: dict[str, Any]) -> dict[str, int]:
+        return dict(max(self._on_all("send_weights", route), key=len))
+
+    def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
+        return self._on_all("receive_weights", route, version)
+
+    def receivers(self) -> int | None:
+        """How many would join vLLM's NCCL group, or None where it cannot be used."""
+        return len(self._layout.seats) if self._layout.device == "cuda" else None
+
+    def judge(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
+        ranks, scores, flops = len(self._layout.seats), [0.0] * len(inputs), 0
+        for rank, _, (own, spent) in self._ranks.call("judge", [(folder, inputs[r::ranks]) for r in range(ranks)]):
+            scores[rank::ranks], flops = own, flops + spent
+        return scores, flops
+
     def save(self, weights: Path, optimizer: Path, in_background: bool) -> Future[None]:
-        replies = self._ranks.call("save", [(weights, optimizer, in_background)] * self._layout.ranks)
+        replies = self._ranks.call("save", [(weights, optimizer, in_background)] * len(self._layout.seats))
 
         def wait() -> None:
             for _ in replies:
@@ -65,7 +85,7 @@ class RemoteEngines:
         self._waiter.shutdown()
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
-        return [value for _, _, value in self._ranks.call(method, [arguments] * self._layout.ranks)]
+        return [value for _, _, value in self._ranks.call(method, [arguments] * len(self._layout.seats))]
 
 
 def _deal(requests: Sequence[Request], replicas: int) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from sgpo_core.training.tensor_files import TensorReader
+from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.workers.engines import Engines
 from sgpo_core.workers.layout import Base, Layout
 from sgpo_core.workers.remote import RemoteEngines

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import polars as pl
 import psutil
 
 from sgpo_core.config.load import load_settings
@@ -45,6 +46,16 @@ def made(result):
 
 def stage_path(result, name):
     return next(Path(stage["path"]) for stage in result["stages"] if stage["name"] == name)
+
+
+def all_steps(result):
+    trained = [stage for stage in result["stages"] if stage["name"].startswith("train")]
+    parts = [pl.read_parquet(Path(s["path"], "steps.parquet")).with_columns(stage=pl.lit(s["name"])) for s in trained]
+    return pl.concat(parts, how="diagonal_relaxed")
+
+
+def final_weights(result):
+    return [file.read_bytes() for file in sorted(Path(result["model"]).glob("*.safetensors"))]
 
 
 def scores(result):

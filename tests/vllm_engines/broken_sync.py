@@ -25,7 +25,7 @@ def sync():
 
 with patch.object(sampler, "_reload", list):
     sync()
-with patch.object(vllm_sampler, "_repack_tied_head", id):
+with patch.object(vllm_sampler, "repack_tied_head", id):
     sync()
 sync()
 os._exit(0)

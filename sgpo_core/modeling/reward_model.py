@@ -1,0 +1,69 @@
+"""A sequence classifier that scores whole answers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForSequenceClassification
+
+from sgpo_core.errors import InputError
+from sgpo_core.modeling.model import ModelSpec
+
+Encoding = dict[str, list[int]]
+
+
+class RewardModel:
+    def __init__(self, spec: ModelSpec, batch_tokens: int) -> None:
+        self.folder, self._batch_tokens = spec.folder, batch_tokens
+        loaded: Any = AutoModelForSequenceClassification.from_pretrained(
+            spec.folder,
+            dtype=spec.dtype,
+            trust_remote_code=spec.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"The reward model in {spec.folder} has no weights for {', '.join(missing[:5])}.")
+        self._model = model.to(spec.device).eval()
+        self._arguments = set(signature(model.forward).parameters)
+        config = model.config.get_text_config()
+        self._pad_id: int | None = config.pad_token_id
+        layers = [module for module in model.base_model.modules() if not isinstance(module, nn.Embedding)]
+        self._per_token = 2 * sum(w.numel() for layer in layers for w in layer.parameters(recurse=False) if w.ndim == 2)
+        self._per_pair = 4 * config.num_hidden_layers * config.hidden_size
+
+    @torch.inference_mode()
+    def scores(self, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
+        """The logit, or with two labels the second's log-odds; and the FLOPs. Equal inputs are scored once."""
+        places: dict[str, list[int]] = defaultdict(list)
+        for place, encoding in enumerate(inputs):
+            places[repr(encoding)].append(place)
+        waiting = sorted(places.values(), key=lambda same: -len(inputs[same[0]]["input_ids"]))
+        scores, flops = [0.0] * len(inputs), 0
+        while waiting:
+            width = len(inputs[waiting[0][0]]["input_ids"])
+            # Without a padding id a classifier cannot find the ends of several rows.
+            rows = 1 if self._pad_id is None else max(1, self._batch_tokens // width)
+            batch, waiting = waiting[:rows], waiting[rows:]
+            logits = self._model(**self._padded([inputs[same[0]] for same in batch], width)).logits.float()
+            values = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+            for same, value in zip(batch, values.tolist(), strict=True):
+                for place in same:
+                    scores[place] = value
+            flops += len(batch) * width * (self._per_token + width * self._per_pair)
+        return scores, flops
+
+    def _padded(self, batch: list[Encoding], width: int) -> dict[str, torch.Tensor]:
+        masked = [encoding | {"attention_mask": [1] * len(encoding["input_ids"])} for encoding in batch]
+        fillers = {"input_ids": self._pad_id or 0, "attention_mask": 0, "token_type_ids": 0}
+        return {
+            name: torch.tensor(
+                [row[name] + [filler] * (width - len(row[name])) for row in masked], device=self._model.device
+            )
+            for name, filler in fillers.items()
+            if name in masked[0] and name in self._arguments
+        }

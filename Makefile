@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test-vllm: .venv-vllm/installed
-	.venv-vllm/bin/pytest tests/vllm_engines/test_vllm.py
+	.venv-vllm/bin/pytest --numprocesses 2 --dist loadfile $(wildcard tests/vllm_engines/test_*.py)
 
 test-install: setup
 	$(BIN)/pytest tests/installed/test_install.py

@@ -1,6 +1,6 @@
 """The study's task: running totals, and a small transformer that has half learned them.
 
-A problem reads `47+08-15+29=`, and its worked answer `55;40;69`. Only the last number is graded.
+A problem reads `47+08-15+29=`, and its worked answer `55|40|69`. Only the last number is graded.
 """
 
 import json
@@ -12,7 +12,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-CHARACTERS = "0123456789+-=;"
+CHARACTERS = "0123456789+-=|"
 EOS = len(CHARACTERS)
 OPERATIONS = range(2, 7)
 SPLITS = {"train": 1024, "validation": 200, "test": 300}
@@ -28,7 +28,7 @@ def chain(rng, operations):
         total = totals[-1] + rng.choice((-1, 1)) * (1 + int(rng.expovariate(1 / 5)))
         totals += [total] if 10 <= total < 100 else []
     steps = "".join(f"{after - before:+03}" for before, after in pairwise(totals))
-    return f"{totals[0]}{steps}=", ";".join(map(str, totals[1:]))
+    return f"{totals[0]}{steps}=", "|".join(map(str, totals[1:]))
 
 
 def write_problems(folder):

@@ -59,6 +59,11 @@ class ResourceSettings(Section):
     grading_workers: PositiveInt | None = None
     """Grading processes. Unset: chosen from the cores."""
 
+    def samplers_among(self, devices: int, asynchronous: bool) -> int:
+        if self.samplers is not None or self.server or not asynchronous:
+            return self.samplers or 0
+        return devices // 2 // self.tensor_parallel * self.tensor_parallel
+
     @field_validator("gpus")
     @classmethod
     def _distinct(cls, gpus: int | tuple[int, ...] | None) -> int | tuple[int, ...] | None:

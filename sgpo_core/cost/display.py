@@ -18,7 +18,9 @@ def recommendation(estimate: dict[str, Any]) -> list[str]:
     """What to do, for an estimate that ranked the layouts."""
     if best := estimate["best"]:
         settings = " ".join(f"--set {setting}" for setting in best["settings"]) or "The recipe needs no change."
-        return [f"Best that sgpo runs: {best['layout']['name']}, about {_duration(best['seconds'])}.", settings]
+        layout, nodes = best["layout"], estimate["cluster"]["nodes"]
+        found = f"Best that sgpo runs: {layout['schedule']}, {layout['name']}, about {_duration(best['seconds'])}."
+        return [found, settings, *([f"Start it with torchrun on each of the {nodes} nodes."] if nodes > 1 else [])]
     if shortfall := estimate.get("shortfall"):
         short = (
             f"No layout that sgpo runs fits. The leanest is {_bytes(shortfall['bytes'])} short on each device, "

@@ -31,10 +31,10 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
     workload = build_workload(settings, question.models, question.evidence, question.planner)
     if not workload.phases:
         raise InputError("No problem is learnable under these plan settings, so there is no training to estimate.")
-    layout = recipe_layout(settings.resources, cluster)
-    if cluster.devices % layout.sampler_tensor or policy.kv_heads % layout.sampler_tensor:
+    layout = recipe_layout(settings, cluster)
+    if layout.samplers % layout.sampler_tensor or policy.kv_heads % layout.sampler_tensor:
         raise InputError(
-            f"resources.tensor_parallel = {layout.sampler_tensor} must divide both the {cluster.devices} devices "
+            f"resources.tensor_parallel = {layout.sampler_tensor} must divide both the {layout.samplers} devices "
             f"and the model's {policy.kv_heads} key and value heads."
         )
     own = forecast(workload, layout, cluster)
@@ -102,16 +102,16 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
     cluster = question.cluster
     ranked = rank_layouts(workload, own.layout, cluster)
     lean = forecast(workload, leanest(workload, own.layout, cluster), cluster)
-    best = next((each for each in (*ranked, lean) if not (each.memory.short or obstacles(each.layout, cluster))), None)
-    usable = not own.memory.short and not obstacles(own.layout, cluster)
+    best = next((each for each in (*ranked, lean) if not (each.memory.short or obstacles(each.layout))), None)
+    usable = not own.memory.short and not obstacles(own.layout)
     if usable and (best is None or best.seconds > (1 - _WORTH_CHANGING) * own.seconds):
         best = own
     advice: dict[str, Any] = {"layouts": [_layout_row(found, cluster) for found in ranked], "best": None}
     if best:
-        changes = overrides(best.layout, question.settings.resources, cluster)
+        changes = overrides(best.layout, question.settings, cluster)
         return advice | {"best": _layout_row(best, cluster) | {"settings": changes}}
     memory = lean.memory
-    if not memory.short or (ranked and cluster.nodes > 1):
+    if not memory.short:
         return advice
     largest = max((name for name in memory.parts if "host" not in name), key=memory.parts.__getitem__)
     shortfall = {"bytes": memory.short, "largest": largest, "changes": remedies(workload, own.layout, cluster)}
@@ -119,7 +119,7 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
 
 
 def _layout_row(found: Forecast, cluster: Cluster) -> dict[str, Any]:
-    lacking = obstacles(found.layout, cluster)
+    lacking = obstacles(found.layout)
     return {
         "layout": asdict(found.layout) | {"name": str(found.layout), "techniques": found.layout.techniques},
         **_time(found.seconds, cluster),

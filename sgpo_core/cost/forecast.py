@@ -65,8 +65,6 @@ def critical_path(schedule: str, generation: float, assessments: Sequence[float]
 def forecast(workload: Workload, layout: Layout, cluster: Cluster) -> Forecast:
     memory, models = estimate_memory(workload, layout, cluster), workload.models
     parameters = models.policy.parameters
-    # Outside training, every device samples.
-    everywhere = replace(layout, samplers=cluster.devices)
 
     def sample(batch: Batch, on: Layout) -> tuple[Part, Part]:
         drawn = roofline.generation(models.policy, batch, on, cluster, memory.cache_tokens)
@@ -76,8 +74,8 @@ def forecast(workload: Workload, layout: Layout, cluster: Cluster) -> Forecast:
     def sampling(name: str, batches: Sequence[Batch]) -> Stage:
         drawn = graded = Part()
         for batch in dict.fromkeys(batches):
-            shards = ceil(batch.prompts / (workload.shard_problems * everywhere.replicas))
-            shard = sample(replace(batch, prompts=batch.prompts / shards), everywhere)
+            shards = ceil(batch.prompts / (workload.shard_problems * layout.replicas))
+            shard = sample(replace(batch, prompts=batch.prompts / shards), layout)
             times = shards * batches.count(batch)
             drawn, graded = drawn + shard[0] * times, graded + shard[1] * times
         paper = PAPER_SAMPLING * parameters * sum(batch.rollouts * batch.answers.mean for batch in batches)

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.config.settings import Settings
 from sgpo_core.cost.cluster import Cluster
+from sgpo_core.errors import InputError
 
 SHARED_SCHEDULES = ("co-located", "hybrid")
 SPLIT_SCHEDULES = ("disaggregated", "fused", "asynchronous")
 
 # All that sgpo runs today. `obstacles` and the printed marks follow from these.
-RUNNABLE_SCHEDULES = ("co-located",)
+RUNNABLE_SCHEDULES = ("co-located", "disaggregated", "asynchronous")
 RUNNABLE_TECHNIQUES = ("data", "ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpointing", "sampler tensor")
-RUNNABLE_NODES = 1
+
+_FOLLOWING = ("samplers", "learner", "zero_stage", "vllm.gpu_memory_utilization")
 
 
 @dataclass(frozen=True)
@@ -72,45 +74,56 @@ class Layout:
         return ", ".join(pools + parts) or "one device"
 
 
-def obstacles(layout: Layout, cluster: Cluster) -> list[str]:
+def obstacles(layout: Layout) -> list[str]:
     """What this layout needs that sgpo lacks."""
     lacking = [] if layout.schedule in RUNNABLE_SCHEDULES else [f"the {layout.schedule} schedule"]
     lacking += [f"{name} parallelism" for name in layout.techniques if name not in RUNNABLE_TECHNIQUES]
-    lacking += ["data parallelism without ZeRO"] if layout.data > 1 and not layout.zero else []
-    return lacking + (["several nodes"] if cluster.nodes > RUNNABLE_NODES else [])
+    return lacking + (["data parallelism without ZeRO"] if layout.data > 1 and not layout.zero else [])
 
 
-def recipe_layout(resources: ResourceSettings, cluster: Cluster) -> Layout:
+def recipe_layout(settings: Settings, cluster: Cluster) -> Layout:
     """What a run with these settings would choose, where vLLM is installed."""
-    gpu, devices = cluster.device.is_gpu, cluster.devices
+    resources, gpu, devices = settings.resources, cluster.device.is_gpu, cluster.devices
+    asynchronous = settings.train.max_staleness > 0
+    apart = resources.samplers_among(devices, asynchronous) if gpu else 0
+    if apart >= devices:
+        raise InputError(f"resources.samplers = {apart} leaves none of the {devices} devices for the learner.")
     vllm = resources.sampler == "vllm" if resources.sampler else gpu
     share, most = resources.vllm.get("gpu_memory_utilization"), resources.vllm.get("max_num_seqs")
     return Layout(
-        learners=devices,
-        samplers=devices,
-        zero=resources.zero_stage if devices > 1 or resources.learner == "deepspeed" else 0,
+        learners=devices - apart,
+        samplers=apart or devices,
+        schedule="co-located" if not apart else "asynchronous" if asynchronous else "disaggregated",
+        zero=resources.zero_stage if devices - apart > 1 or resources.learner == "deepspeed" else 0,
         offload=resources.offload,
         checkpointing=gpu if resources.activation_checkpointing is None else resources.activation_checkpointing,
         micro_batch_tokens=resources.micro_batch_tokens or (16384 if gpu else 640),
         element_bytes=2 if (resources.precision or ("bfloat16" if gpu else "float32")) == "bfloat16" else 4,
         vllm=vllm,
         sampler_tensor=resources.tensor_parallel,
-        sampler_share=share if isinstance(share, float) else 0.5,
+        sampler_share=share if isinstance(share, float) else 0.85 if apart else 0.5,
         max_samples=(most if isinstance(most, int) and most > 0 else 1024) if vllm else resources.max_samples,
     )
 
 
-def overrides(layout: Layout, resources: ResourceSettings, cluster: Cluster) -> list[str]:
+def overrides(layout: Layout, settings: Settings, cluster: Cluster) -> list[str]:
     """The KEY=VALUE settings that turn a recipe into this runnable layout."""
-    own, wanted = _values(recipe_layout(resources, cluster)), _values(layout)
-    changed = {key: value for key, value in wanted.items() if value != own.get(key)}
+    own, wanted = _values(recipe_layout(settings, cluster)), _values(layout)
+    # Several defaults follow from the placement.
+    moved = any(own[key] != wanted[key] for key in ("samplers", "tensor_parallel"))
+    changed = {key: value for key, value in wanted.items() if value != own.get(key) or (moved and key in _FOLLOWING)}
     if cluster.device.is_gpu:
-        changed = {"gpus": cluster.devices} | changed
-    return [f"resources.{key}={str(value).lower()}" for key, value in changed.items()]
+        changed = {"gpus": cluster.per_node} | changed
+    found = [f"resources.{key}={str(value).lower()}" for key, value in changed.items()]
+    asynchronous = layout.schedule == "asynchronous"
+    if not layout.shares_devices and asynchronous != (settings.train.max_staleness > 0):
+        found.append(f"train.max_staleness={int(asynchronous)}")
+    return found
 
 
 def _values(layout: Layout) -> dict[str, object]:
     return {
+        "samplers": 0 if layout.shares_devices else layout.samplers,
         "learner": "deepspeed" if layout.zero else "torch",
         **({"zero_stage": layout.zero} if layout.zero else {}),
         "offload": layout.offload,

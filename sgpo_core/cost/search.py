@@ -31,7 +31,7 @@ def rank_layouts(workload: Workload, own: Layout, cluster: Cluster) -> list[Fore
 
 def leanest(workload: Workload, own: Layout, cluster: Cluster) -> Layout:
     """The layout of the kind that sgpo runs that is least short of memory."""
-    lean = replace(own, learners=cluster.devices, samplers=cluster.devices, checkpointing=True)
+    lean = replace(own, learners=cluster.devices, samplers=cluster.devices, schedule="co-located", checkpointing=True)
     lean = replace(lean, micro_batch_tokens=min(own.micro_batch_tokens, ceil(workload.context)))
     if cluster.device.is_gpu:
         lean = replace(lean, zero=3, offload=True)
@@ -62,10 +62,8 @@ def remedies(workload: Workload, own: Layout, cluster: Cluster) -> list[str]:
         found.append(f"--cluster {device.name.lower()} --gpus {cluster.devices}")
     for gpus in (2**power for power in range(_MOST_GPUS.bit_length()) if 2**power > cluster.devices):
         more = cluster.resized(gpus)
-        if more.nodes == 1 and fits(workload, more):
-            return [*found, f"{gpus} × {more.device.name}"]
-        if more.nodes > 1 and next(_fitting(workload, replace(own, learners=gpus, samplers=gpus), more), None):
-            return [*found, f"{gpus} × {more.device.name} in {more.nodes} nodes, which sgpo cannot run on"]
+        if fits(workload, more):
+            return [*found, f"{gpus} × {more.device.name}" + (f" in {more.nodes} nodes" if more.nodes > 1 else "")]
     return found
 
 
@@ -113,7 +111,7 @@ def _learners(workload: Workload, pools: Layout, cluster: Cluster) -> list[Layou
 def _savings(workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[Layout]:
     """Ways to make a learner fit, each with the largest micro-batch that does."""
     can_offload = bool(layout.zero) and cluster.device.is_gpu
-    runnable = not obstacles(replace(layout, sampler_tensor=1), replace(cluster, nodes=1))
+    runnable = not obstacles(replace(layout, sampler_tensor=1))
     for offload, checkpointing in product((False, True)[: 1 + can_offload], (False, True)):
         for shrink in (1, 2, 4, 8):
             tokens = max(1, layout.micro_batch_tokens // shrink)

@@ -22,7 +22,7 @@ class PairCollector(Collector):
         layout = super()._find_layout(names)
         for rivals in () if layout.answer_named else _WRITTEN:
             if found := tuple(name for name in names if plain_name(name) in rivals):
-                return replace(layout, answer=found, used=(*layout.used, *found))
+                return replace(layout, answer=found, used=tuple(dict.fromkeys((*layout.used, *found))))
         return layout
 
     def _candidate(

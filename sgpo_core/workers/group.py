@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sgpo_core.config.resources import ResourceSettings
-from sgpo_core.workers.hardware import accelerators, choose_layout, reserve_gpus, with_samplers
+from sgpo_core.workers.hardware import accelerators, choose_layout, reserve_gpus
 from sgpo_core.workers.layout import Base, Layout
 from sgpo_core.workers.nodes import OTHER_NODES
 from sgpo_core.workers.remote import RemoteEngines
@@ -30,9 +30,7 @@ class WorkerGroup:
         """The key of the state that the learner and the sampler both hold, if they are training."""
 
     def choose(self) -> Layout:
-        (cuda_devices, has_mps), nodes = accelerators(), OTHER_NODES.get().count
-        resources = with_samplers(self._resources, cuda_devices, nodes) if self._asynchronous else self._resources
-        return choose_layout(resources, cuda_devices, has_mps, nodes)
+        return choose_layout(self._resources, *accelerators(), OTHER_NODES.get().count, self._asynchronous)
 
     def reserve(self) -> Layout:
         """Chooses the engines and waits for the devices."""

@@ -33,7 +33,9 @@ def accelerators() -> tuple[int, bool]:
     return torch.cuda.device_count(), torch.backends.mps.is_available()
 
 
-def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool, nodes: int = 1) -> Layout:
+def choose_layout(
+    resources: ResourceSettings, cuda_devices: int, has_mps: bool, nodes: int = 1, asynchronous: bool = False
+) -> Layout:
     """Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks."""
     wanted = resources.gpus
     if wanted is None:
@@ -45,8 +47,11 @@ def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool,
     if gpus and max(gpus) >= cuda_devices:
         raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {cuda_devices} CUDA devices are visible.")
     ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
-    samplers = resources.samplers or 0
-    if not gpus and nodes == 1:
+    if gpus or nodes > 1:
+        samplers = resources.samplers_among(ranks, asynchronous)
+    else:
+        # One host's CPU has no devices to divide, so samplers are further processes.
+        samplers = resources.samplers_among(2 * resources.tensor_parallel, asynchronous)
         ranks += samplers
     if samplers >= ranks:
         raise InputError(f"resources.samplers = {samplers} leaves none of the {ranks} devices for the learner.")
@@ -87,17 +92,6 @@ def choose_layout(resources: ResourceSettings, cuda_devices: int, has_mps: bool,
         ),
         vllm=dict(resources.vllm),
     )
-
-
-def with_samplers(resources: ResourceSettings, cuda_devices: int, nodes: int) -> ResourceSettings:
-    """Sets devices aside for asynchronous training, unless the settings say where to sample."""
-    if resources.samplers is not None or resources.server:
-        return resources
-    wanted = cuda_devices if resources.gpus is None or not cuda_devices else resources.gpus
-    gpus = wanted if isinstance(wanted, int) else len(wanted)
-    width = resources.tensor_parallel
-    half = nodes * (gpus or resources.cpu_ranks) // 2 // width * width
-    return resources.model_copy(update={"samplers": half if gpus or nodes > 1 else width})
 
 
 def host_device_name(gpu: int) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -21,10 +22,16 @@ def served(tmp_path, finished):
     for name in ("flows", "tasks"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "__init__.py").write_text("raise RuntimeError('the user\\'s own package')")
+    with serving(tmp_path, finished) as started:
+        yield started
+
+
+@contextmanager
+def serving(tmp_path, store, *options):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     env, log = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect"), "DO_NOT_TRACK": "1"}, tmp_path / "serve.log"
-    command = [SGPO, "serve", "--port", str(port), "--store", finished]
+    command = [SGPO, "serve", "--port", str(port), "--store", store, *options]
     with log.open("w") as output, subprocess.Popen(command, cwd=tmp_path, env=env, stderr=output) as process:
         try:
             wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None, "the server")
@@ -34,6 +41,13 @@ def served(tmp_path, finished):
             children = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(signal.SIGTERM)
     wait_until(lambda: not alive(children), "the server to end")
+
+
+def deploy(env, name, *parameters, watch=True):
+    command = [PREFECT, "deployment", "run", f"sgpo/{name}", *(f"--param={parameter}" for parameter in parameters)]
+    command += ["--watch", "--watch-interval", "1"] if watch else []
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, finished):
@@ -46,16 +60,9 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
         with urlopen(request) as response:
             return json.load(response)
 
-    def deploy(*parameters, watch):
-        command = [PREFECT, "deployment", "run", "sgpo/full-pipeline", "--param", f"recipe={recipe}"]
-        command += [word for parameter in parameters for word in ("--param", parameter)]
-        command += ["--watch", "--watch-interval", "1"] if watch else []
-        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
-        assert done.returncode == 0, done.stdout + log.read_text()
-
-    wanted = {"full-pipeline", "profile", "plan", "train", "evaluate", "compare"}
+    wanted = {"full-pipeline", "profile", "plan", "train", "evaluate", "distill", "compare"}
     wait_until(lambda: {deployment["name"] for deployment in api("/deployments/filter")} >= wanted, "deployments")
-    deploy("alpha=0.4", watch=True)
+    deploy(env, "full-pipeline", f"recipe={recipe}", "alpha=0.4")
 
     def settled():
         tasks = {task["name"]: task for task in api("/task_runs/filter")}
@@ -78,7 +85,8 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
     }
 
     # One long phase, which the cancellation meets in its middle.
-    deploy('overrides=["plan.strategy=grpo", "plan.group_size=4096", "train.batch_prompts=1"]', watch=False)
+    long_phase = 'overrides=["plan.strategy=grpo", "plan.group_size=4096", "train.batch_prompts=1"]'
+    deploy(env, "full-pipeline", f"recipe={recipe}", long_phase, watch=False)
     wait_until(lambda: "train-epoch1-g4096: 2/82" in log.read_text(), "training to start")
     [running] = api("/flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}})
     runners = [child for child in psutil.Process(process.pid).children(recursive=True) if child not in everyone]
@@ -88,3 +96,18 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
         lambda: api("/flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["CANCELLED"]}}}}), "its state"
     )
     assert len(list((finished / "checkpoint").iterdir())) == 1, log.read_text()
+
+
+def test_a_work_pool_runs_the_deployments(tmp_path, recipe, finished):
+    with serving(tmp_path, finished, "--pool", "gpus") as (_, env, _), (tmp_path / "worker.log").open("w") as log:
+        worker = [PREFECT, "worker", "start", "--pool", "gpus", "--limit", "1"]
+        with subprocess.Popen(worker, env=env | {"PREFECT_WORKER_QUERY_SECONDS": "1"}, stdout=log, stderr=log) as pool:
+            try:
+                deploy(env, "full-pipeline", f"recipe={recipe}", "alpha=0.4")
+                deploy(
+                    env, "compare", f"recipe={recipe}", 'sweeps=["plan.alpha=0.1,0.4"]', 'overrides=["eval.every=99"]'
+                )
+            finally:
+                pool.terminate()
+    assert "train-epoch1-g8: made in" in (tmp_path / "worker.log").read_text()
+    assert len(list(finished.glob("report/*"))) == 3

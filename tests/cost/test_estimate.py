@@ -92,7 +92,7 @@ def test_the_printed_settings_give_the_best_layout(full):
     assert [row["seconds"] for row in layouts] == sorted(row["seconds"] for row in layouts)
     schedules = {row["layout"]["schedule"] for row in layouts}
     assert schedules == {"co-located", "hybrid", "disaggregated", "fused", "asynchronous"}
-    assert {row["layout"]["schedule"] for row in layouts if row["runnable"]} == {"co-located"}
+    assert {row["layout"]["schedule"] for row in layouts if row["runnable"]} == schedules - {"hybrid", "fused"}
     assert best["seconds"] == min(row["seconds"] for row in layouts if row["runnable"])
     again = full(*best["settings"])
     assert (again["layout"], again["seconds"], again["fits"]) == (best["layout"], best["seconds"], True)
@@ -103,8 +103,8 @@ def test_experts_bring_every_technique_into_the_ranking(full, tmp_path):
     estimate = full(model_setting(tmp_path, config | {"intermediate_size": 14336, "num_local_experts": 8}), nodes=4)
     used = {name for row in estimate["layouts"] for name in row["layout"]["techniques"]}
     assert used >= {"data", "tensor", "pipeline", "sequence", "context", "expert", "ZeRO-1", "ZeRO-3", "checkpointing"}
-    assert estimate["best"] is None
-    assert "several nodes" in recommendation(estimate)[0]
+    assert "resources.gpus=8" in estimate["best"]["settings"], "it counts the GPUs of one node"
+    assert "torchrun" in " ".join(recommendation(estimate))
 
 
 def test_a_shortfall_names_changes_that_work(full):

@@ -8,8 +8,8 @@ import torch
 from sgpo_core.training import advantages
 from sgpo_core.training.objectives import OBJECTIVES
 from sgpo_core.training.sources import DynamicSampling, FixedPlan
-from support.learners import gradients, make_learner
-from support.plain import awkward_groups, group, plain_logprobs, plain_model, plain_table
+from support.learners import assert_gradient, gradients, make_learner
+from support.plain import awkward_groups, group, on_policy, plain_logprobs, plain_model, plain_table
 from support.runs import run, scores
 
 
@@ -41,20 +41,6 @@ def formula(name, model, start, groups):
     return loss
 
 
-def on_policy(model):
-    return [
-        group(g.prompt, c, g.rewards, [plain_logprobs(model, g.prompt, tokens).tolist() for tokens in c])
-        for g in awkward_groups()
-        for c in [[rollout.tokens for rollout in g.rollouts]]
-    ]
-
-
-def assert_gradient(learner, model, loss):
-    loss.backward()
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
-    torch.testing.assert_close({name: gradients(learner)[name] for name in expected}, expected, atol=1e-5, rtol=1e-3)
-
-
 @pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo"}))
 def test_the_second_update_on_a_batch_follows_the_formula(tiny, name):
     start, moved = plain_model(tiny("qwen2")), plain_model(tiny("qwen2"))
@@ -76,6 +62,31 @@ def test_kl_and_entropy_give_groups_without_advantage_a_gradient(tiny):
     table = plain_table(moved, [1, 2], [3, 4, 5])
     gap = plain_logprobs(reference, [1, 2], [3, 4, 5]).detach() - table[range(3), [3, 4, 5]]
     assert_gradient(learner, moved, (0.5 * (gap.exp() - gap - 1) + 0.1 * (table.exp() * table).sum(-1)).mean())
+
+
+def test_ppo_follows_its_formula_with_both_clips_at_work(tiny):
+    """Values start at 0, so a token's advantage, and its return, is the reward times 0.5 for each token after it."""
+    options = {"objective": "ppo", "lr": 4e-3, "gae_lambda": 0.5, "value_clip": 0.02, "value_weight": 0.7}
+    start, moved, head = plain_model(tiny("qwen2")), plain_model(tiny("qwen2")), torch.nn.Linear(64, 1)
+    groups = on_policy(start)
+    once, twice = (make_learner(tiny("qwen2"), **options, updates_per_batch=n) for n in (1, 2))
+    once.update(groups, 1)
+    moved.load_state_dict(dict(once.weights()))
+    head.load_state_dict({name: dict(once.optimizer_state())[f"value_head.{name}"] for name in ("weight", "bias")})
+    assert twice.update(groups, 1).metrics["clip_fraction"] > 0
+    losses, bounded = [], []
+    for g in groups:
+        for rollout, reward in zip(g.rollouts, g.rewards, strict=True):
+            target = reward * 0.5 ** torch.arange(len(rollout.tokens)).flip(0)
+            ratio = (plain_logprobs(moved, g.prompt, rollout.tokens) - torch.tensor(rollout.logprobs)).exp()
+            hidden = moved.model(torch.tensor([[*g.prompt, *rollout.tokens]])).last_hidden_state
+            value = head(hidden[0, len(g.prompt) - 1 : -1])[:, 0]
+            free, held = (value - target) ** 2, (value.clamp(-0.02, 0.02) - target) ** 2
+            losses.append(clipped(ratio, target, 0.2, 0.2) + 0.7 * torch.maximum(free, held) / 2)
+            bounded.append(held > free)
+    assert torch.cat(bounded).any()
+    assert_gradient(twice, moved, torch.cat(losses).mean())
+    torch.testing.assert_close(gradients(twice)["value_head.weight"], head.weight.grad, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("size", [2, 4, 8])

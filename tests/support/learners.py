@@ -1,5 +1,7 @@
 """Learners for tests."""
 
+import torch
+
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.training.learner import Learner
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
@@ -27,3 +29,9 @@ def gradients(learner):
 
 def state(learner):
     return {name: tensor.clone() for name, tensor in (*learner.master_weights(), *learner.optimizer_state())}
+
+
+def assert_gradient(learner, model, loss):
+    loss.backward()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close({name: gradients(learner)[name] for name in expected}, expected, atol=1e-5, rtol=1e-3)

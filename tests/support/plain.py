@@ -9,6 +9,9 @@ from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Group
 from support.tiny import EOS
 
+# Longer than a block of vLLM's prefix cache.
+LONG_PROMPT = random.Random(0).choices(range(10), k=300)
+
 
 def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
@@ -22,6 +25,12 @@ def plain_table(model, prompt, completion, temperature=1.0):
 
 def plain_logprobs(model, prompt, completion, temperature=1.0):
     return plain_table(model, prompt, completion, temperature)[range(len(completion)), completion]
+
+
+def logprob_gap(rollouts, model):
+    """The largest, for rollouts of LONG_PROMPT at temperature 0.7."""
+    pairs = ((plain_logprobs(model, LONG_PROMPT, each.tokens, 0.7), torch.tensor(each.logprobs)) for each in rollouts)
+    return max((plain - own).abs().max().item() for plain, own in pairs)
 
 
 def padded_dapo_loss(model, groups, temperature=1.0):
@@ -65,4 +74,12 @@ def awkward_groups(seed=0):
         group(system + tokens(2), [tokens(5), tokens(7)], [0, 0]),
         group(tokens(1), [[*tokens(rng.randrange(1, 12)), EOS] for _ in range(8)], [1, 0, 0, 0, 0, 0, 0, 0]),
         group(system, [tokens(3), tokens(4)], [1, 1]),
+    ]
+
+
+def on_policy(model):
+    return [
+        group(g.prompt, c, g.rewards, [plain_logprobs(model, g.prompt, tokens).tolist() for tokens in c])
+        for g in awkward_groups()
+        for c in [[rollout.tokens for rollout in g.rollouts]]
     ]

@@ -6,11 +6,14 @@ from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.workers.engines import Engines
 from sgpo_core.workers.layout import Base, Layout
 from sgpo_core.workers.remote import RemoteEngines
+from sgpo_core.workers.split import SplitEngines
 
 
 def engines_for(folder, logs, **layout):
     layout, base = Layout(**layout), Base(str(folder), 512)
-    return closing(Engines(layout, base, "cpu") if layout.in_process else RemoteEngines(layout, base, logs))
+    if layout.in_process:
+        return closing(Engines(layout, base, "cpu"))
+    return closing((SplitEngines if layout.separate else RemoteEngines)(layout, base, logs))
 
 
 def saved(engines, folder):

@@ -72,11 +72,11 @@ def sgpo_json(*arguments, **options):
     return json.loads(sgpo(*arguments, "--json", **options).stdout)
 
 
-def wait_until(condition, what, seconds=180):
+def wait_until(condition, what, seconds=180, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -1,7 +1,6 @@
 """Real vLLM on the CPU. `make test-vllm` runs these in an environment of their own."""
 
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,24 +10,12 @@ import pytest
 
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
-from support.plain import awkward_groups, plain_logprobs, plain_model
+from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, saved
 from support.runs import made, run, scores, sgpo_json, stage_path
 from support.tiny import EOS
 
-# Longer than a block of the prefix cache.
-PROMPT = random.Random(0).choices(range(10), k=300)
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
-
-
-def gap(rollouts, model):
-    return max(
-        abs(own - plain)
-        for rollout in rollouts
-        for own, plain in zip(
-            rollout.logprobs, plain_logprobs(model, PROMPT, rollout.tokens, 0.7).tolist(), strict=True
-        )
-    )
 
 
 @pytest.mark.parametrize(
@@ -37,6 +24,7 @@ def gap(rollouts, model):
         ("llama", {"ranks": 2, "learner": "deepspeed", "memory": MemoryOptions(zero_stage=3)}),
         ("qwen2", {}),
         ("two-heads", {"ranks": 2, "learner": "deepspeed", "tensor_parallel": 2}),
+        ("qwen3", {"ranks": 2, "samplers": 1}),
     ],
 )
 def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, architecture, layout):
@@ -46,7 +34,7 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, archit
         folder = save_model(tmp_path / "model", "qwen2", num_key_value_heads=2, intermediate_size=128)
     else:
         folder = tiny(architecture)
-    requests, model = [Request(PROMPT, range(4)), Request(PROMPT, range(3, 6))], plain_model(folder)
+    requests, model = [Request(LONG_PROMPT, range(4)), Request(LONG_PROMPT, range(3, 6))], plain_model(folder)
     with engines_for(folder, tmp_path, sampler="vllm", **layout) as engines:
 
         def sample():
@@ -56,7 +44,7 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, archit
         assert [(rollout.request, rollout.index) for rollout in first] == [(0, i) for i in range(4)] + [
             (1, i) for i in range(3)
         ]
-        assert gap(first, model) < 1e-4
+        assert logprob_gap(first, model) < 1e-4
         # Of long samples, only the two with seed 3 are the same, whichever replica drew them.
         assert first[3].tokens == first[4].tokens
         assert len({tuple(rollout.tokens) for rollout in engines.sample(requests, Decoding(24, ()))}) == 6
@@ -69,15 +57,15 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, archit
         model.load_state_dict(saved(engines, tmp_path / "state"), strict=False)
         stale = sample()
         assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the prefix cache"
-        assert gap(stale, model) > 0.05
+        assert logprob_gap(stale, model) > 0.05
 
         engines.sync(1)
         fresh = sample()
-        assert gap(fresh, model) < 1e-4
+        assert logprob_gap(fresh, model) < 1e-4
         assert {rollout.version for rollout in fresh} == {1}
 
         engines.use_weights(str(folder))
-        assert gap(sample(), plain_model(folder)) < 1e-4
+        assert logprob_gap(sample(), plain_model(folder)) < 1e-4
 
 
 def test_the_checksums_catch_a_sync_that_did_not_happen(tiny, tmp_path):
@@ -102,4 +90,6 @@ def test_the_whole_pipeline_on_two_zero_3_ranks(recipe, tmp_path, prefect_home):
     assert not made(run(recipe, tmp_path, "plan.epochs=3")), "the engines are no part of a key"
 
     with engines_for(result["model"], tmp_path, sampler="vllm") as engines:
-        assert gap(engines.sample([Request(PROMPT, range(2))], DECODING), plain_model(result["model"])) < 1e-3
+        assert (
+            logprob_gap(engines.sample([Request(LONG_PROMPT, range(2))], DECODING), plain_model(result["model"])) < 1e-3
+        )

@@ -1,0 +1,132 @@
+"""Sampling on, and training against, a real vLLM server."""
+
+import shutil
+import signal
+import time
+from urllib.parse import urlsplit
+
+import pytest
+
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rollout.sampler import Decoding, Request
+from sgpo_core.training.options import UpdateOptions
+from sgpo_core.workers import server_client
+from sgpo_core.workers.layout import Server
+from sgpo_core.workers.split import SplitEngines
+from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
+from support.ranks import engines_for, saved
+from support.runs import Heard, all_steps, made, run, scores
+from support.servers import FOR_TRAINING, vllm_server
+from support.tiny import EOS
+
+KEY = "a-key-for-the-tests"
+
+
+@pytest.fixture(scope="module")
+def server(recipe, tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "log"
+    with vllm_server(recipe.with_name("model"), log, *FOR_TRAINING, "--api-key", KEY) as started:
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def _api_key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+
+
+def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp_path):
+    folder, decoding = recipe.with_name("model"), Decoding(6, (), temperature=0.7)
+    model, layout = plain_model(folder), {"sampler": None, "server": Server(server[0])}
+    with engines_for(folder, tmp_path, **layout) as engines, engines_for(folder, tmp_path, **layout) as intruder:
+
+        def sample():
+            return list(engines.sample([Request(LONG_PROMPT, range(6))], decoding))
+
+        engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8), None, 0)
+        assert logprob_gap(first := sample(), model) < 1e-4
+        assert all(EOS in rollout.tokens[:-1] and not rollout.finished for rollout in first), "only our ids may stop it"
+        for step in (1, 2):
+            engines.update(awkward_groups(step), step)
+            model.load_state_dict(saved(engines, tmp_path / f"state-{step}"), strict=False)
+            assert logprob_gap(stale := sample(), model) > 0.02
+            assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the prefix cache"
+            engines.sync(step)
+            assert logprob_gap(fresh := sample(), model) < 1e-4
+            assert {rollout.version for rollout in fresh} == {step}
+
+        intruder.use_weights(str(folder))
+        assert logprob_gap(intruder.sample([Request(LONG_PROMPT, range(2))], decoding), plain_model(folder)) < 1e-4
+        with pytest.raises(SgpoError, match="changed its weights meanwhile"):
+            sample()
+
+
+@pytest.mark.parametrize("bound", [1, 2])
+def test_reward_rises_within_the_staleness_bound(server, recipe, finished, bound):
+    result = run(recipe, finished, f"resources.server={server[0]}", f"train.max_staleness={bound}", "plan.epochs=3")
+    assert scores(result)["final"] > scores(result)["base"] + 0.1
+    steps = all_steps(result)
+    assert set(steps["staleness"]) == set(range(bound + 1))
+    assert steps.filter(staleness=0)["logprob_gap"].max() < 1e-4
+    assert not any(KEY.encode() in file.read_bytes() for file in finished.rglob("*") if file.is_file())
+
+
+def test_a_wrong_key_or_model_is_named(server, recipe, tiny, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match=f"serves {recipe.with_name('model')}, and this stage samples from"):
+        run(recipe, tmp_path, f"resources.server={server[0]}", f"model={tiny()}", command="profile")
+    monkeypatch.setenv("VLLM_API_KEY", "another")
+    with pytest.raises(InputError, match="refused the API key"):
+        run(recipe, tmp_path, f"resources.server={server[0]}", command="profile")
+
+
+def test_a_frozen_server_is_noticed_before_any_time_out(server, recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(server_client, "SILENCE_SECONDS", 5)
+    with engines_for(recipe.with_name("model"), tmp_path, sampler=None, server=Server(server[0])) as engines:
+        server[1][0].send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(SgpoError, match="is lost: no sign of life"):
+                list(engines.sample([Request([1, 2], range(2))], Decoding(2, (EOS,))))
+        finally:
+            server[1][0].send_signal(signal.SIGCONT)
+
+
+def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, recipe, finished, tmp_path, monkeypatch):
+    """The last to use the shared server."""
+    (url, processes), update, killed = server, SplitEngines.update, []
+    settings = [f"resources.server={url}", "train.max_staleness=1", "plan.strategy=grpo", "plan.group_size=4"]
+    settings.append("checkpoints.every_seconds=0")
+
+    def update_and_lose_the_server(self, groups, step):
+        if step == 5:
+            killed.append(time.monotonic())
+            for process in processes:
+                process.kill()
+        return update(self, groups, step)
+
+    with monkeypatch.context() as patch, pytest.raises(SgpoError, match=f"The vLLM server at {url} does not answer"):
+        patch.setattr(SplitEngines, "update", update_and_lose_the_server)
+        run(recipe, finished, *settings)
+    assert time.monotonic() - killed[0] < 60
+    with vllm_server(recipe.with_name("model"), tmp_path / "log", *FOR_TRAINING, port=urlsplit(url).port):
+        steps = all_steps(run(recipe, finished, *settings, events=(heard := Heard())))
+    assert any("going on from step" in message for message in heard.messages)
+    assert steps["step"].to_list() == list(range(1, 12)) and steps["prompts"].sum() == 82
+
+
+def test_a_plain_server_alone_profiles_and_evaluates_the_model_that_it_serves(recipe, finished, tmp_path):
+    trained = run(recipe, finished)
+    copy = shutil.copytree(trained["model"], tmp_path / "copy")
+    with vllm_server(copy, tmp_path / "log") as (url, _):
+        on_server = [f"resources.server={url}/v1", "data.limit=20"]
+        profiled = run(recipe, tmp_path / "store", *on_server, f"model={trained['model']}", command="profile")
+        assert sum(row["problems"] for row in profiled["histogram"]) == 20
+        assert not list((tmp_path / "store/runs").rglob("rank-*.log")), "no local engine is needed"
+        with pytest.raises(InputError, match="is not set up for training"):
+            run(recipe, tmp_path / "store", *on_server, f"model={copy}", "plan.strategy=grpo", "data.eval=[]")
+
+        # This caches the base model's scores, which the server could not give.
+        run(recipe, finished, "eval.seed=1", "train.max_steps=1")
+        result = run(recipe, finished, on_server[0], "eval.seed=1", command="evaluate")
+        assert made(result) == {"evaluate-final-test-samples", "evaluate-final-test"}
+        assert scores(result)["final"] == pytest.approx(scores(trained)["final"], abs=0.08)
+        with pytest.raises(InputError, match=f"serves {copy}"):
+            run(recipe, tmp_path / "base", *on_server, command="profile")

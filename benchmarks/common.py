@@ -12,6 +12,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K = Path(os.environ.get("GSM8K", Path(__file__).parents[2] / "shared/data/problems/gsm8k_test.jsonl"))
 
 
+class Silent:
+    def say(self, message: str) -> None: ...
+
+    def progress(self, stage: str, done: int, total: int, note: str = "") -> None: ...
+
+
 def model_folder():
     from sgpo_core.pipeline.model_source import find_model
 

@@ -17,6 +17,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from common import Silent
+
 from sgpo_core.config.load import load_settings
 from sgpo_core.store.store import Store
 
@@ -72,12 +74,6 @@ def prepare(folder: Path, name: str) -> list[str]:
     # A random model's nucleus is most of its vocabulary, which top-p would have to sort. A trained model's is not.
     common.append("eval.top_p=1.0")
     return [*(f"{key}={folder / path}" for key, path in paths.items()), *common, *own]
-
-
-class Silent:
-    def say(self, message: str) -> None: ...
-
-    def progress(self, stage: str, done: int, total: int, note: str = "") -> None: ...
 
 
 def measure(overrides: list[str], store: Path) -> tuple[dict[str, float], float]:

@@ -7,6 +7,7 @@ from math import ceil, log2
 
 import psutil
 
+from sgpo_core.cores import usable_cores
 from sgpo_core.errors import InputError
 
 GIB = 2**30
@@ -94,7 +95,7 @@ def preset_cluster(name: str, gpus: int | None, nodes: int | None) -> Cluster:
 
 def local_cpu() -> Device:
     """With a typical core's rates, until it is calibrated."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     flops, bandwidth = 40e9 * min(cores, 16), 8e9 * min(cores, 6)
     rates = flops, flops, bandwidth, 4e-4, 28 / bandwidth
     return Device("CPU", psutil.virtual_memory().total, *rates, 0.6 * GIB, 1e9, 1e9, 8 / bandwidth, is_gpu=False)

@@ -1,6 +1,5 @@
 """Grades completions: at once where exact rules decide, and in worker processes otherwise."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -8,6 +7,7 @@ from functools import lru_cache
 from typing import Self
 
 from sgpo_core.config.reward import BUILT_IN_VERIFIERS, VerifierSettings
+from sgpo_core.cores import usable_cores
 from sgpo_core.errors import SgpoError
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
 from sgpo_core.rewards.compare import decide, normal_form
@@ -26,7 +26,7 @@ class Grader:
     def __init__(self, settings: VerifierSettings, workers: int | None = None) -> None:
         self.settings = settings
         self._function = None if settings.verifier in BUILT_IN_VERIFIERS else UserFunction.find(settings.verifier)
-        self._pool = Pool(settings, self._function, workers or min(_cores(), MAX_DEFAULT_WORKERS))
+        self._pool = Pool(settings, self._function, workers or min(usable_cores(), MAX_DEFAULT_WORKERS))
         # Remembering futures, not grades, also covers repeats that come while the first is still being judged.
         self._compare_once = lru_cache(REMEMBERED_ANSWERS)(self._compare)
 
@@ -103,7 +103,3 @@ def _done(grade: Grade) -> Future[Grade]:
     future: Future[Grade] = Future()
     future.set_result(grade)
     return future
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Protocol
 
+from sgpo_core.cores import usable_cores
 from sgpo_core.workers.hardware import host_device_name
 from sgpo_core.workers.network import LOOPBACK, interface_of
 
@@ -69,7 +70,7 @@ class LocalProcess:
 def _environment(launch: Launch, address: str) -> dict[str, str]:
     interface = interface_of(address)
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // launch.neighbours)),
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // launch.neighbours)),
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
         "VLLM_HOST_IP": address,

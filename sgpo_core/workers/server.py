@@ -117,10 +117,13 @@ class ServerEngine:
         return f"{self._where} serves {self._model['root']}, and this stage samples from {wanted}."
 
     def _describe_if_extended(self) -> dict[str, Any] | None:
+        """A passing fault must not pass for a plain server, whose weights nobody can have replaced."""
         try:
             return self._describe(retry=False)
-        except Refused:
-            return None
+        except Refused as refusal:
+            if refusal.status in (404, 405) or "sgpo_describe" in str(refusal):
+                return None
+        return self._describe()
 
     def _describe(self, retry: bool = True) -> dict[str, Any]:
         return dict(self._client.call("/collective_rpc", {"method": "sgpo_describe"}, retry=retry)["results"][0])

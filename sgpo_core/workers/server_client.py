@@ -21,6 +21,10 @@ _CONNECT_SECONDS = 5
 class Refused(SgpoError):
     """The server is there, and answered with an error."""
 
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class ServerClient:
     """Requests run on an event loop of its own. The alarm cancels them all."""
@@ -104,8 +108,9 @@ class ServerClient:
                     if answer.status_code in (401, 403):
                         raise InputError(f"{where} refused the API key. Set VLLM_API_KEY to the server's.")
                     text = answer.text.replace(self._key, "…") if self._key else answer.text
-                    failure = Refused(f"{where} answered {path} with {answer.status_code}: {text[:500]}")
-                    if answer.status_code != 429 and not answer.is_server_error:
+                    status = answer.status_code
+                    failure = Refused(f"{where} answered {path} with {status}: {text[:500]}", status)
+                    if status != 429 and not answer.is_server_error:
                         raise failure
         raise failure
 

@@ -15,7 +15,7 @@ from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.loop import Schedule, train
 from sgpo_core.training.sources import FixedPlan
 from sgpo_core.workers.remote import RemoteEngines
-from support.runs import Heard, alive, all_steps, final_weights, made, run, scores
+from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, made, run, scores
 
 
 class Recorder:
@@ -89,7 +89,7 @@ def test_a_rollout_past_the_bound_is_never_trained_on():
 
 
 def test_a_sampler_of_its_own_gives_the_weights_of_taking_turns(recipe, finished, tmp_path):
-    stale, heard = ["train.max_staleness=2", "plan.epochs=3", "eval.every=5"], Heard()
+    stale, heard = ["train.max_staleness=2", *STEADY_GAIN, "eval.every=5"], Heard()
     apart = run(recipe, finished, *stale, events=heard)
     assert any("of which 1 only sample" in message for message in heard.messages)
     assert scores(apart)["final"] > scores(apart)["base"] + 0.1

@@ -16,6 +16,8 @@ from sgpo_core.pipeline.stage import Stage, look_up
 from sgpo_core.store.store import Store
 
 SGPO = str(Path(sys.executable).with_name("sgpo"))
+STEADY_GAIN = ("plan.strategy=grpo", "plan.epochs=3")
+"""The tiny recipe then gains about 0.2 with any seed. Three epochs of sGPO's small batches gain 0.04 to 0.2."""
 
 
 class Heard:

@@ -15,7 +15,7 @@ from sgpo_core.workers.layout import Server
 from sgpo_core.workers.split import SplitEngines
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, saved
-from support.runs import Heard, all_steps, made, run, scores
+from support.runs import STEADY_GAIN, Heard, all_steps, made, run, scores
 from support.servers import FOR_TRAINING, vllm_server
 from support.tiny import EOS
 
@@ -35,7 +35,8 @@ def _api_key(monkeypatch):
 
 
 def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp_path):
-    folder, decoding = recipe.with_name("model"), Decoding(6, (), temperature=0.7)
+    # After a long prompt this model is sure of its EOS, so only a high temperature gives log-probs that can differ.
+    folder, decoding = recipe.with_name("model"), Decoding(6, (), temperature=2.0)
     model, layout = plain_model(folder), {"sampler": None, "server": Server(server[0])}
     with engines_for(folder, tmp_path, **layout) as engines, engines_for(folder, tmp_path, **layout) as intruder:
 
@@ -44,7 +45,8 @@ def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp
 
         engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8), None, 0)
         assert logprob_gap(first := sample(), model) < 1e-4
-        assert all(EOS in rollout.tokens[:-1] and not rollout.finished for rollout in first), "only our ids may stop it"
+        assert any(EOS in rollout.tokens[:-1] for rollout in first)
+        assert all(len(rollout.tokens) == 6 and not rollout.finished for rollout in first), "only our ids may stop it"
         for step in (1, 2):
             engines.update(awkward_groups(step), step)
             model.load_state_dict(saved(engines, tmp_path / f"state-{step}"), strict=False)
@@ -62,7 +64,7 @@ def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp
 
 @pytest.mark.parametrize("bound", [1, 2])
 def test_reward_rises_within_the_staleness_bound(server, recipe, finished, bound):
-    result = run(recipe, finished, f"resources.server={server[0]}", f"train.max_staleness={bound}", "plan.epochs=3")
+    result = run(recipe, finished, f"resources.server={server[0]}", f"train.max_staleness={bound}", *STEADY_GAIN)
     assert scores(result)["final"] > scores(result)["base"] + 0.1
     steps = all_steps(result)
     assert set(steps["staleness"]) == set(range(bound + 1))

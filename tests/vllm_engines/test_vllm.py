@@ -82,12 +82,12 @@ def test_the_checksums_catch_a_sync_that_did_not_happen(tiny, tmp_path):
 
 
 def test_the_whole_pipeline_on_two_zero_3_ranks(recipe, tmp_path, prefect_home):
-    cluster = ["resources.sampler=vllm", "resources.cpu_ranks=2", "resources.zero_stage=3", "plan.epochs=3"]
+    cluster = ["resources.sampler=vllm", "resources.cpu_ranks=2", "resources.zero_stage=3", "plan.epochs=8"]
     result = sgpo_json("run", recipe, "--store", tmp_path, *(f"--set={setting}" for setting in cluster))
     assert scores(result)["final"] > scores(result)["base"] + 0.1
-    steps = pl.read_parquet(stage_path(result, "train-epoch3-g8") / "steps.parquet")
+    steps = pl.read_parquet(stage_path(result, "train-epoch8-g8") / "steps.parquet")
     assert steps["logprob_gap"].max() < 1e-4
-    assert not made(run(recipe, tmp_path, "plan.epochs=3")), "the engines are no part of a key"
+    assert not made(run(recipe, tmp_path, "plan.epochs=8")), "the engines are no part of a key"
 
     with engines_for(result["model"], tmp_path, sampler="vllm") as engines:
         assert (

@@ -32,7 +32,7 @@ class PlanSettings(Section):
     strategy: Literal["sgpo", "grpo", "dapo", "adaptive"] = "sgpo"
     """`sgpo` plans from a profile; `grpo` is uniform; `dapo` refills batches; `adaptive` sizes groups as it goes."""
     group_size: PositiveInt = 8
-    """Rollouts per problem, where the profile does not decide it. For `adaptive`, the most."""
+    """Rollouts per problem, where the profile does not decide it. For `adaptive` the most, and 32 by default."""
     alpha: float = Field(default=0.1, ge=0, le=1)
     """The share of the unsolved problems that joins every phase."""
     threshold: float = Field(default=0.75, gt=0, le=1)
@@ -51,6 +51,13 @@ class PlanSettings(Section):
     """Ablation: profile again with the trained policy before each later epoch."""
     max_rounds: PositiveInt = 10
     """The most batches that `dapo` samples for one step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _room_to_adapt(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("strategy") == "adaptive":
+            return {"group_size": 32, **given}
+        return given
 
     @property
     def profiles(self) -> bool:

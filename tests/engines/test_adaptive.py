@@ -64,7 +64,7 @@ def test_a_rollout_that_was_not_judged_is_no_partner_for_a_right_one():
 
 def test_it_learns_with_no_profile_and_fewer_rollouts_than_uniform_groups(recipe, finished):
     run(recipe, finished, "plan.strategy=grpo")
-    result = run(recipe, finished, "plan.strategy=adaptive", "plan.epochs=4")
+    result = run(recipe, finished, "plan.strategy=adaptive", "plan.group_size=8", "plan.epochs=4")
     assert "train-epoch1-g8" in made(result), "uniform groups have the same rows, and must not be taken for these"
     assert not any(stage["name"].startswith("profile") for stage in result["stages"])
     assert scores(result)["final"] > scores(result)["base"] + 0.2

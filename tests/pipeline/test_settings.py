@@ -101,3 +101,8 @@ def test_engines_are_chosen_from_the_hardware(monkeypatch, installed, devices, r
     except InputError as error:
         outcome = str(error)
     assert expected in outcome
+
+
+def test_adaptive_groups_have_a_larger_default_cap():
+    given = (["plan.strategy=grpo"], ["plan.strategy=adaptive"], ["plan.strategy=adaptive", "plan.group_size=8"])
+    assert [load_settings("demo", overrides).plan.group_size for overrides in given] == [8, 32, 8]

@@ -27,9 +27,9 @@ def plain_logprobs(model, prompt, completion, temperature=1.0):
     return plain_table(model, prompt, completion, temperature)[range(len(completion)), completion]
 
 
-def logprob_gap(rollouts, model):
-    """The largest, for rollouts of LONG_PROMPT at temperature 0.7."""
-    pairs = ((plain_logprobs(model, LONG_PROMPT, each.tokens, 0.7), torch.tensor(each.logprobs)) for each in rollouts)
+def logprob_gap(rollouts, model, temperature=0.7):
+    """The largest, for rollouts of LONG_PROMPT."""
+    pairs = ((plain_logprobs(model, LONG_PROMPT, r.tokens, temperature), torch.tensor(r.logprobs)) for r in rollouts)
     return max((plain - own).abs().max().item() for plain, own in pairs)
 
 

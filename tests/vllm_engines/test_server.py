@@ -3,6 +3,7 @@
 import shutil
 import signal
 import time
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
@@ -37,6 +38,7 @@ def _api_key(monkeypatch):
 def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp_path):
     # After a long prompt this model is sure of its EOS, so only a high temperature gives log-probs that can differ.
     folder, decoding = recipe.with_name("model"), Decoding(6, (), temperature=2.0)
+    gap = partial(logprob_gap, temperature=decoding.temperature)
     model, layout = plain_model(folder), {"sampler": None, "server": Server(server[0])}
     with engines_for(folder, tmp_path, **layout) as engines, engines_for(folder, tmp_path, **layout) as intruder:
 
@@ -44,20 +46,20 @@ def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp
             return list(engines.sample([Request(LONG_PROMPT, range(6))], decoding))
 
         engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8), None, 0)
-        assert logprob_gap(first := sample(), model) < 1e-4
+        assert gap(first := sample(), model) < 1e-4
         assert any(EOS in rollout.tokens[:-1] for rollout in first)
         assert all(len(rollout.tokens) == 6 and not rollout.finished for rollout in first), "only our ids may stop it"
         for step in (1, 2):
             engines.update(awkward_groups(step), step)
             model.load_state_dict(saved(engines, tmp_path / f"state-{step}"), strict=False)
-            assert logprob_gap(stale := sample(), model) > 0.02
+            assert gap(stale := sample(), model) > 0.02
             assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the prefix cache"
             engines.sync(step)
-            assert logprob_gap(fresh := sample(), model) < 1e-4
+            assert gap(fresh := sample(), model) < 1e-4
             assert {rollout.version for rollout in fresh} == {step}
 
         intruder.use_weights(str(folder))
-        assert logprob_gap(intruder.sample([Request(LONG_PROMPT, range(2))], decoding), plain_model(folder)) < 1e-4
+        assert gap(intruder.sample([Request(LONG_PROMPT, range(2))], decoding), plain_model(folder)) < 1e-4
         with pytest.raises(SgpoError, match="changed its weights meanwhile"):
             sample()
 

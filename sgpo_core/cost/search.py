@@ -74,8 +74,11 @@ def _fitting(workload: Workload, own: Layout, cluster: Cluster) -> Iterator[Layo
         shared = learners == devices
         pools = replace(own, learners=learners, samplers=devices if shared else devices - learners)
         pools = replace(pools, schedule="co-located" if shared else SPLIT_SCHEDULES[0])
-        # Pools of their own do not limit each other, so only the fastest few learners matter there.
-        for learner in _learners(workload, pools, cluster)[: None if shared else 3]:
+        found = _learners(workload, pools, cluster)
+        if not shared:
+            # Pools of their own do not limit each other, so only the fastest few learners matter, and one that runs.
+            found = found[:3] + [learner for learner in found[3:] if not obstacles(learner)][:1]
+        for learner in found:
             for layout in _samplers(workload, learner, cluster):
                 if estimate_memory(workload, layout, cluster).short:
                     continue

@@ -103,6 +103,11 @@ def test_experts_bring_every_technique_into_the_ranking(full, tmp_path):
     estimate = full(model_setting(tmp_path, config | {"intermediate_size": 14336, "num_local_experts": 8}), nodes=4)
     used = {name for row in estimate["layouts"] for name in row["layout"]["techniques"]}
     assert used >= {"data", "tensor", "pipeline", "sequence", "context", "expert", "ZeRO-1", "ZeRO-3", "checkpointing"}
+    assert estimate["best"] is None, "a rank of sgpo loads the whole model, and 93 GB fit on no H100"
+
+
+def test_several_nodes_get_a_launcher(full):
+    estimate = full(nodes=4)
     assert "resources.gpus=8" in estimate["best"]["settings"], "it counts the GPUs of one node"
     assert "torchrun" in " ".join(recommendation(estimate))
 

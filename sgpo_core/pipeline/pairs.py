@@ -32,7 +32,8 @@ class PairsStage(Stage):
 
     def settings(self) -> dict[str, Any]:
         prompt = self._prompt.model_dump(mode="json", exclude_none=True)
-        return {"prompt": prompt, "stop": self.run.settings.sampling.stop[:1]}
+        room = {"max_prompt_tokens": self.run.prompt_room(0, "a pair")}
+        return {"prompt": prompt, "stop": self.run.settings.sampling.stop[:1], "data": room}
 
     def build(self, folder: Path) -> dict[str, Any]:
         model, context = self.run.model, self.run.prompt_room(0, "a pair")

@@ -15,6 +15,8 @@ class Chat:
     """The system message and any turns before the question."""
     question: str
     reply: str
+    replying: tuple[str, ...] = ()
+    """The roles that speak after the question."""
 
 
 def chat_of(value: Any) -> Chat | None:
@@ -32,7 +34,8 @@ def chat_of(value: Any) -> Chat | None:
         return Chat([], "", "")
     last = asked[-1]
     reply = messages[-1]["content"] if last < len(messages) - 1 else ""
-    return Chat([each for each in messages[:last] if each["content"]], messages[last]["content"], reply)
+    history = [each for each in messages[:last] if each["content"]]
+    return Chat(history, messages[last]["content"], reply, tuple(each["role"] for each in messages[last + 1 :]))
 
 
 def _text(content: Any) -> str:

@@ -52,6 +52,47 @@ def test_an_answer_is_read_whole(tmp_path, row):
         assert load_pairs(TrainSource(path=file)).problems.select("problem", "answer").rows() == [("Q", WORKED)]
 
 
+EARLIER = chat(("system", "S"), ("user", "Q1"), ("assistant", "A1"))
+TURNS = [*EARLIER, *chat(("user", "Q2"), ("assistant", "A2"))]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem", "answer", "history"),
+    [
+        ({"prompt": "Q1", "messages": TURNS}, "Q2", "A2", EARLIER),
+        ({"instruction": "Q2", "output": "A2", "system": "S", "history": [["Q1", "A1"]]}, "Q2", "A2", EARLIER),
+        ({"question": "Q2", "response": "A2", "history": EARLIER}, "Q2", "A2", EARLIER),
+        ({"prompt": json.dumps(TURNS[:-1]), "completion": json.dumps(TURNS[-1:])}, "Q2", "A2", EARLIER),
+        ({"question": "Prime?", "choices": ["4", "7", "9"], "answer": 1}, "Prime?\n\nA. 4\nB. 7\nC. 9", "B", None),
+        (
+            {"prompt": "def f(x):", "completion": "    y = x\n    return y\n"},
+            "def f(x):",
+            "    y = x\n    return y",
+            None,
+        ),
+        ({"prompt": "As JSON", "completion": '[{"a": 1}]'}, "As JSON", '[{"a": 1}]', None),
+    ],
+)
+def test_an_answer_keeps_what_it_depends_on(tmp_path, row, problem, answer, history):
+    pl.DataFrame([row]).write_parquet(tmp_path / "pairs.parquet")
+    for file in (save_rows(tmp_path / "pairs.jsonl", [row]), tmp_path / "pairs.parquet"):
+        [found] = load_pairs(TrainSource(path=file)).problems.to_dicts()
+        assert (found["problem"], found["answer"]) == (problem, answer)
+        assert json.loads(found["history"] or "null") == history
+
+
+def test_a_tools_output_is_no_answer(tmp_path):
+    rows = [{"messages": TURNS}, {"messages": [*TURNS, *chat(("tool", "42"))]}]
+    found = load_pairs(TrainSource(path=save_rows(tmp_path / "a.jsonl", rows)))
+    assert found.dropped.select("row", "reason").rows() == [(2, "answer calls a tool")]
+
+
+def test_the_limit_on_prompts_is_in_the_key_of_the_pairs(recipe, finished, tmp_path):
+    warm = f"sft.before={save_pairs(tmp_path / 'pairs.jsonl')}"
+    run(recipe, finished, warm, command="profile")
+    assert "problems-pairs-before" in made(dry(recipe, finished, warm, "data.max_prompt_tokens=10"))
+
+
 def test_a_prompt_may_have_several_answers_and_bad_rows_are_named(tmp_path):
     rows = [{"prompt": "Q", "response": answer} for answer in ("a", "b", "")]
     found = load_pairs(TrainSource(path=save_rows(tmp_path / "a.jsonl", rows)))

@@ -1,6 +1,7 @@
 """Lets sgpo replace a vLLM server's weights: `--worker-extension-cls sgpo_core.vllm_extension.Worker`."""
 
 import json
+from socket import gethostname
 from typing import Any
 
 from sgpo_core.errors import SgpoError
@@ -17,7 +18,8 @@ class Worker:
     _sgpo_transfer: Transfer | None = None
 
     def sgpo_describe(self: Any) -> dict[str, Any]:
-        return {"label": self._sgpo_label, "device": self.device.type, "logprobs": self.model_config.logprobs_mode}
+        place = {"host": gethostname(), "device": self.device.type}
+        return place | {"label": self._sgpo_label, "logprobs": self.model_config.logprobs_mode}
 
     def sgpo_load(self: Any, route: str, label: str) -> dict[str, Any]:
         """An empty label brings back the server's own model."""
@@ -33,7 +35,9 @@ class Worker:
             if label:
                 sent.verify(read_back(self.get_model()))
         except SgpoError as error:
-            # The server would answer an exception with a bare 500.
+            # The server answers an exception with a bare 500, but it passes on only the first replica's results.
+            if parallel.data_parallel_index:
+                raise
             return {"error": str(error)}
         self._sgpo_label = label
         return {"sums": dict(transfer.checksums.sums)}

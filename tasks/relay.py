@@ -5,6 +5,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Self
 
+import httpx
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
@@ -15,6 +16,7 @@ from rich.table import Column
 from sgpo_core.text import markdown_text, printable
 
 _SECONDS_BETWEEN_UPDATES = 3.0
+_SECONDS_AFTER_A_FAULT = 120.0
 
 
 class Relay:
@@ -32,8 +34,9 @@ class Relay:
             redirect_stdout=False,
             disable=not self._console.is_terminal,
         )
-        self._running: dict[str, tuple[TaskID, Any]] = {}
-        self._updated = 0.0
+        self._running: dict[str, TaskID] = {}
+        self._artifacts: dict[str, Any] = {}
+        self._updated = self._unreachable_until = 0.0
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -49,19 +52,32 @@ class Relay:
 
     def progress(self, stage: str, done: int, total: int, note: str = "") -> None:
         if stage not in self._running:
-            artifact = create_progress_artifact(0.0, description=markdown_text(stage))
-            self._running[stage] = self._bars.add_task(printable(stage), total=total, note=""), artifact
-        bar, artifact = self._running[stage]
+            self._running[stage] = self._bars.add_task(printable(stage), total=total, note="")
+            self._publish(stage, 0.0)
+        bar = self._running[stage]
         changed = done != self._bars.tasks[bar].completed
         self._bars.update(bar, completed=done, note=note, visible=done < total)
         if note or (changed and (done == total or monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES)):
             self._updated = monotonic()
-            update_progress_artifact(artifact, 100 * done / total)
+            self._publish(stage, 100 * done / total)
             line = f"{stage}: {done}/{total} {note}".rstrip()
             if not self._console.is_terminal:
                 self.say(line)
             elif note:
                 self._log(line)
+
+    def _publish(self, stage: str, percent: float) -> None:
+        """Hours of training must not end because the UI is out of reach."""
+        if monotonic() < self._unreachable_until:
+            return
+        try:
+            if stage in self._artifacts:
+                update_progress_artifact(self._artifacts[stage], percent)
+            else:
+                self._artifacts[stage] = create_progress_artifact(percent, description=markdown_text(stage))
+        except httpx.HTTPError as error:
+            self._unreachable_until = monotonic() + _SECONDS_AFTER_A_FAULT
+            self.say(f"The Prefect UI missed this progress ({type(error).__name__}). The work goes on.")
 
     def _log(self, message: str) -> None:
         # The thread that publishes checkpoints belongs to no task.

@@ -1,5 +1,6 @@
 """Finds this host's addresses."""
 
+import os
 import socket
 
 import psutil
@@ -17,6 +18,11 @@ def address_towards(host: str) -> str:
 def interface_of(address: str) -> str:
     address = LOOPBACK if address.startswith("127.") else address
     return next(name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own))
+
+
+def reaches_other_hosts(address: str, nodes: int) -> bool:
+    """Whether NCCL could be reached at this address. The ranks of one node stay on loopback unless told otherwise."""
+    return not address.startswith("127.") and (nodes > 1 or "NCCL_SOCKET_IFNAME" in os.environ)
 
 
 def free_port(address: str) -> int:

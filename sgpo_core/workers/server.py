@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from filecmp import cmp
 from pathlib import Path
 from queue import SimpleQueue
+from socket import gethostname
 from typing import Any
 from urllib.parse import urlsplit
 from uuid import uuid4
@@ -29,13 +30,13 @@ class ServerEngine:
         self._where = f"The vLLM server at {server.url}"
         self._client = ServerClient(server, max_samples, alarm)
         self._label, self._version = "", 0
+        self._client.watch()
         try:
             self._model = self._served_model()
             self._extension = self._describe_if_extended()
         except BaseException:
             self.close()
             raise
-        self._client.watch()
 
     def use_weights(self, folder: str) -> None:
         if self._serves(folder):
@@ -59,6 +60,9 @@ class ServerEngine:
     def receivers(self) -> int | None:
         on_gpus = self._extension and self._extension["device"] == "cuda"
         return int(self._client.call("/get_world_size")["world_size"]) if on_gpus else None
+
+    def shares_this_host(self) -> bool:
+        return bool(self._extension and self._extension["host"] == gethostname())
 
     def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
         results = self._load(route, f"{uuid4().hex}-{version}")
@@ -98,13 +102,15 @@ class ServerEngine:
         return served
 
     def _serves(self, folder: str) -> bool:
-        """By the files where this host sees the server's folder, and else by the name."""
+        """By the weights where this host sees both folders, and else by the name."""
         ours, theirs = Path(folder), Path(self._model["root"])
         if theirs.is_absolute() and theirs.is_dir():
             if theirs.samefile(ours):
                 return True
-            if files := [file.name for file in ours.glob("*.safetensors")]:
-                return all((theirs / n).is_file() and cmp(ours / n, theirs / n, False) for n in ["config.json", *files])
+            weights = [file.name for file in ours.glob("*.safetensors")]
+            same = all((theirs / n).is_file() and cmp(ours / n, theirs / n, False) for n in ["config.json", *weights])
+            if weights or not same:
+                return same
         names = {str(ours), self._base.name if folder == self._base.folder else str(ours)}
         return bool(names & {self._model["id"], self._model["root"]})
 
@@ -121,7 +127,7 @@ class ServerEngine:
         try:
             return self._describe(retry=False)
         except Refused as refusal:
-            if refusal.status in (404, 405) or "sgpo_describe" in str(refusal):
+            if refusal.status in (401, 403, 404, 405) or "sgpo_describe" in str(refusal):
                 return None
         return self._describe()
 

@@ -36,6 +36,8 @@ class ServerClient:
             raise InputError("VLLM_API_KEY holds characters that no API key has.")
         self._http = httpx.AsyncClient(
             base_url=server.url,
+            # A proxy from the environment cannot reach this host's loopback, and should not see the key.
+            mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(server.timeout_seconds, connect=_CONNECT_SECONDS),
             # The pool searches all idle connections on every request, so it keeps few.
@@ -105,7 +107,8 @@ class ServerClient:
                 else:
                     if answer.is_success:
                         return _json(answer, where)
-                    if answer.status_code in (401, 403):
+                    # A gateway may close the development routes to a key that is right.
+                    if answer.status_code in (401, 403) and path.startswith("/v1/"):
                         raise InputError(f"{where} refused the API key. Set VLLM_API_KEY to the server's.")
                     text = answer.text.replace(self._key, "…") if self._key else answer.text
                     status = answer.status_code

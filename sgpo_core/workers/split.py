@@ -14,7 +14,7 @@ from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.workers.alarm import Alarm
 from sgpo_core.workers.layout import Base, Layout
-from sgpo_core.workers.network import address_towards, free_port
+from sgpo_core.workers.network import address_towards, free_port, reaches_other_hosts
 from sgpo_core.workers.nodes import OTHER_NODES
 from sgpo_core.workers.remote import RemoteEngines
 from sgpo_core.workers.server import ServerEngine
@@ -105,5 +105,11 @@ class SplitEngines:
             return None
         server = self._sampler if isinstance(self._sampler, ServerEngine) else None
         address = address_towards(server.host) if server else OTHER_NODES.get().address
+        if server and not server.shares_this_host() and not reaches_other_hosts(address, layout.nodes):
+            if layout.transfer == "nccl":
+                raise InputError(
+                    'resources.transfer="nccl" to a server on another host needs NCCL_SOCKET_IFNAME, and no tunnel.'
+                )
+            return None
         meeting = {"address": address, "port": free_port(address), "members": 1 + receivers}
         return meeting | {"precision": layout.precision, "tensors": self._training().weight_shapes()}

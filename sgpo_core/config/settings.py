@@ -99,6 +99,8 @@ class TrainSettings(Section):
     """LoRA's scale is this over the rank."""
     critic: str | None = None
     """`ppo`: a separate model, with the policy's tokenizer, to start the critic from. Unset: a head on the policy."""
+    critic_lr: float | None = Field(default=None, gt=0)
+    """`ppo`: the learning rate of the value head and a separate critic. Unset: ten times `train.lr`."""
     gae_lambda: float = Field(default=0.95, ge=0, le=1)
     """`ppo`: the decay of generalised advantage estimation."""
     value_weight: float = Field(default=0.5, gt=0)
@@ -108,7 +110,8 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if self.objective != "ppo" and (unused := self.changed("critic", "gae_lambda", "value_weight", "value_clip")):
+        unused = self.changed("critic", "critic_lr", "gae_lambda", "value_weight", "value_clip")
+        if self.objective != "ppo" and unused:
             raise ValueError(f'train.{unused[0]} only applies to train.objective="ppo"')
         if self.objective == "rft" and (unused := self.changed("clip_low", "clip_high")):
             raise ValueError(f'train.{unused[0]} does not apply to train.objective="rft", which has no ratio')

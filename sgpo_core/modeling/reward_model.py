@@ -32,7 +32,9 @@ class RewardModel:
         self._arguments = set(signature(model.forward).parameters)
         config = model.config.get_text_config()
         self._pad_id: int | None = config.pad_token_id
-        layers = [module for module in model.base_model.modules() if not isinstance(module, nn.Embedding)]
+        # A pooler reads one token of a row.
+        modules = (module for name, module in model.base_model.named_modules() if not name.startswith("pooler"))
+        layers = [module for module in modules if not isinstance(module, nn.Embedding)]
         self._per_token = 2 * sum(w.numel() for layer in layers for w in layer.parameters(recurse=False) if w.ndim == 2)
         self._per_pair = 4 * config.num_hidden_layers * config.hidden_size
 

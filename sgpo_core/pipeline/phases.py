@@ -102,7 +102,7 @@ class PhaseStage(TrainingStage):
         if plan.strategy == "adaptive":
             if not state and self.parent:
                 state = StepLog.read(self.after[-1].artifact.path).source | {"position": 0}
-            return AdaptiveSampling(rows, batch_prompts, **state)
+            return AdaptiveSampling(rows, batch_prompts, **state, balanced=self.run.settings.train.objective != "ppo")
         return FixedPlan(rows, batch_prompts, **state)
 
 

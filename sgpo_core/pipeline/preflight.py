@@ -24,6 +24,11 @@ def check_before_work(run: "Run", command: str) -> None:
         classifies = any(name.endswith("ForSequenceClassification") for name in judge.config.get("architectures") or ())
         if not classifies or len(judge.config.get("id2label") or ()) > 2:
             raise InputError(f"reward.model = {judge.name} is not a sequence classifier with one or two labels.")
+        if judge.context and judge.context <= settings.sampling.max_tokens:
+            raise InputError(
+                f"reward.model = {judge.name} reads {judge.context} tokens, which leaves no room for a problem beside "
+                f"sampling.max_tokens = {settings.sampling.max_tokens}."
+            )
 
 
 def check_before_loading(run: "Run") -> None:

@@ -59,7 +59,7 @@ def record_of(pipeline: Pipeline) -> RunRecord:
         for stage in (outcome.stage, *(before.stage for before in outcome.stage.after)):
             read |= dotted(stage.manifest.settings)
     model = Path(settings.model).name if Path(settings.model).is_absolute() else settings.model
-    curve = _curve(pipeline.evaluations, steps)
+    curve = _curve(pipeline, steps)
     examples = [example for benchmark in pipeline.benchmarks for example in _examples(pipeline, benchmark)]
     return RunRecord(model, settings.plan.strategy, settings.seed, read, summarise(pipeline), steps, curve, examples)
 
@@ -96,11 +96,15 @@ def _steps(pipeline: Pipeline) -> pl.DataFrame:
     return steps.with_columns(pl.col(f"spent_{name}") + pl.col(f"flops_{name}").cum_sum() for name in _MEASURES)
 
 
-def _curve(evaluations: list[Evaluation], steps: pl.DataFrame) -> list[dict[str, Any]]:
+def _curve(pipeline: Pipeline, steps: pl.DataFrame) -> list[dict[str, Any]]:
     spent = {row["step"]: {name: int(row[f"spent_{name}"]) for name in _MEASURES} for row in steps.to_dicts()}
     spent[0] = dict.fromkeys(_MEASURES, 0)
+    # The base has had the warm start, and the final model the instruction tuning.
+    for when, outcome in pipeline.supervised.items():
+        step, cost = 0 if when == "before" else max(spent), cost_of(outcome)
+        spent[step] = {name: spent[step][name] + int(getattr(cost, name)) for name in _MEASURES}
     scores: dict[int, dict[str, Any]] = {}
-    for evaluation in evaluations:
+    for evaluation in pipeline.evaluations:
         # The last step may be evaluated twice. The final score comes first, and is the one that tables show.
         scores.setdefault(evaluation.step or 0, {}).setdefault(evaluation.benchmark, evaluation.outcome.facts["score"])
     return [

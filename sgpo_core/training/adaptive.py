@@ -16,8 +16,12 @@ class AdaptiveSampling(FixedPlan):
         batch_prompts: int,
         position: int = 0,
         seen: Mapping[str, Sequence[int]] | None = None,
+        *,
+        balanced: bool = True,
     ) -> None:
         super().__init__(rows, batch_prompts, position)
+        self._balanced = balanced
+        """False for a critic: its baseline owes nothing to the group, and it must see the true share of successes."""
         self._seen = dict(seen or {})
         """Successes and samples on each problem's last visit."""
         self._most: dict[str, int] = {}
@@ -45,7 +49,7 @@ class AdaptiveSampling(FixedPlan):
             return None
         batch, self._groups, self._most = list(self._groups.values()), {}, {}
         self._seen |= {group.problem_id: (sum(group.successes), len(group.judged().rollouts)) for group in batch}
-        return [self.to_train_on(group) for group in batch]
+        return [self.to_train_on(group) for group in batch] if self._balanced else batch
 
     @property
     def state(self) -> dict[str, Any]:

@@ -46,8 +46,20 @@ class Backend(Protocol):
 
 
 def adamw(module: nn.Module, options: UpdateOptions) -> torch.optim.AdamW:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    return torch.optim.AdamW(trained, options.lr, weight_decay=options.weight_decay, fused=True)
+    """A group's `scale` is its rate over the policy's."""
+    trained = [(name, parameter) for name, parameter in module.named_parameters() if parameter.requires_grad]
+    policy = [parameter for name, parameter in trained if name.startswith("model.")]
+    critic = [parameter for name, parameter in trained if not name.startswith("model.")]
+    groups = [{"params": policy, "scale": 1.0}]
+    if critic:
+        # The value head starts at zero, and would hardly leave it at a rate that is meant for fine-tuning.
+        groups.append({"params": critic, "scale": options.critic_lr / options.lr if options.critic_lr else 10.0})
+    return torch.optim.AdamW(groups, options.lr, weight_decay=options.weight_decay, fused=True)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["scale"]
 
 
 def not_finite(what: str) -> SgpoError:

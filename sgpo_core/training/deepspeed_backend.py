@@ -10,7 +10,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, distributed, nn
 
 from sgpo_core.modeling.model import ModelSpec
-from sgpo_core.training.backend import adamw, not_finite
+from sgpo_core.training.backend import adamw, not_finite, set_rate
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import FILLER
 
@@ -34,8 +34,7 @@ class DeepSpeedBackend:
         self._engine.backward(loss * self.ranks, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float:
-        for group in self._adamw.param_groups:
-            group["lr"] = lr
+        set_rate(self._adamw, lr)
         self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
         # DeepSpeed reports a norm that overflowed as -1.

@@ -27,6 +27,7 @@ class UpdateOptions:
     lora_alpha: float = 32.0
     critic: str | None = None
     """The folder of a separate critic; with None, PPO puts a value head on the policy."""
+    critic_lr: float | None = None
     gae_lambda: float = 0.95
     value_weight: float = 0.5
     value_clip: float = 0.2

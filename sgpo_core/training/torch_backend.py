@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sgpo_core.training.backend import adamw, not_finite
+from sgpo_core.training.backend import adamw, not_finite, set_rate
 from sgpo_core.training.options import UpdateOptions
 
 
@@ -22,12 +22,12 @@ class TorchBackend:
         loss.backward()
 
     def step(self, lr: float) -> float:
-        [group] = self._optimizer.param_groups
+        trained = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         try:
-            norm = float(nn.utils.clip_grad_norm_(group["params"], self._max_norm))
+            norm = float(nn.utils.clip_grad_norm_(trained, self._max_norm))
             if not math.isfinite(norm):
                 raise not_finite("gradient")
-            group["lr"] = lr
+            set_rate(self._optimizer, lr)
             self._optimizer.step()
         finally:
             self._optimizer.zero_grad()

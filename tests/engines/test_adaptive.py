@@ -71,3 +71,8 @@ def test_it_learns_with_no_profile_and_fewer_rollouts_than_uniform_groups(recipe
     steps = all_steps(result)
     assert steps["prompts"].sum() == 4 * 82 and 2 * 4 * 82 < steps["rollouts"].sum() < 5 * 4 * 82
     assert len(json.loads((stage_path(result, "train-epoch2-g8") / "state.json").read_text())["source"]["seen"]) == 82
+
+
+def test_a_critic_sees_every_rollout():
+    step, _ = visit(AdaptiveSampling([("hard", 8)], 1, balanced=False), {"hard": [0] * 7 + [1]})
+    assert step.batch[0].rewards == [0] * 7 + [1]

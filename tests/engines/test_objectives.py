@@ -89,6 +89,16 @@ def test_ppo_follows_its_formula_with_both_clips_at_work(tiny):
     torch.testing.assert_close(gradients(twice)["value_head.weight"], head.weight.grad, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("critic_lr", "moved"), [(None, 1e-3), (3e-2, 3e-2)])
+def test_the_critic_has_its_own_rate(tiny, critic_lr, moved):
+    """Adam's first step moves each weight by its rate."""
+    start, learner = plain_model(tiny()), make_learner(tiny(), objective="ppo", lr=1e-4, critic_lr=critic_lr)
+    learner.update(on_policy(start), 1)
+    assert dict(learner.optimizer_state())["value_head.bias"].item() == pytest.approx(moved, rel=1e-2)
+    change = dict(learner.weights())["model.norm.weight"] - start.model.norm.weight
+    assert change.abs().max().item() == pytest.approx(1e-4, rel=1e-2)
+
+
 @pytest.mark.parametrize("size", [2, 4, 8])
 def test_one_success_gets_the_root_of_the_rest(size):
     first, *rest = advantages.standardised(group([0], [[0]] * size, [1] + [0] * (size - 1)))

@@ -59,7 +59,7 @@ def test_a_batch_scores_as_its_rows_do_alone(tmp_path, kind, changes):
         scores, flops = judge.scores([{"input_ids": row} for row in rows])
     logits = [plain(torch.tensor([row])).logits[0].tolist() for row in rows]
     assert scores == pytest.approx([own[-1] - sum(own[:-1]) for own in logits], abs=1e-4)
-    assert flops == pytest.approx(counter.get_total_flops(), rel=0.08)
+    assert flops == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 
 def test_shaping_changes_training_alone_and_is_counted(recipe, finished, tmp_path):
@@ -101,6 +101,8 @@ def test_the_ledger_counts_the_reward_model(recipe, finished, tmp_path):
 def test_a_reward_model_that_cannot_judge_is_named(recipe, finished, tmp_path):
     with pytest.raises(InputError, match="is not a sequence classifier"):
         run(recipe, tmp_path / "new", f"reward.model={recipe.with_name('model')}")
+    with pytest.raises(InputError, match="reads 3 tokens, which leaves no room"):
+        run(recipe, tmp_path / "new", f"reward.model={save_classifier(tmp_path / 'least', max_position_embeddings=3)}")
     assert not (tmp_path / "new" / "shard").exists()
     with pytest.raises(InputError, match="reads 4 tokens, and a problem with its answer has"):
         run(recipe, finished, f"reward.model={save_classifier(tmp_path / 'short', max_position_embeddings=4)}")

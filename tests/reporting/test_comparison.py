@@ -60,3 +60,11 @@ def test_a_missing_file_in_the_last_variant_stops_the_first(recipe, tmp_path):
     with pytest.raises(InputError, match=r"missing\.jsonl"):
         compare(recipe, tmp_path, sweeps=[f"data.train={recipe.parent / 'train.jsonl'},{tmp_path / 'missing.jsonl'}"])
     assert not (tmp_path / "shard").exists()
+
+
+def test_the_curve_is_charged_for_supervised_training(recipe, tmp_path):
+    pairs = tmp_path / "pairs.csv"
+    pairs.write_text("prompt,completion\n" + "".join(f"?{n},{n % 10}\n" for n in range(101, 200)))
+    result, _ = compare(recipe, tmp_path / "store", f"grpo,grpo:sft.before={pairs},grpo:sft.after={pairs}")
+    assert [run["curve"][0]["flops"]["executed"] > 0 for run in result["runs"]] == [False, True, False]
+    assert [run["curve"][-1]["flops"] for run in result["runs"]] == [run["flops"] for run in result["runs"]]

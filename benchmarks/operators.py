@@ -1,4 +1,4 @@
-"""Where an update's time goes, by torch operator: one mixed group of 8 at GSM8K's lengths."""
+"""Where the time goes at GSM8K's lengths, by torch operator: decoding 8 groups of 8, and updating on one."""
 
 import random
 
@@ -7,12 +7,21 @@ from torch.profiler import profile
 
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.cost.shape import read_shape
-from sgpo_core.rollout.sampler import Rollout
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout
 from sgpo_core.training.groups import Group
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.workers.engines import Engines
 from sgpo_core.workers.hardware import choose_layout
 from sgpo_core.workers.layout import Base
+
+
+def print_shares(title, recorded):
+    seconds = {event.key: event.self_cpu_time_total / 1e6 for event in recorded.key_averages()}
+    print(f"{title}: {sum(seconds.values()):.1f} s")
+    for name in sorted(seconds, key=seconds.get, reverse=True)[:10]:
+        print(f"{seconds[name] / sum(seconds.values()):4.0%} {name}")
+    return seconds
+
 
 if __name__ == "__main__":
     engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(model_folder(), 8192), "cpu")
@@ -23,9 +32,12 @@ if __name__ == "__main__":
     engines.update(groups, 1)
     with profile() as recorded:
         work = engines.update(groups, 2).work
-    seconds = {event.key: event.self_cpu_time_total / 1e6 for event in recorded.key_averages()}
-    for name in sorted(seconds, key=seconds.get, reverse=True)[:10]:
-        print(f"{seconds[name] / sum(seconds.values()):4.0%} {name}")
+    seconds = print_shares("The update", recorded)
     print(
         f"The products alone run at {read_shape(model_folder()).flops(work) / seconds['aten::mm'] / 1e9:.0f} GFLOP/s."
     )
+    requests = [Request(rng.choices(range(1000), k=90), range(8 * n, 8 * n + 8)) for n in range(8)]
+    engines.sync(2)
+    with profile() as recorded:
+        list(engines.sample(requests, Decoding(128, ())))
+    print_shares("Decoding", recorded)

@@ -51,7 +51,9 @@ class AnswersStage(GradesStage):
         problems = self.samples.problems.frame.select("problem_id", "problem", "history", "row", "file")
         kept = shortest.select("problem_id", "index", "tokens").join(texts, on=["problem_id", "index"])
         kept.join(problems, on="problem_id").sort("problem_id").write_parquet(folder / ANSWERS)
-        lengths = {"right_tokens": right["tokens"].mean(), "kept_tokens": kept["tokens"].mean()}
+        # Each problem counts once on both sides, or the shortest answers could seem the longer ones.
+        typical = right.group_by("problem_id").agg(pl.mean("tokens")).sort("problem_id")
+        lengths = {"right_tokens": typical["tokens"].mean(), "kept_tokens": kept["tokens"].mean()}
         return {"problems": len(problems), "kept": len(kept), **lengths}
 
 

@@ -27,6 +27,9 @@ class DeepSpeedBackend:
         self._engine: Any = deepspeed.initialize(model=policy, optimizer=self._adamw, config=config)[0]
         self.module: nn.Module = self._engine
         self._idle_step()
+        if memory.zero_stage < 3:
+            # DeepSpeed looks for all moments as soon as the first group has stepped, and so misses the critic's.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
         self._set_updates(0)
 
     def backward(self, loss: Tensor) -> None:

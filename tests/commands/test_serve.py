@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -108,6 +108,9 @@ def test_a_work_pool_runs_the_deployments(tmp_path, recipe, finished):
                     env, "compare", f"recipe={recipe}", 'sweeps=["plan.alpha=0.1,0.4"]', 'overrides=["eval.every=99"]'
                 )
             finally:
-                pool.terminate()
+                # Prefect's worker can hang on a SIGTERM that comes while it closes a run.
+                for process in [*psutil.Process(pool.pid).children(recursive=True), pool]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
     assert "train-epoch1-g8: made in" in (tmp_path / "worker.log").read_text()
     assert len(list(finished.glob("report/*"))) == 3

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.runs import SGPO, alive, made, run, wait_until
+from support.runs import SGPO, Heard, alive, all_steps, made, run, wait_until
 
 LONG = ["plan.strategy=grpo", "plan.epochs=6"]
 
@@ -50,6 +50,21 @@ def test_a_signal_saves_first_and_the_same_command_goes_on(recipe, finished, tmp
     train = resumed["ledger"][0]
     assert train["rollouts"] - train["new"]["rollouts"] == 8 * (8 * last - 6 * (last // 11))
     assert len({(Path(r["model"]) / "model-00001.safetensors").read_bytes() for r in (resumed, undisturbed)}) == 1
+
+
+def test_a_background_job_trains_on_through_ctrl_c(recipe, finished):
+    class Interrupting(Heard):
+        def progress(self, stage, done, total, note=""):
+            if note.startswith("step"):
+                self.say(note)
+                signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        result = run(recipe, finished, "plan.strategy=grpo", "train.max_steps=3", events=(events := Interrupting()))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert all_steps(result).height == sum(message.startswith("step") for message in events.messages) == 3
 
 
 def test_nothing_outlives_a_killed_run_and_nothing_listens_beyond_loopback(recipe, finished, tmp_path, prefect_home):

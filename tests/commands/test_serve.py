@@ -5,14 +5,14 @@ import os
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 import psutil
 import pytest
 
-from support.runs import SGPO, alive, wait_until
+from support.runs import SGPO, alive, kill_remaining, wait_until
 
 PREFECT = str(Path(SGPO).with_name("prefect"))
 
@@ -109,8 +109,6 @@ def test_a_work_pool_runs_the_deployments(tmp_path, recipe, finished):
                 )
             finally:
                 # Prefect's worker can hang on a SIGTERM that comes while it closes a run.
-                for process in [*psutil.Process(pool.pid).children(recursive=True), pool]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+                kill_remaining([*psutil.Process(pool.pid).children(recursive=True), pool])
     assert "train-epoch1-g8: made in" in (tmp_path / "worker.log").read_text()
     assert len(list(finished.glob("report/*"))) == 3

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -80,6 +81,12 @@ def wait_until(condition, what, seconds=180, pause=0.02):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(pause)
     return value
+
+
+def kill_remaining(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def alive(processes):

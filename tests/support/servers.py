@@ -9,7 +9,7 @@ import httpx
 import psutil
 
 from sgpo_core.workers.network import LOOPBACK, free_port
-from support.runs import wait_until
+from support.runs import kill_remaining, wait_until
 
 FOR_TRAINING = ("--worker-extension-cls", "sgpo_core.vllm_extension.Worker", "--logprobs-mode", "processed_logprobs")
 _ON_A_CPU = (
@@ -48,7 +48,5 @@ def vllm_server(model, log, *options, port=None):
     finally:
         with suppress(psutil.NoSuchProcess):
             processes += server.children(recursive=True)
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill_remaining(processes)
         server.wait()

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from sgpo_core.modeling.tensor_files import TensorReader
-from support.runs import SGPO, alive, all_steps, made, run, wait_until
+from support.runs import SGPO, alive, all_steps, kill_remaining, made, run, wait_until
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
@@ -63,8 +63,7 @@ class Cluster:
         process = psutil.Popen(list(map(str, command)), **options)
 
         def end():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+            kill_remaining([process])
             process.wait()
 
         self._stack.callback(end)
@@ -119,9 +118,8 @@ def test_a_node_that_is_cut_off_fails_the_run_and_the_same_command_resumes(clust
     assert "The first node is lost" in cluster.output(1)
 
     cluster.ip(1, "link", "set", "wire", "up")
+    kill_remaining(nodes)
     for node in nodes:
-        with suppress(psutil.NoSuchProcess):
-            node.kill()
         node.wait()
     assert [node.wait(900) for node in cluster.launch(*arguments)] == [0, 0], cluster.output(0)
     result = json.loads(cluster.output(0, "out"))

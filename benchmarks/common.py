@@ -27,7 +27,7 @@ def model_folder():
 def workload(name, count):
     """Chats, their gold answers and the answer limit, for "demo" or "gsm8k"."""
     if name == "demo":
-        from sgpo_core.problems.builtin import generate
+        from sgpo_core.problems.sources.builtin import generate
 
         rows = generate("builtin:arithmetic", 0)[:count]
         system = {"role": "system", "content": "Answer briefly."}

@@ -5,14 +5,14 @@ import random
 from common import model_folder
 from torch.profiler import profile
 
+from sgpo_core.cluster.engines import Engines
+from sgpo_core.cluster.hardware import choose_layout
+from sgpo_core.cluster.layout import Base
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.cost.shape import read_shape
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
 from sgpo_core.training.groups import Group
 from sgpo_core.training.options import UpdateOptions
-from sgpo_core.workers.engines import Engines
-from sgpo_core.workers.hardware import choose_layout
-from sgpo_core.workers.layout import Base
 
 
 def print_shares(title, recorded):

@@ -16,9 +16,9 @@ VLLM_PYTHON = Path(__file__).parents[1] / ".venv-vllm/bin/python"
 
 
 def ours(folder, eos):
+    from sgpo_core.cluster.engines import Engines
+    from sgpo_core.cluster.layout import Base, Layout
     from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
-    from sgpo_core.workers.engines import Engines
-    from sgpo_core.workers.layout import Base, Layout
 
     engines = Engines(Layout(), Base(folder, 8192), "cpu")
 

@@ -27,13 +27,13 @@ def save_model(folder):
 def one_case(folder, prompts, prompt_tokens, max_tokens):
     import random
 
+    from sgpo_core.cluster.engines import Engines
+    from sgpo_core.cluster.hardware import choose_layout
+    from sgpo_core.cluster.layout import Base
     from sgpo_core.config.resources import ResourceSettings
     from sgpo_core.rollout.sampler import Decoding, Request
     from sgpo_core.training.groups import Group
     from sgpo_core.training.options import UpdateOptions
-    from sgpo_core.workers.engines import Engines
-    from sgpo_core.workers.hardware import choose_layout
-    from sgpo_core.workers.layout import Base
 
     engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(folder, 8192), "cpu")
     engines.start_training(UpdateOptions(1e-6, max_tokens), None, 0)

@@ -32,16 +32,16 @@ def rewards_for(task, mixed_share, texts, finished, golds):
 def ours(task, mixed_share):
     from transformers import AutoTokenizer
 
+    from sgpo_core.cluster.engines import Engines
+    from sgpo_core.cluster.hardware import choose_layout
+    from sgpo_core.cluster.layout import Base
     from sgpo_core.config.resources import ResourceSettings
     from sgpo_core.cost.shape import read_shape
+    from sgpo_core.rl.loop import train
+    from sgpo_core.rl.strategies.sources import FixedPlan
     from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
     from sgpo_core.training.groups import Group
-    from sgpo_core.training.loop import train
     from sgpo_core.training.options import UpdateOptions
-    from sgpo_core.training.sources import FixedPlan
-    from sgpo_core.workers.engines import Engines
-    from sgpo_core.workers.hardware import choose_layout
-    from sgpo_core.workers.layout import Base
 
     folder, (warm, timed) = model_folder(), STEPS[task]
     chats, golds, max_tokens = workload(task, PROMPTS * (warm + timed))

@@ -17,8 +17,8 @@ from sgpo_core.pipeline.comparison import Comparison
 from sgpo_core.pipeline.stage import Stage
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import load_variants
+from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
 from sgpo_core.store.store import Store
-from sgpo_core.training.adaptive import AdaptiveSampling
 
 # The strategy, its epochs, and the steps between evaluations.
 ARMS = {

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.problems import load_problems, messages_for, take
-from sgpo_core.problems.instructions import has_instruction
 from sgpo_core.problems.loading import AcceptsGolds
+from sgpo_core.problems.prompts.instructions import has_instruction
 from sgpo_core.text import printable
 
 _PROMPTS_SHOWN = 3

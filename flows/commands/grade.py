@@ -10,8 +10,8 @@ from rich.table import Table
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError
-from sgpo_core.problems.readers.rows import Malformed
-from sgpo_core.problems.readers.text import decoded, lines
+from sgpo_core.problems.formats.rows import Malformed
+from sgpo_core.problems.formats.text import decoded, lines
 from sgpo_core.rewards import Attempt, Grader, Verdict
 
 SHOWN_LINES = 20

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sgpo_core.modeling.work import Work
+from sgpo_core.cost.work import Work
 
 
 @dataclass(frozen=True)

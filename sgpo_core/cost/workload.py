@@ -12,7 +12,7 @@ from sgpo_core.config.settings import PlanSettings, Settings
 from sgpo_core.cost.architecture import Architecture
 from sgpo_core.cost.lengths import Lengths
 from sgpo_core.cost.published import ANSWER_TOKENS, PROFILE
-from sgpo_core.training.adaptive import smallest_group
+from sgpo_core.rl.strategies.adaptive import smallest_group
 
 Planner = Callable[[pl.DataFrame, PlanSettings], pl.DataFrame]
 """From a difficulty table to a plan's rows."""

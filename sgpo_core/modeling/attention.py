@@ -13,8 +13,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from sgpo_core.cost.work import causal_pairs
 from sgpo_core.modeling.tree import Indices, PrefixTree
-from sgpo_core.modeling.work import causal_pairs
 
 IMPLEMENTATION = "sgpo_packed"
 

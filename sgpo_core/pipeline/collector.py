@@ -10,10 +10,10 @@ from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import completion_text
 from sgpo_core.pipeline.shaping import Shaper
 from sgpo_core.rewards import Attempt, Grade, Verdict
+from sgpo_core.rl.step import Step
+from sgpo_core.rl.strategies.sources import Draw
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, sample_seeds
 from sgpo_core.training.groups import Group
-from sgpo_core.training.sources import Draw
-from sgpo_core.training.step import Step
 
 # The verifier's health is judged on this many of the latest answers, since one step may have only a few.
 _RECENT_GRADES = 2048

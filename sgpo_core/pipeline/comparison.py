@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.config.settings import Settings
 from sgpo_core.evaluation.comparison import Rates, flops_to_reach, paired_difference
 from sgpo_core.pipeline.dag import Pipeline
@@ -17,7 +18,6 @@ from sgpo_core.report.record import RunRecord
 from sgpo_core.report.variants import Variant, check_target
 from sgpo_core.store.digests import digest
 from sgpo_core.store.store import Store
-from sgpo_core.workers.group import WorkerGroup
 
 _EVALUATIONS = 5
 _MEASURES = ("paper", "executed")

@@ -10,6 +10,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from sgpo_core.cluster.layout import Layout
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.pipeline.dag import Pipeline
@@ -20,7 +21,6 @@ from sgpo_core.pipeline.smoke import smoke_test
 from sgpo_core.pipeline.stage import Stage
 from sgpo_core.pipeline.states import state_bytes
 from sgpo_core.store.store import Store
-from sgpo_core.workers.layout import Layout
 
 _SHOWN_VERSIONS = ("torch", "transformers", "prefect", "vllm", "deepspeed", "peft")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.config.data import Source
 from sgpo_core.config.settings import PlanSettings, Settings
 from sgpo_core.cost.calibration import calibrate_cpu, calibrate_gpu
@@ -25,16 +26,15 @@ from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.stage import look_up
 from sgpo_core.problems import load_problems, source_name
-from sgpo_core.problems.files import is_hub_name
+from sgpo_core.problems.sources.files import is_hub_name
 from sgpo_core.report.tables import Table
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
 from sgpo_core.store.store import Store
 from sgpo_core.training.groups import Group
 from sgpo_core.training.options import UpdateOptions
-from sgpo_core.workers.layout import Base, Layout
 
 if TYPE_CHECKING:
-    from sgpo_core.workers.engines import Engines
+    from sgpo_core.cluster.engines import Engines
 
 # Assumed for a data set on the hub, which an estimate never downloads.
 _HUB_TRAIN, _HUB_BENCHMARK, _HUB_PROMPT_TOKENS = 10_000, 100, 150
@@ -190,7 +190,7 @@ class _EngineProbe:
 
 @contextmanager
 def _probe(folder: str) -> Iterator[_EngineProbe]:
-    from sgpo_core.workers.engines import Engines
+    from sgpo_core.cluster.engines import Engines
 
     with closing(Engines(Layout(), Base(folder, context=1024), "cpu")) as engines:
         engines.start_training(UpdateOptions(lr=1e-6, max_tokens=1024), None, 0)

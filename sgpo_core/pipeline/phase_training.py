@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from sgpo_core.pipeline.states import state_bytes
 from sgpo_core.pipeline.step_log import StepLog, step_cost
 from sgpo_core.pipeline.stopping import StopRequested, StopSignals
-from sgpo_core.training.loop import Schedule, Trainer, train
-from sgpo_core.training.sources import BatchSource
-from sgpo_core.training.step import Collect, Step
+from sgpo_core.rl.loop import Schedule, Trainer, train
+from sgpo_core.rl.step import Collect, Step
+from sgpo_core.rl.strategies.sources import BatchSource
 
 if TYPE_CHECKING:
     from sgpo_core.pipeline.training_stage import TrainingStage

@@ -18,10 +18,10 @@ from sgpo_core.pipeline.states import PARTS
 from sgpo_core.pipeline.step_log import StepLog
 from sgpo_core.pipeline.training_stage import TrainingStage
 from sgpo_core.rewards import verifier_identity
+from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
+from sgpo_core.rl.strategies.sources import BatchSource, DynamicSampling, FixedPlan
 from sgpo_core.store.digests import table_digest
-from sgpo_core.training.adaptive import AdaptiveSampling
 from sgpo_core.training.options import UpdateOptions
-from sgpo_core.training.sources import BatchSource, DynamicSampling, FixedPlan
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from sgpo_core.cluster.hardware import require
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.architectures import packing_obstacle
 from sgpo_core.report.trackers import require_trackers
-from sgpo_core.workers.hardware import require
 
 if TYPE_CHECKING:
     from sgpo_core.pipeline.run import Run

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from sgpo_core.cluster.group import WorkerGroup
+from sgpo_core.cluster.layout import Base
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import InputError
@@ -18,11 +20,9 @@ from sgpo_core.rewards import Grader
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.runs import Lease
 from sgpo_core.store.store import Store
-from sgpo_core.workers.group import WorkerGroup
-from sgpo_core.workers.layout import Base
 
 if TYPE_CHECKING:
-    from sgpo_core.workers.group import AnyEngines
+    from sgpo_core.cluster.group import AnyEngines
 
 # For models whose configuration names no limit.
 _UNLIMITED_CONTEXT = 2**17

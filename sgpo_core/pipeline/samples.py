@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import PAPER_SAMPLING, Cost
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
@@ -21,7 +22,6 @@ from sgpo_core.rewards import Attempt, Grade
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, sample_seeds
 from sgpo_core.store.artifact import Artifact, Manifest
 from sgpo_core.store.digests import digest, table_digest
-from sgpo_core.workers.failures import explaining_memory
 
 _FILE = "samples.parquet"
 _SCHEMA = pa.schema(

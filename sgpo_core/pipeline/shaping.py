@@ -12,8 +12,8 @@ from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import completion_text
 from sgpo_core.problems import messages_for
 from sgpo_core.rewards.shaping import reward_of
+from sgpo_core.rl.step import Step
 from sgpo_core.training.groups import Group
-from sgpo_core.training.step import Step
 
 _BARE = PromptSettings(template="{problem}")
 

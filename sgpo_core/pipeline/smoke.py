@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.errors import SgpoError
 from sgpo_core.pipeline.collector import Collector
 from sgpo_core.pipeline.phases import update_options
 from sgpo_core.pipeline.problems import Problems
 from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import Policy
+from sgpo_core.rl.loop import train
+from sgpo_core.rl.step import Step
+from sgpo_core.rl.strategies.sources import Draw, FixedPlan
 from sgpo_core.training.groups import Group
-from sgpo_core.training.loop import train
-from sgpo_core.training.sources import Draw, FixedPlan
-from sgpo_core.training.step import Step
-from sgpo_core.workers.failures import explaining_memory
 
 _GROUP_SIZE = 4
 # The mean gap between the sampler's and the learner's log-probs that rounding explains.

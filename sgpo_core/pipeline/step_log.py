@@ -10,9 +10,9 @@ import polars as pl
 
 from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.cost.shape import Shape
-from sgpo_core.modeling.work import Work
+from sgpo_core.cost.work import Work
 from sgpo_core.pipeline.samples import completion_text
-from sgpo_core.training.step import Step
+from sgpo_core.rl.step import Step
 
 STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
 

@@ -15,12 +15,12 @@ from sgpo_core.pipeline.run import Run
 from sgpo_core.pipeline.samples import Policy
 from sgpo_core.pipeline.stage import Outcome
 from sgpo_core.pipeline.training_stage import TrainingStage
+from sgpo_core.rl.loop import Trainer
+from sgpo_core.rl.step import Step
+from sgpo_core.rl.strategies.sources import Draw, FixedPlan
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Group, Update
-from sgpo_core.training.loop import Trainer
 from sgpo_core.training.options import UpdateOptions
-from sgpo_core.training.sources import Draw, FixedPlan
-from sgpo_core.training.step import Step
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.errors import SgpoError
 from sgpo_core.pipeline.phase_training import Course, start_phase, train_phase
 from sgpo_core.pipeline.run import Run
@@ -16,7 +17,6 @@ from sgpo_core.pipeline.states import PARTS, States
 from sgpo_core.pipeline.stopping import StopSignals
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.training.options import UpdateOptions
-from sgpo_core.workers.failures import explaining_memory
 
 
 class TrainingStage(Stage):

@@ -1,11 +1,11 @@
 """Problems: find a source's files, read and clean their rows, and render prompts."""
 
+from sgpo_core.problems.cleaning.overlap import find_overlap
+from sgpo_core.problems.cleaning.subset import take
 from sgpo_core.problems.identity import fingerprint, source_name
 from sgpo_core.problems.loading import load_pairs, load_problems
-from sgpo_core.problems.overlap import find_overlap
 from sgpo_core.problems.problem_set import ProblemSet
-from sgpo_core.problems.prompts import messages_for, with_prompts
-from sgpo_core.problems.subset import take
+from sgpo_core.problems.prompts.render import messages_for, with_prompts
 
 __all__ = [
     "ProblemSet",

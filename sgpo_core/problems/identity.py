@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems import builtin, hub
-from sgpo_core.problems.files import is_hub_name, local_files, without_suffixes
-from sgpo_core.problems.readers import reading
+from sgpo_core.problems.formats import reading
+from sgpo_core.problems.sources import builtin, hub
+from sgpo_core.problems.sources.files import is_hub_name, local_files, without_suffixes
 
 
 def source_name(source: Source) -> str:

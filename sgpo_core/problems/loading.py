@@ -8,13 +8,13 @@ import polars as pl
 
 from sgpo_core.config.data import Source
 from sgpo_core.errors import InputError
-from sgpo_core.problems import builtin, hub
-from sgpo_core.problems.collector import Collector
-from sgpo_core.problems.files import is_hub_name, local_files
-from sgpo_core.problems.numerals import comparable
-from sgpo_core.problems.pairs import PairCollector
+from sgpo_core.problems.cleaning.collector import Collector
+from sgpo_core.problems.cleaning.numerals import comparable
+from sgpo_core.problems.cleaning.pairs import PairCollector
+from sgpo_core.problems.formats import read_rows, reading
 from sgpo_core.problems.problem_set import DROPPED, PROBLEMS, ProblemSet, drop, problem_id
-from sgpo_core.problems.readers import read_rows, reading
+from sgpo_core.problems.sources import builtin, hub
+from sgpo_core.problems.sources.files import is_hub_name, local_files
 
 AcceptsGolds = Callable[[Sequence[str]], list[bool]]
 

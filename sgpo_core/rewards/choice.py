@@ -3,10 +3,10 @@
 import re
 
 from sgpo_core.config.reward import Extraction
-from sgpo_core.rewards.boxes import boxed_answer
-from sgpo_core.rewards.compare import MAX_ANSWER
-from sgpo_core.rewards.extract import after_thinking
-from sgpo_core.rewards.markers import marked_statements
+from sgpo_core.rewards.math.boxes import boxed_answer
+from sgpo_core.rewards.math.compare import MAX_ANSWER
+from sgpo_core.rewards.math.extract import after_thinking
+from sgpo_core.rewards.math.markers import marked_statements
 
 _DECORATION = re.compile(r"\\[a-zA-Z]+|\\[^a-zA-Z]|[{}$*_`\"“”]|(?i:\b(?:the )?(?:option|choice|letter)s?\b:?)|选项?")
 _JOINER = r"[\s,;/&、]|\b(?:and|or|maybe|perhaps|either)\b"

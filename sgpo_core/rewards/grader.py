@@ -10,9 +10,9 @@ from sgpo_core.config.reward import BUILT_IN_VERIFIERS, VerifierSettings
 from sgpo_core.cores import usable_cores
 from sgpo_core.errors import SgpoError
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
-from sgpo_core.rewards.compare import decide, normal_form
-from sgpo_core.rewards.extract import final_answer
 from sgpo_core.rewards.grade import Attempt, Grade, Verdict
+from sgpo_core.rewards.math.compare import decide, normal_form
+from sgpo_core.rewards.math.extract import final_answer
 from sgpo_core.rewards.pool import Pool
 from sgpo_core.rewards.user_function import UserFunction
 

@@ -42,7 +42,7 @@ def main(parent: int) -> None:
 
 def _load(setup: dict[str, Any]) -> Callable[..., bool]:
     if setup["function"] is None:
-        from sgpo_core.rewards import algebra
+        from sgpo_core.rewards.math import algebra
 
         return algebra.load()
     function = UserFunction(**setup["function"])

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sgpo_core.cost.work import Work
 from sgpo_core.modeling.attention import TreeAttention
 from sgpo_core.modeling.model import output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
-from sgpo_core.modeling.work import Work
 from sgpo_core.rollout.draw import draw, uniforms
 from sgpo_core.rollout.kv_cache import KVCache
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout

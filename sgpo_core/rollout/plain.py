@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from sgpo_core.modeling.work import Work, causal_pairs
+from sgpo_core.cost.work import Work, causal_pairs
 from sgpo_core.rollout.draw import draw, uniforms
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
 

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from sgpo_core.modeling.work import Work
+from sgpo_core.cost.work import Work
 
 if TYPE_CHECKING:
     from sgpo_core.modeling.model import NamedTensors

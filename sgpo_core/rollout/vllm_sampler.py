@@ -8,9 +8,9 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
+from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
-from sgpo_core.modeling.work import decoding_work
 from sgpo_core.rollout.checksums import Checksums
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
 from sgpo_core.rollout.vllm_weights import converted, read_back, repack_tied_head

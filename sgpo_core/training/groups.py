@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sgpo_core.modeling.work import Work
+from sgpo_core.cost.work import Work
 from sgpo_core.rollout.sampler import Rollout
 
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from sgpo_core.cost.work import Work
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
 from sgpo_core.modeling.tensor_files import TensorReader
-from sgpo_core.modeling.work import Work
 from sgpo_core.training.backend import MOMENTS, Backend, not_finite
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.lora import add_adapters, merged_weights

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from sgpo_core.cost.work import Work, causal_pairs
 from sgpo_core.modeling.attention import TreeAttention
 from sgpo_core.modeling.model import is_packed, output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
-from sgpo_core.modeling.work import Work, causal_pairs
 from sgpo_core.training.logprobs import LogProbHead, chunk_rows
 from sgpo_core.training.packing import Example
 

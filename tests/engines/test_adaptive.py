@@ -4,10 +4,10 @@ from math import prod
 
 import pytest
 
-from sgpo_core.training.adaptive import AdaptiveSampling
+from sgpo_core.rl.step import sampled_steps
+from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
 from sgpo_core.training.groups import Group
 from sgpo_core.training.objectives import OBJECTIVES
-from sgpo_core.training.step import sampled_steps
 from support.plain import group
 from support.runs import all_steps, made, run, scores, stage_path
 

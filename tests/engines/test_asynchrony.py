@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sgpo_core.cluster.remote import RemoteEngines
 from sgpo_core.errors import SgpoError
+from sgpo_core.rl.loop import Schedule, train
+from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Group, Update
-from sgpo_core.training.loop import Schedule, train
-from sgpo_core.training.sources import FixedPlan
-from sgpo_core.workers.remote import RemoteEngines
 from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, made, run, scores
 
 
@@ -114,7 +114,7 @@ def test_a_lost_sampler_ends_the_learner_too_and_the_same_command_resumes(recipe
 
     def update_and_lose_the_sampler(self, groups, step):
         if step == 5:
-            ranks.extend(c for c in psutil.Process().children() if "sgpo_core.workers.rank" in c.cmdline())
+            ranks.extend(c for c in psutil.Process().children() if "sgpo_core.cluster.rank" in c.cmdline())
             next(r for r in ranks if any(f.path.endswith("rank-1.log") for f in r.open_files())).kill()
         return update(self, groups, step)
 

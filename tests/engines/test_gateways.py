@@ -10,12 +10,12 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from sgpo.tasks.relay import Relay
+from sgpo_core.cluster import server_client
+from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.layout import Base, Server
+from sgpo_core.cluster.network import LOOPBACK, free_port, reaches_other_hosts
+from sgpo_core.cluster.server import ServerEngine
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.workers import server_client
-from sgpo_core.workers.alarm import Alarm
-from sgpo_core.workers.layout import Base, Server
-from sgpo_core.workers.network import LOOPBACK, free_port, reaches_other_hosts
-from sgpo_core.workers.server import ServerEngine
 
 
 @contextmanager

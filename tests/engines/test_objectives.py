@@ -5,9 +5,9 @@ from math import sqrt
 import pytest
 import torch
 
+from sgpo_core.rl.strategies.sources import DynamicSampling, FixedPlan
 from sgpo_core.training import advantages
 from sgpo_core.training.objectives import OBJECTIVES
-from sgpo_core.training.sources import DynamicSampling, FixedPlan
 from support.learners import assert_gradient, gradients, make_learner
 from support.plain import awkward_groups, group, on_policy, plain_logprobs, plain_model, plain_table
 from support.runs import run, scores

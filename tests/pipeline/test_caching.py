@@ -7,9 +7,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from sgpo_core.cluster.engines import Engines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout.torch_sampler import TorchSampler
-from sgpo_core.workers.engines import Engines
 from support.runs import Heard, dry, made, run, scores, stage_path
 from support.tiny import save_problems
 

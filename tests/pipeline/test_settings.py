@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from sgpo_core.cluster import hardware
 from sgpo_core.config.load import builtin_recipes, load_settings, setting_fields
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.errors import InputError
-from sgpo_core.workers import hardware
 
 
 def test_overrides_are_toml_values_or_bare_strings():

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from sgpo_core.cluster.hardware import reserve_gpus
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.store import upkeep
 from sgpo_core.store.runs import Lease
 from sgpo_core.store.store import Store
-from sgpo_core.workers.hardware import reserve_gpus
 from support.runs import Heard, made, run, scores, wait_until
 
 RELEASED = Path(__file__).with_name("stores")
@@ -143,7 +143,7 @@ def test_runs_queue_for_gpus(tmp_path, monkeypatch):
         with reserve_gpus([1, 2], 2, heard.say) as gpus:
             got.append(gpus)
 
-    code = "import time; from sgpo_core.workers.hardware import reserve_gpus as r\n"
+    code = "import time; from sgpo_core.cluster.hardware import reserve_gpus as r\n"
     code += "with r([0, 1], 2, print): print('held', flush=True); time.sleep(600)"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as holder:
         try:

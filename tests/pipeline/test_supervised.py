@@ -8,10 +8,10 @@ import polars as pl
 import pytest
 from tokenizers import Tokenizer
 
+from sgpo_core.cluster.engines import Engines
 from sgpo_core.config.data import TrainSource
 from sgpo_core.errors import InputError
 from sgpo_core.problems import load_pairs
-from sgpo_core.workers.engines import Engines
 from support.plain import plain_logprobs, plain_model
 from support.runs import Heard, all_steps, dry, final_weights, made, run, scores, sgpo_json, stage_path
 from support.tiny import CHARACTERS, EOS, save_model

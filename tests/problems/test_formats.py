@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from sgpo_core.config.data import DataSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import fingerprint
-from sgpo_core.problems.readers.rows import MAX_ROW_SIZE
+from sgpo_core.problems.formats.rows import MAX_ROW_SIZE
 
 ROWS = [("Janet’s café; 3 pies, €2 each?", "6"), ('A "half"\nof 5?', "2.5"), ("Pad it.", "025"), ("Big?", "9" * 25)]
 HEADER = ("problem", "answer")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.rewards import Attempt, Grader, Verdict
-from sgpo_core.rewards.compare import decide, normal_form
+from sgpo_core.rewards.math.compare import decide, normal_form
 
 LINES = Path(__file__).with_name("pairs.txt").read_text(encoding="utf-8").splitlines()
 PAIRS = [re.split(" (==|!=) ", line) for line in LINES if line and not line.startswith("#")]

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
-from sgpo_core.rewards.compare import decide, normal_form
-from sgpo_core.rewards.extract import final_answer
+from sgpo_core.rewards.math.compare import decide, normal_form
+from sgpo_core.rewards.math.extract import final_answer
 
 PIECES = r"\boxed{ { } \{ \} ( ) [ ] $ \text{ \frac ^ _ , . = < \pm \cup % ° or and 0 12 x m e - / Answer: #### A ²"
 SOUP = st.lists(st.sampled_from([*PIECES.split(), " ", "\n", "the answer is "]) | st.text(max_size=2)).map("".join)

@@ -2,11 +2,11 @@
 
 from contextlib import closing
 
+from sgpo_core.cluster.engines import Engines
+from sgpo_core.cluster.layout import Base, Layout
+from sgpo_core.cluster.remote import RemoteEngines
+from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.modeling.tensor_files import TensorReader
-from sgpo_core.workers.engines import Engines
-from sgpo_core.workers.layout import Base, Layout
-from sgpo_core.workers.remote import RemoteEngines
-from sgpo_core.workers.split import SplitEngines
 
 
 def engines_for(folder, logs, **layout):

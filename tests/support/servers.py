@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from sgpo_core.workers.network import LOOPBACK, free_port
+from sgpo_core.cluster.network import LOOPBACK, free_port
 from support.runs import kill_remaining, wait_until
 
 FOR_TRAINING = ("--worker-extension-cls", "sgpo_core.vllm_extension.Worker", "--logprobs-mode", "processed_logprobs")

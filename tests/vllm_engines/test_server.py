@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from sgpo_core.cluster import server_client
+from sgpo_core.cluster.layout import Server
+from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import UpdateOptions
-from sgpo_core.workers import server_client
-from sgpo_core.workers.layout import Server
-from sgpo_core.workers.split import SplitEngines
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, saved
 from support.runs import STEADY_GAIN, Heard, all_steps, made, run, scores

@@ -1,0 +1,155 @@
+"""One rank's sampler and learner, which stay in memory from stage to stage."""
+
+import gc
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from sgpo_core.cluster.layout import Base, Layout
+from sgpo_core.errors import InputError
+from sgpo_core.modeling.cpu import reuse_freed_memory
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.reward_model import Encoding, RewardModel
+from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, Sampler
+from sgpo_core.rollout.torch_sampler import TorchSampler
+from sgpo_core.rollout.transfer import Route, Transfer
+from sgpo_core.training import checkpoint
+from sgpo_core.training.groups import Group, Update
+from sgpo_core.training.learner import Learner
+from sgpo_core.training.options import UpdateOptions
+from sgpo_core.training.torch_backend import TorchBackend
+
+_VLLM_ALONE = {"gpu_memory_utilization": 0.85, "enable_sleep_mode": False}
+
+
+class _Elsewhere:
+    """Takes the sampler's place on a rank that only learns."""
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+        raise AssertionError("this rank only learns")
+
+    def load_weights(self, weights: NamedTensors, version: int) -> None:
+        """Weights leave by `send_weights`."""
+
+    def sleep(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Engines:
+    def __init__(self, layout: Layout, base: Base, device: str) -> None:
+        self._layout = layout
+        self._spec = ModelSpec(base.folder, device, layout.precision, base.trust_remote_code)
+        self._learner: Learner | None = None
+        self._judge: RewardModel | None = None
+        self._folder: str | None = base.folder
+        """Where the sampler's weights came from, or None once they are a learner's."""
+        if not Path(base.folder).is_dir():
+            raise InputError(f"A node does not see {base.folder}. The model, or HF_HOME, must be on a shared disk.")
+        if device == "cpu":
+            reuse_freed_memory()
+        self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]))
+        if layout.sampler is None:
+            self._sampler: Sampler = _Elsewhere()
+        elif layout.sampler == "vllm":
+            from sgpo_core.rollout.vllm_sampler import VllmSampler
+
+            options = (_VLLM_ALONE if layout.samplers and device != "cpu" else {}) | layout.vllm
+            self._sampler = VllmSampler(self._spec, base.context, layout.tensor_parallel, options)
+        else:
+            self._sampler = TorchSampler(load_model(self._spec), layout.max_samples)
+
+    def use_weights(self, folder: str) -> None:
+        """Ends any training, and gives the sampler a saved model of the base's architecture."""
+        self._drop_learner()
+        if folder != self._folder:
+            self._folder = None
+            self._sampler.load_weights(load_model(replace(self._spec.on_host(), folder=folder)).named_parameters(), 0)
+            self._folder = folder
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+        return self._sampler.sample(requests, decoding)
+
+    def start_training(self, options: UpdateOptions, state: tuple[Path, Path] | None, version: int) -> None:
+        """From the base model, or from saved weights and optimizer state."""
+        self._drop_learner()
+        self._sampler.sleep()
+        self._learner = self._new_learner(options, overwritten=state is not None)
+        if state is not None:
+            self._learner.load(*state)
+        self.sync(version)
+
+    def update(self, groups: Sequence[Group], step: int) -> Update:
+        self._sampler.sleep()
+        return self._training().update(groups, step)
+
+    def sync(self, version: int) -> None:
+        self._folder = None
+        self._sampler.load_weights(self._training().weights(), version)
+
+    def weight_shapes(self) -> list[tuple[str, list[int]]]:
+        return [(name, list(tensor.shape)) for name, tensor in self._training().weights()]
+
+    def send_weights(self, route: Route) -> dict[str, int]:
+        """To samplers in other processes. Returns the checksums, on the rank that sends."""
+        learner = self._training()
+        weights = ((name, tensor.to(self._spec.dtype)) for name, tensor in learner.weights())
+        if learner.writes:
+            self._transfer.send(route, weights)
+        # Gathering a tensor takes every rank.
+        for _ in weights:
+            pass
+        return dict(self._transfer.checksums.sums)
+
+    def receive_weights(self, route: Route, version: int) -> dict[str, int]:
+        """Returns the checksums of what arrived."""
+        self._folder = None
+        self._sampler.load_weights(self._transfer.receive(route), version)
+        return dict(self._transfer.checksums.sums)
+
+    def judge(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
+        """A reward model's scores, and the FLOPs that they took."""
+        if self._judge is None or self._judge.folder != folder:
+            self._judge = None
+            self._judge = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
+        return self._judge.scores(inputs)
+
+    def save(self, weights: Path, optimizer: Path, in_background: bool) -> Future[None]:
+        return checkpoint.save(self._training(), weights, optimizer, in_background=in_background)
+
+    def close(self) -> None:
+        self._drop_learner()
+        self._sampler.close()
+
+    def _training(self) -> Learner:
+        assert self._learner is not None, "start_training comes first"
+        return self._learner
+
+    def _new_learner(self, options: UpdateOptions, overwritten: bool) -> Learner:
+        layout, spec = self._layout, replace(self._spec, folder=options.start or self._spec.folder)
+        if layout.learner == "deepspeed":
+            from sgpo_core.training.deepspeed_backend import DeepSpeedBackend
+
+            backend = partial(DeepSpeedBackend, spec=spec, memory=layout.memory)
+            return Learner(load_model(spec), spec, options, layout.memory, backend)
+        if options.lora_rank:
+            model = load_model(spec)
+        elif isinstance(self._sampler, TorchSampler) and spec.dtype == torch.float32:
+            # One copy of the model serves both, and a sync has nothing to move.
+            if not overwritten:
+                self.use_weights(spec.folder)
+            model = self._sampler.model
+        else:
+            model = load_model(spec, torch.float32)
+        return Learner(model, spec, options, layout.memory, TorchBackend)
+
+    def _drop_learner(self) -> None:
+        if self._learner is not None:
+            self._learner.close()
+            self._learner = None
+            gc.collect()

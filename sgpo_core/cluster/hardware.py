@@ -1,0 +1,128 @@
+"""Chooses devices and engines from the settings and what the machine has."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sgpo_core.cluster.layout import Layout, Server
+from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.errors import InputError
+from sgpo_core.training.options import MemoryOptions
+
+_EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora"}
+
+
+def require(package: str, wanted_by: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(
+            f"{wanted_by} needs {package}, which is not installed. "
+            f"In the sgpo checkout, run: pip install '.[{_EXTRAS[package]}]'"
+        )
+
+
+def accelerators() -> tuple[int, bool]:
+    """How many CUDA devices are visible, and whether there is an Apple GPU."""
+    import torch
+
+    return torch.cuda.device_count(), torch.backends.mps.is_available()
+
+
+def choose_layout(
+    resources: ResourceSettings, cuda_devices: int, has_mps: bool, nodes: int = 1, asynchronous: bool = False
+) -> Layout:
+    """Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks."""
+    wanted = resources.gpus
+    if wanted is None:
+        wanted = cuda_devices
+    gpus = tuple(range(wanted)) if isinstance(wanted, int) else wanted
+    on_mps = has_mps and resources.gpus in (None, 1)
+    if on_mps:
+        gpus = ()
+    if gpus and max(gpus) >= cuda_devices:
+        raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {cuda_devices} CUDA devices are visible.")
+    ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
+    if gpus or nodes > 1:
+        samplers = resources.samplers_among(ranks, asynchronous)
+    else:
+        # One host's CPU has no devices to divide, so samplers are further processes.
+        samplers = resources.samplers_among(2 * resources.tensor_parallel, asynchronous)
+        ranks += samplers
+    if samplers >= ranks:
+        raise InputError(f"resources.samplers = {samplers} leaves none of the {ranks} devices for the learner.")
+    learners, sampling = ranks - samplers, samplers or ranks
+    sampler = None if server else resources.sampler or ("vllm" if gpus and find_spec("vllm") else "torch")
+    learner = resources.learner or ("deepspeed" if learners > 1 else "torch")
+    if learner == "torch" and learners > 1:
+        raise InputError(f'The torch learner runs on one device, not {learners}. Set resources.learner="deepspeed".')
+    if sampler == "vllm":
+        require("vllm", 'resources.sampler="vllm"')
+    if learner == "deepspeed":
+        require("deepspeed", f"Training on {learners} devices" if learners > 1 else 'resources.learner="deepspeed"')
+    if resources.tensor_parallel > 1 and (sampler != "vllm" or sampling % resources.tensor_parallel):
+        raise InputError(f"resources.tensor_parallel needs the vLLM sampler, and must divide the {sampling} ranks.")
+    if resources.transfer == "nccl" and not (gpus and find_spec("vllm")):
+        raise InputError('resources.transfer="nccl" needs CUDA GPUs and vLLM.')
+    if resources.offload and learner != "deepspeed":
+        raise InputError('resources.offload needs resources.learner="deepspeed".')
+    checkpointing = resources.activation_checkpointing
+    return Layout(
+        device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
+        gpus=gpus,
+        ranks=ranks,
+        nodes=nodes,
+        samplers=samplers,
+        server=Server(server, resources.server_timeout_seconds, resources.server_retries) if server else None,
+        transfer=resources.transfer,
+        sampler=sampler,
+        learner=learner,
+        precision=resources.precision or ("bfloat16" if gpus else "float32"),
+        tensor_parallel=resources.tensor_parallel,
+        max_samples=resources.max_samples,
+        memory=MemoryOptions(
+            micro_batch_tokens=resources.micro_batch_tokens or (16384 if gpus else 640),
+            activation_checkpointing=bool(gpus) if checkpointing is None else checkpointing,
+            zero_stage=resources.zero_stage,
+            offload=resources.offload,
+        ),
+        vllm=dict(resources.vllm),
+    )
+
+
+def host_device_name(gpu: int) -> str:
+    """What the host calls a device that this process sees under this index."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[gpu].strip() if visible else str(gpu)
+
+
+@contextmanager
+def reserve_gpus(candidates: Sequence[int], count: int, say: Callable[[str], None]) -> Iterator[tuple[int, ...]]:
+    """Waits until `count` of the candidates are free of other sgpo runs on this host, and holds them."""
+    # Not TMPDIR, which schedulers set for each job.
+    folder = Path("/tmp") if os.name == "posix" else Path(tempfile.gettempdir())
+    folder = Path(os.environ.get("SGPO_GPU_LOCKS", folder / "sgpo-gpus"))
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+    waiting = False
+    while True:
+        # All or nothing, so that two runs never each hold half of what both need.
+        with ExitStack() as held:
+            taken: list[int] = []
+            for gpu in candidates:
+                name = host_device_name(gpu).replace("/", "-")
+                with suppress(Timeout):
+                    held.enter_context(FileLock(folder / f"{name}.lock", blocking=False, mode=0o666))
+                    taken.append(gpu)
+                if len(taken) == count:
+                    yield tuple(taken)
+                    return
+        if not waiting:
+            say(f"Waiting for {count} of GPUs {', '.join(map(str, candidates))}, which another run holds.")
+        waiting = True
+        time.sleep(1)

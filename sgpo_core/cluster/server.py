@@ -1,0 +1,179 @@
+"""A vLLM server as the sampler. With sgpo's worker extension it also takes new weights."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future
+from filecmp import cmp
+from pathlib import Path
+from queue import SimpleQueue
+from socket import gethostname
+from typing import Any
+from urllib.parse import urlsplit
+from uuid import uuid4
+
+from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.layout import Base, Server
+from sgpo_core.cluster.server_client import Refused, ServerClient
+from sgpo_core.cost.work import decoding_work
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
+
+_FOR_TRAINING = (
+    "Start it with VLLM_SERVER_DEV_MODE=1, --worker-extension-cls sgpo_core.vllm_extension.Worker "
+    "and --logprobs-mode processed_logprobs."
+)
+
+
+class ServerEngine:
+    def __init__(self, server: Server, base: Base, max_samples: int, alarm: Alarm) -> None:
+        self.host, self._base = urlsplit(server.url).hostname or "", base
+        self._where = f"The vLLM server at {server.url}"
+        self._client = ServerClient(server, max_samples, alarm)
+        self._label, self._version = "", 0
+        self._client.watch()
+        try:
+            self._model = self._served_model()
+            self._extension = self._describe_if_extended()
+        except BaseException:
+            self.close()
+            raise
+
+    def use_weights(self, folder: str) -> None:
+        if self._serves(folder):
+            if self._extension and self._describe()["label"]:
+                self._load({}, "")
+            self._label, self._version = "", 0
+        elif self._extension and folder != self._base.folder:
+            self._require_base()
+            self.receive_weights({"folder": str(Path(folder).absolute())}, 0)
+        else:
+            advice = (
+                "Serve that." if folder == self._base.folder else f"Serve that, or let sgpo load it. {_FOR_TRAINING}"
+            )
+            raise InputError(f"{self._wrong_model(folder)} {advice}")
+
+    def require_training(self) -> None:
+        self._require_base()
+        if not self._extension or self._extension["logprobs"] != "processed_logprobs":
+            raise InputError(f"{self._where} is not set up for training. {_FOR_TRAINING}")
+
+    def receivers(self) -> int | None:
+        on_gpus = self._extension and self._extension["device"] == "cuda"
+        return int(self._client.call("/get_world_size")["world_size"]) if on_gpus else None
+
+    def shares_this_host(self) -> bool:
+        return bool(self._extension and self._extension["host"] == gethostname())
+
+    def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
+        results = self._load(route, f"{uuid4().hex}-{version}")
+        self._version = version
+        return [result["sums"] for result in results]
+
+    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+        running: dict[Future[Any], tuple[int, int]] = {}
+        finished: SimpleQueue[Future[Any]] = SimpleQueue()
+        try:
+            for place, request in enumerate(requests):
+                # A request with n > 1 would seed its samples seed, seed + 1, ..., so each sample is sent alone.
+                for index, seed in enumerate(request.seeds):
+                    future = self._client.start("/v1/completions", self._body(request, decoding, seed))
+                    running[future] = place, index
+                    future.add_done_callback(finished.put)
+            while running:
+                future = finished.get()
+                yield self._rollout(*running.pop(future), self._client.result(future), decoding)
+        finally:
+            for future in running:
+                future.cancel()
+        # Callers keep nothing before the stream has ended.
+        if self._served_model() != self._model or (self._extension and self._describe()["label"] != self._label):
+            raise SgpoError(f"{self._where} changed its weights meanwhile. It was restarted, or another run uses it.")
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _served_model(self) -> dict[str, Any]:
+        listed = self._client.call("/v1/models")
+        try:
+            model = next(model for model in listed["data"] if not model.get("parent"))
+            served = {name: model[name] for name in ("id", "root", "max_model_len")}
+        except (KeyError, TypeError, AttributeError, StopIteration):
+            raise InputError(f"{self._where} does not list its model as vLLM does. Check resources.server.") from None
+        return served
+
+    def _serves(self, folder: str) -> bool:
+        """By the weights where this host sees both folders, and else by the name."""
+        ours, theirs = Path(folder), Path(self._model["root"])
+        if theirs.is_absolute() and theirs.is_dir():
+            if theirs.samefile(ours):
+                return True
+            weights = [file.name for file in ours.glob("*.safetensors")]
+            same = all((theirs / n).is_file() and cmp(ours / n, theirs / n, False) for n in ["config.json", *weights])
+            if weights or not same:
+                return same
+        names = {str(ours), self._base.name if folder == self._base.folder else str(ours)}
+        return bool(names & {self._model["id"], self._model["root"]})
+
+    def _require_base(self) -> None:
+        if not self._serves(self._base.folder):
+            raise InputError(self._wrong_model(self._base.folder))
+
+    def _wrong_model(self, folder: str) -> str:
+        wanted = (folder == self._base.folder and self._base.name) or folder
+        return f"{self._where} serves {self._model['root']}, and this stage samples from {wanted}."
+
+    def _describe_if_extended(self) -> dict[str, Any] | None:
+        """A passing fault must not pass for a plain server, whose weights nobody can have replaced."""
+        try:
+            return self._describe(retry=False)
+        except Refused as refusal:
+            if refusal.status in (401, 403, 404, 405) or "sgpo_describe" in str(refusal):
+                return None
+        return self._describe()
+
+    def _describe(self, retry: bool = True) -> dict[str, Any]:
+        return dict(self._client.call("/collective_rpc", {"method": "sgpo_describe"}, retry=retry)["results"][0])
+
+    def _load(self, route: dict[str, Any], label: str) -> list[dict[str, Any]]:
+        order = {"method": "sgpo_load", "args": [json.dumps(route), label]}
+        # A broadcast happens once, so only files can be asked for again.
+        results: list[dict[str, Any]] = self._client.call("/collective_rpc", order, retry="port" not in route)[
+            "results"
+        ]
+        if errors := [result["error"] for result in results if "error" in result]:
+            raise SgpoError(f"{self._where}: {errors[0]}")
+        if not self._client.call("/reset_prefix_cache?reset_running_requests=true", {}).get("success", True):
+            raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
+        self._label = label
+        return results
+
+    def _body(self, request: Request, decoding: Decoding, seed: int) -> dict[str, Any]:
+        if (needed := len(request.prompt) + decoding.max_tokens) > self._model["max_model_len"]:
+            raise InputError(
+                f"{self._where} fits {self._model['max_model_len']} tokens. Give it --max-model-len {needed}."
+            )
+        return {
+            "model": self._model["id"],
+            "prompt": list(request.prompt),
+            "max_tokens": decoding.max_tokens,
+            "temperature": decoding.temperature,
+            "top_p": decoding.top_p,
+            "seed": seed,
+            "stop_token_ids": list(decoding.stop_ids),
+            "ignore_eos": True,
+            # The server would otherwise fill these in from the model's own defaults.
+            **{"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
+            **{"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True},
+        }
+
+    def _rollout(self, place: int, index: int, answer: dict[str, Any], decoding: Decoding) -> Rollout:
+        [choice], usage = answer["choices"], answer["usage"]
+        tokens, stopped = choice["token_ids"], choice["finish_reason"] == "stop"
+        if not stopped and len(tokens) < decoding.max_tokens:
+            raise SgpoError(
+                f"{self._where} ended a sample after {len(tokens)} of {decoding.max_tokens} tokens "
+                f"({choice['finish_reason']}). If the model's own limit did that, give it --generation-config vllm."
+            )
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        work = decoding_work(usage["prompt_tokens"], cached, len(tokens))
+        return Rollout(place, index, tokens, choice["logprobs"]["token_logprobs"], stopped, self._version, work)

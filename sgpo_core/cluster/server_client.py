@@ -1,0 +1,142 @@
+"""HTTP to a vLLM server: an API key, time-outs, bounded retries, and a watch on its health."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import CancelledError, Future
+from time import monotonic
+from typing import Any
+
+import httpx
+
+from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.layout import Server
+from sgpo_core.errors import InputError, SgpoError
+
+SILENCE_SECONDS = 30
+_LONGEST_PAUSE = 4
+_CONNECT_SECONDS = 5
+
+
+class Refused(SgpoError):
+    """The server is there, and answered with an error."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class ServerClient:
+    """Requests run on an event loop of its own. The alarm cancels them all."""
+
+    def __init__(self, server: Server, at_once: int, alarm: Alarm) -> None:
+        self._server, self._alarm = server, alarm
+        self._key = os.environ.get("VLLM_API_KEY", "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError("VLLM_API_KEY holds characters that no API key has.")
+        self._http = httpx.AsyncClient(
+            base_url=server.url,
+            # A proxy from the environment cannot reach this host's loopback, and should not see the key.
+            mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(server.timeout_seconds, connect=_CONNECT_SECONDS),
+            # The pool searches all idle connections on every request, so it keeps few.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=2),
+        )
+        self._slots, self._loop = asyncio.Semaphore(at_once), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="server", daemon=True)
+        self._thread.start()
+        self._open: set[Future[Any]] = set()
+        alarm.listen(self._cancel)
+
+    def start(self, path: str, body: object = None, *, retry: bool = True) -> Future[Any]:
+        """A GET, or with a body a POST."""
+        return self._run(self._request(path, body, self._server.retries if retry else 0))
+
+    def result(self, request: Future[Any]) -> Any:
+        try:
+            return request.result()
+        except CancelledError:
+            self._alarm.check()
+            raise
+
+    def call(self, path: str, body: object = None, *, retry: bool = True) -> Any:
+        return self.result(self.start(path, body, retry=retry))
+
+    def watch(self) -> None:
+        """An answer may rightly take many minutes, so a time-out alone would notice a lost server too late."""
+        self._run(self._watch())
+
+    def close(self) -> None:
+        self._alarm.ring(SgpoError("The worker group is closed."))
+        asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, work: Any) -> Future[Any]:
+        if self._alarm.failure:
+            work.close()
+            self._alarm.check()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._open.add(future)
+        future.add_done_callback(self._open.discard)
+        if self._alarm.failure:
+            self._cancel()
+        return future
+
+    def _cancel(self) -> None:
+        # wait() and as_completed() overlook a future that is only cancelled, so callers use callbacks.
+        for future in list(self._open):
+            future.cancel()
+
+    async def _wind_up(self) -> None:
+        await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)
+        await self._http.aclose()
+
+    async def _request(self, path: str, body: object, retries: int) -> Any:
+        where = f"The vLLM server at {self._server.url}"
+        async with self._slots:
+            for attempt in range(retries + 1):
+                if attempt:
+                    await asyncio.sleep(min(2 ** (attempt - 1), _LONGEST_PAUSE))
+                try:
+                    answer = await self._http.request("GET" if body is None else "POST", path, json=body)
+                except httpx.TransportError as error:
+                    failure = SgpoError(f"{where} does not answer ({_cause(error)}), after {attempt + 1} tries.")
+                else:
+                    if answer.is_success:
+                        return _json(answer, where)
+                    # A gateway may close the development routes to a key that is right.
+                    if answer.status_code in (401, 403) and path.startswith("/v1/"):
+                        raise InputError(f"{where} refused the API key. Set VLLM_API_KEY to the server's.")
+                    text = answer.text.replace(self._key, "…") if self._key else answer.text
+                    status = answer.status_code
+                    failure = Refused(f"{where} answered {path} with {status}: {text[:500]}", status)
+                    if status != 429 and not answer.is_server_error:
+                        raise failure
+        raise failure
+
+    async def _watch(self) -> None:
+        heard, cause = monotonic(), ""
+        while monotonic() - heard < SILENCE_SECONDS:
+            await asyncio.sleep(2)
+            try:
+                answer = await self._http.get("/health", timeout=10)
+                cause = f"its health check gives {answer.status_code}"
+                heard = heard if answer.is_server_error else monotonic()
+            except httpx.TransportError as error:
+                cause = _cause(error)
+        lost = f"The vLLM server at {self._server.url} is lost: no sign of life for {SILENCE_SECONDS} s ({cause})."
+        self._alarm.ring(SgpoError(lost))
+
+
+def _json(answer: httpx.Response, where: str) -> Any:
+    try:
+        return answer.json() if answer.content else {}
+    except ValueError:
+        raise InputError(f"{where} did not answer {answer.url.path} with JSON. Check resources.server.") from None
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

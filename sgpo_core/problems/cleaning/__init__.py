@@ -1,0 +1,1 @@
+"""Turns rows into clean, distinct problems."""

@@ -1,0 +1,1 @@
+"""Finds the files of a source: on a disk, on the hub, or generated."""

@@ -1,0 +1,82 @@
+"""The batch source that needs no profile: it learns each problem's difficulty from the rollouts that it trains on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sgpo_core.rl.strategies.sources import Draw, FixedPlan
+from sgpo_core.training.groups import Group
+
+
+class AdaptiveSampling(FixedPlan):
+    """A row's size is the most that its problem may draw in one visit."""
+
+    def __init__(
+        self,
+        rows: Sequence[tuple[str, int]],
+        batch_prompts: int,
+        position: int = 0,
+        seen: Mapping[str, Sequence[int]] | None = None,
+        *,
+        balanced: bool = True,
+    ) -> None:
+        super().__init__(rows, batch_prompts, position)
+        self._balanced = balanced
+        """False for a critic: its baseline owes nothing to the group, and it must see the true share of successes."""
+        self._seen = dict(seen or {})
+        """Successes and samples on each problem's last visit."""
+        self._most: dict[str, int] = {}
+        self._groups: dict[str, Group] = {}
+        self._top_ups: list[Draw] = []
+
+    def next(self) -> list[Draw]:
+        if self._top_ups:
+            return self._top_ups
+        draws = []
+        for row in super().next():
+            first, self._most[row.problem_id] = self.sizes(self._seen.get(row.problem_id), row.size)
+            draws.append(Draw(row.problem_id, first))
+        return draws
+
+    def observe(self, groups: list[Group]) -> list[Group] | None:
+        self._top_ups = []
+        for part in groups:
+            earlier = self._groups.get(part.problem_id)
+            group = self._groups[part.problem_id] = earlier.joined(part) if earlier else part
+            drawn, most = len(group.rollouts), self._most[group.problem_id]
+            if drawn < most and not any(group.successes):
+                self._top_ups.append(Draw(group.problem_id, min(drawn, most - drawn), drawn))
+        if self._top_ups:
+            return None
+        batch, self._groups, self._most = list(self._groups.values()), {}, {}
+        self._seen |= {group.problem_id: (sum(group.successes), len(group.judged().rollouts)) for group in batch}
+        return [self.to_train_on(group) for group in batch] if self._balanced else batch
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return super().state | {"seen": dict(self._seen)}
+
+    def sizes(self, last_visit: Sequence[int] | None, most: int) -> tuple[int, int]:
+        """The first draw, and how far it may be topped up."""
+        least = smallest_group(most)
+        successes, samples = last_visit or (1, 1)
+        if not successes:
+            # A problem that a full group failed gets a small try, and a full one the time after.
+            return least, least if samples >= most else most
+        # Easy problems stay in, since training without them loses accuracy on them.
+        return min(most, max(least, samples // successes)), most
+
+    def to_train_on(self, group: Group) -> Group:
+        """As many right as wrong rollouts.
+
+        Stopping at a success overstates the pass rate, and with it every baseline. But the right rollouts are still
+        fair draws from the right answers, and the wrong from the wrong, so equal counts undo the stopping rule.
+        """
+        judged = group.judged()
+        if not judged.mixed:
+            return group
+        right, wrong = ([i for i, own in enumerate(judged.successes) if own == verdict] for verdict in (True, False))
+        return judged.only([index for pair in zip(right, wrong, strict=False) for index in pair])
+
+
+def smallest_group(most: int) -> int:
+    return max(2, most // 4)

@@ -1,5 +1,6 @@
 """Which problems to read, how to read them, and how to turn them into prompts."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar
@@ -73,6 +74,11 @@ class TrainSource(Source):
 
     default_splits = ("train",)
 
+    holdout: float = 0.0
+    """The share that is set aside as a benchmark."""
+    is_holdout: bool = False
+    """Whether to read that share, instead of the rest."""
+
 
 class EvalSource(Source):
     """Where there are several splits, reads a held-out one."""
@@ -84,23 +90,48 @@ class DataSettings(Reading):
     """The training problems and the benchmarks. The reading options here apply to `train`."""
 
     train: Text = "builtin:arithmetic"
-    """A file, a folder, a glob, a Hugging Face data set (`owner/name`) or `builtin:arithmetic`."""
+    """A file, a folder, a glob, a Hugging Face data set (`owner/name`) or `builtin:NAME`."""
     eval: Annotated[tuple[Text | Source, ...], BeforeValidator(_as_tuple)] = ("builtin:arithmetic-test",)
-    """The benchmarks: each a path, or a table with `path` and its own reading options."""
+    """The benchmarks: each a path, a table with `path` and its own reading options, or `holdout:SHARE` of `train`."""
     limit: int | None = Field(default=None, ge=1)
     """Train on a seeded subset of this many problems. A larger limit only adds problems."""
     seed: int = Field(default=0, ge=0)
-    """Seeds that subset and the built-in problems."""
+    """Seeds that subset, a holdout and the built-in problems."""
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Drop longer prompts. By default, those that leave the answer no room in the model's context."""
     keep_overlap: bool = False
     """Train on problems that are also in a benchmark."""
 
     def train_source(self) -> Source:
-        return TrainSource(path=self.train, **{option: getattr(self, option) for option in Reading.model_fields})
+        reading = {option: getattr(self, option) for option in Reading.model_fields}
+        return TrainSource(path=self.train, holdout=sum(map(_holdout_share, self.eval)), **reading)
 
     def eval_sources(self) -> list[Source]:
-        return [EvalSource(path=each) if isinstance(each, str) else EvalSource(**dict(each)) for each in self.eval]
+        holdout = self.train_source().model_copy(update={"name": "holdout", "is_holdout": True})
+        given = (EvalSource(path=each) if isinstance(each, str) else EvalSource(**dict(each)) for each in self.eval)
+        return [holdout if _holdout_share(source) else source for source in given]
+
+    @field_validator("eval")
+    @classmethod
+    def _one_plain_holdout(cls, benchmarks: tuple[str | Source, ...]) -> tuple[str | Source, ...]:
+        holdouts = [each for each in benchmarks if _holdout_share(each)]
+        if len(holdouts) > 1 or any(isinstance(each, Source) for each in holdouts):
+            raise ValueError('takes one "holdout:SHARE" at most, which is read as `train` is and has no options')
+        return benchmarks
+
+
+def _holdout_share(benchmark: str | Source) -> float:
+    name = benchmark if isinstance(benchmark, str) else benchmark.path
+    if not name.startswith("holdout:"):
+        return 0.0
+    if not re.fullmatch(r"holdout:0?\.\d*[1-9]\d*", name):
+        raise ValueError(f"{name} needs a share between 0 and 1, as in holdout:0.2")
+    return float(name.removeprefix("holdout:"))
+
+
+class WorkedExample(Section):
+    problem: Text
+    answer: Text
 
 
 class PromptSettings(Section):
@@ -110,6 +141,8 @@ class PromptSettings(Section):
     """The user's message. `{problem}` stands for the problem; other braces are plain text."""
     system: str | None = None
     """The system message. By default, the row's own or else the chat template's."""
+    examples: tuple[WorkedExample, ...] | None = None
+    """Few-shot examples, each a table of `problem` and `answer`. They come before the problem, as earlier turns."""
 
     @field_validator("template")
     @classmethod

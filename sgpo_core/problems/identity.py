@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from sgpo_core.config.data import Source
+from sgpo_core.config.data import Source, TrainSource
 from sgpo_core.problems.formats import reading
 from sgpo_core.problems.sources import builtin, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files, without_suffixes
@@ -28,8 +28,9 @@ def fingerprint(source: Source, seed: int) -> dict[str, JsonValue]:
     """All that decides what `load_problems` reads, and no path or name. Options at their defaults are left out."""
     options: JsonValue = source.model_dump(mode="json", exclude={"path", "name"}, exclude_defaults=True)
     if source.path.startswith(builtin.PREFIX):
-        part = builtin.part_of(source.path)
-        return {"generated": [part.start, part.stop], "seed": seed, "options": options}
+        return builtin.describe(source.path) | {"seed": seed, "options": options}
+    if isinstance(source, TrainSource) and source.holdout:
+        options = [options, {"seed": seed}]
     if is_hub_name(source.path):
         snapshot = hub.resolve(source)
         return {"revision": snapshot.revision, "shards": list(snapshot.files), "options": options}

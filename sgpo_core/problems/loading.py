@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
-from sgpo_core.config.data import Source
+from sgpo_core.config.data import Source, TrainSource
 from sgpo_core.errors import InputError
 from sgpo_core.problems.cleaning.collector import Collector
+from sgpo_core.problems.cleaning.holdout import held_out
 from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
 from sgpo_core.problems.formats import read_rows, reading
@@ -33,7 +35,16 @@ def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> Pro
     problems, dropped = _cleaned(collector.candidates(), accepts_golds)
     for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
         notes.append(f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus.")
-    return _as_set(collector, problems, dropped)
+    found = _as_set(collector, problems, dropped)
+    if not (isinstance(source, TrainSource) and source.holdout):
+        return found
+    kept = problems.filter(held_out(problems, source.holdout, seed) == source.is_holdout)
+    if source.is_holdout:
+        # The rows that were dropped belong to the training source, which reports them.
+        return replace(found, problems=kept, dropped=dropped.clear(), read=len(kept), filtered=0, notes=())
+    note = f"{len(problems) - len(kept):,} problems are held out as the benchmark, each with its variations."
+    filtered = found.filtered + len(problems) - len(kept)
+    return replace(found, problems=kept, filtered=filtered, notes=(*found.notes, note))
 
 
 def load_pairs(source: Source) -> ProblemSet:

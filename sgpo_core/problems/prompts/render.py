@@ -30,6 +30,11 @@ def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> l
         around = [part if part.strip() else "" for part in around]
         system = system and without_instruction(system).strip()
     opening = [{"role": "system", "content": system}] if system else []
+    # After the row's own system message, which a chat template wants first.
+    first_turn = int(bool(earlier) and earlier[0]["role"] == "system")
+    for example in reversed(prompt.examples or ()):
+        asked = {"role": "user", "content": example.problem.join(around)}
+        earlier[first_turn:first_turn] = asked, {"role": "assistant", "content": example.answer}
     return [*opening, *earlier, {"role": "user", "content": problem.join(around)}]
 
 

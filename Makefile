@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: .venv/installed
 
 demo: setup
-	$(BIN)/sgpo run demo
+	$(BIN)/sgpo run quickstart
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

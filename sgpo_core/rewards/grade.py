@@ -12,6 +12,8 @@ class Attempt:
     """False when the completion ran into the token limit."""
     columns: str = "{}"
     """The row's other columns as a JSON object, for a user's function."""
+    problem: str = ""
+    """The question, where it is known."""
 
 
 class Verdict(StrEnum):

@@ -94,6 +94,11 @@ class Learner:
         merged = merged_weights(self._policy.model, self._backend.master)
         return ((name, tensor.float()) for name, tensor in merged)
 
+    def adapters(self) -> NamedTensors:
+        """The LoRA matrices alone, in float32, under their names in the model."""
+        lora = ((name, parameter) for name, parameter in self._trained() if ".lora_" in name)
+        return ((name.removeprefix("model."), self._backend.master(parameter)) for name, parameter in lora)
+
     def optimizer_state(self) -> NamedTensors:
         """Adam's moments by parameter name, and the trained parameters that a plain model has no place for."""
         for name, parameter in self._trained():

@@ -23,9 +23,8 @@ def families(texts: Sequence[str]) -> NDArray[np.int32]:
     from scipy.sparse.csgraph import connected_components
 
     vocabulary: dict[str, int] = {}
-    words = [
-        {vocabulary.setdefault(w, len(vocabulary)) for w in _WORD.findall(text.lower()) or [text]} for text in texts
-    ]
+    found = (_WORD.findall(text.lower()) or [text] for text in texts)
+    words = [{vocabulary.setdefault(word, len(vocabulary)) for word in own} for own in found]
     rows, columns = np.array([(row, word) for row, own in enumerate(words) for word in sorted(own)]).T
     weights = np.log((len(texts) + 1) / np.bincount(columns))[columns]
     vectors = sparse.csr_array((weights / np.sqrt(np.bincount(rows, weights**2))[rows], (rows, columns)))

@@ -4,14 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sgpo_core.cost.work import Work
-from sgpo_core.rollout.sampler import Rollout
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: Sequence[int]
+    """All that follow the prompt."""
+    logprobs: Sequence[float]
+    """The sampler's, one for each token. Empty where the text was given rather than sampled."""
+    mask: Sequence[bool] | None = None
+    """Which tokens the policy wrote; None is all. The others, such as a tool's, are context only."""
 
 
 @dataclass(frozen=True)
 class Group:
     problem_id: str
     prompt: Sequence[int]
-    rollouts: list[Rollout]
+    rollouts: list[Completion]
     rewards: list[float]
     successes: list[bool]
     """The verifier's verdicts, whatever else the rewards include."""

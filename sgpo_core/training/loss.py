@@ -21,7 +21,7 @@ class MicroBatchLoss:
     ) -> None:
         self._options, self._objective, self._reference = options, OBJECTIVES[options.objective], reference
         self._old = old = first.logprobs.detach()
-        lengths = [len(example.completion) for example in examples]
+        lengths = [len(example.targets) for example in examples]
         self._owner = torch.repeat_interleave(torch.tensor(lengths)).to(old.device)
         self._weight = old.new_tensor([example.weight for example in examples])[self._owner]
         self._advantage = old.new_tensor([example.advantage for example in examples])[self._owner]

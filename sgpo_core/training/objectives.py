@@ -1,6 +1,6 @@
 """Loss variants, each a combination of an advantage, a ratio, a surrogate and a normalisation.
 
-Tensors are flat over the completion tokens of a micro-batch; `owner` is the rollout of each token.
+Tensors are flat over the tokens that the policy wrote in a micro-batch; `owner` is the rollout of each token.
 """
 
 from collections.abc import Callable

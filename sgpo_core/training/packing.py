@@ -3,13 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from math import ceil
+from typing import TypeVar
 
 from sgpo_core.modeling.tree import common_prefix
 from sgpo_core.training.groups import Group
 from sgpo_core.training.objectives import OBJECTIVES, StepSize
 from sgpo_core.training.options import UpdateOptions
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -17,11 +20,23 @@ class Example:
     prompt: Sequence[int]
     completion: Sequence[int]
     sampler_logprobs: Sequence[float]
-    """Empty where the completion was given rather than sampled."""
+    """One for each target, or none where the completion was given rather than sampled."""
     reward: float
     advantage: float
     weight: float
-    """Each of its tokens' share of the step's loss."""
+    """Each target's share of the step's loss."""
+    mask: Sequence[bool] | None = None
+
+    @property
+    def targets(self) -> Sequence[int]:
+        """The tokens that the policy wrote. No others are scored."""
+        return _masked(self.completion, self.mask)
+
+    @property
+    def predicting(self) -> list[int]:
+        """The place in `inputs` that predicts each target."""
+        first = len(self.prompt) - 1
+        return list(_masked(range(first, first + len(self.completion)), self.mask))
 
     @property
     def inputs(self) -> list[int]:
@@ -35,17 +50,22 @@ FILLER = Example([0], [0], [], 0.0, 0.0, 0.0)
 
 def examples_with_signal(groups: Sequence[Group], options: UpdateOptions) -> list[Example]:
     objective = OBJECTIVES[options.objective]
-    lengths = [len(rollout.tokens) for group in groups for rollout in group.rollouts]
+    lengths = [len(_masked(rollout.tokens, rollout.mask)) for group in groups for rollout in group.rollouts]
     step = StepSize(len(lengths), sum(lengths), options.max_tokens)
     all_have_gradient = bool(options.kl or options.entropy) or objective.advantage is None
     examples = []
     for group in (group.judged() for group in groups if len(group.unjudged) < len(group.rollouts)):
         advantages = objective.advantage(group) if objective.advantage else [0.0] * len(group.rollouts)
         for rollout, reward, advantage in zip(group.rollouts, group.rewards, advantages, strict=True):
-            if advantage or all_have_gradient:
-                weight = objective.normalisation(len(rollout.tokens), step)
-                examples.append(Example(group.prompt, rollout.tokens, rollout.logprobs, reward, advantage, weight))
+            length = len(_masked(rollout.tokens, rollout.mask))
+            if length and (advantage or all_have_gradient):
+                sampled, weight = _masked(rollout.logprobs, rollout.mask), objective.normalisation(length, step)
+                examples.append(Example(group.prompt, rollout.tokens, sampled, reward, advantage, weight, rollout.mask))
     return examples
+
+
+def _masked(values: Sequence[T], mask: Sequence[bool] | None) -> Sequence[T]:
+    return values if mask is None else list(compress(values, mask))
 
 
 def micro_batches(examples: Sequence[Example], budget: int, ranks: int = 1) -> list[list[Example]]:

@@ -1,4 +1,4 @@
-"""The module that a learner trains: a micro-batch in, a score for each completion token out."""
+"""The module that a learner trains: a micro-batch in, a score for each target out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from sgpo_core.training.packing import Example
 
 
 class Scores(NamedTuple):
-    """Flat over the completion tokens, in the examples' order."""
+    """Flat over the targets, in the examples' order."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -48,7 +48,7 @@ class Policy(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, examples: Sequence[Example], device: torch.device) -> Scores:
-        targets = torch.tensor([token for example in examples for token in example.completion], device=device)
+        targets = torch.tensor([token for example in examples for token in example.targets], device=device)
         if is_packed(self.model):
             hidden, rows, self.work = _packed_hidden(self.model, examples, device)
             logprobs, entropy = self.head(hidden, rows, targets)
@@ -70,10 +70,10 @@ class Policy(nn.Module):
 def _packed_hidden(
     model: PreTrainedModel, examples: Sequence[Example], device: torch.device
 ) -> tuple[Tensor, Tensor, Work]:
-    """Hidden states of the distinct positions that predict a completion token, and each token's row among them."""
+    """Hidden states of the distinct positions that predict a target, and each target's row among them."""
     tree = PrefixTree.of([example.inputs for example in examples])
     attention = TreeAttention(tree, device)
-    predicting = [path[len(example.prompt) - 1 :] for example, path in zip(examples, tree.paths, strict=True)]
+    predicting = [path[example.predicting] for example, path in zip(examples, tree.paths, strict=True)]
     distinct = np.unique(np.concatenate(predicting), return_inverse=True)
     tokens, positions, nodes, rows = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions, *distinct))
     hidden = run_layers(model.base_model, tokens, positions, attention)
@@ -88,7 +88,9 @@ def _padded_outputs(
     count, width = tokens.shape
     columns = torch.arange(width, device=device)
     real = columns < torch.tensor([[len(example.inputs)] for example in examples], device=device)
-    predicting = real & (columns >= torch.tensor([[len(example.prompt) - 1] for example in examples], device=device))
+    predicting = torch.zeros_like(real)
+    for row, example in enumerate(examples):
+        predicting[row, example.predicting] = True
     output = model(input_ids=tokens, attention_mask=real.long(), use_cache=False, output_hidden_states=True)
     work = Work(count * width, count * causal_pairs(width), count * width)
     return output.hidden_states[-1][predicting], output.logits[predicting], work

@@ -17,17 +17,19 @@ from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.training import checkpoint, logprobs
+from sgpo_core.training.groups import Completion, Group
 from sgpo_core.training.options import MemoryOptions
 from sgpo_core.training.packing import FILLER, Example, micro_batches
 from support.learners import gradients, make_learner, state
-from support.plain import awkward_groups, group, padded_dapo_loss, plain_logprobs, plain_model
+from support.plain import awkward_groups, group, padded_dapo_loss, plain_logprobs, plain_model, with_tools
 from support.tiny import ARCHITECTURES, VOCABULARY
 
 
-def assert_plain_gradient(folder, memory, device="cpu"):
+def assert_plain_gradient(folder, memory, device="cpu", groups=None):
+    groups = groups or awkward_groups()
     learner, plain = make_learner(folder, memory, device, temperature=0.8), plain_model(folder)
-    update = learner.update(awkward_groups(), 1)
-    loss = padded_dapo_loss(plain, awkward_groups(), 0.8)
+    update = learner.update(groups, 1)
+    loss = padded_dapo_loss(plain, groups, 0.8)
     loss.backward()
     expected = {name: parameter.grad for name, parameter in plain.named_parameters()}
     torch.testing.assert_close(gradients(learner), expected, atol=2e-6, rtol=1e-4, check_device=False)
@@ -42,6 +44,18 @@ def test_the_gradient_is_that_of_a_plain_padded_batch(tiny, monkeypatch, archite
         monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * VOCABULARY)
     memory = MemoryOptions(20 if path == "small micro-batches" else 1024, path == "checkpointing")
     assert_plain_gradient(tiny(architecture), memory)
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
+def test_tokens_that_the_policy_did_not_write_are_context_only(tiny, architecture):
+    assert_plain_gradient(tiny(architecture), MemoryOptions(), groups=with_tools(awkward_groups()))
+
+
+def test_the_log_counts_only_what_the_policy_wrote(tiny):
+    rollouts = [Completion([3, 4, 5], [-1, 0, -2], [True, False, True]), Completion([6], [0], [False])]
+    metrics = make_learner(tiny()).update([Group("a", [1], rollouts, [1, 0], [True, False])], 1).metrics
+    gap = plain_logprobs(plain_model(tiny()), [1], [3, 4, 5])[[0, 2]] - torch.tensor([-1, -2])
+    assert (metrics["trained_tokens"], metrics["logprob_gap"]) == pytest.approx((2, gap.abs().mean().item()), 1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

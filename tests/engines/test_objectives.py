@@ -9,7 +9,16 @@ from sgpo_core.rl.strategies.sources import DynamicSampling, FixedPlan
 from sgpo_core.training import advantages
 from sgpo_core.training.objectives import OBJECTIVES
 from support.learners import assert_gradient, gradients, make_learner
-from support.plain import awkward_groups, group, on_policy, plain_logprobs, plain_model, plain_table
+from support.plain import (
+    awkward_groups,
+    group,
+    on_policy,
+    plain_logprobs,
+    plain_model,
+    plain_table,
+    with_tools,
+    written,
+)
 from support.runs import run, scores
 
 
@@ -19,13 +28,13 @@ def clipped(ratio, advantage, low, high):
 
 def formula(name, model, start, groups):
     rollouts = sum(len(g.rollouts) for g in groups)
-    tokens = sum(len(r.tokens) for g in groups for r in g.rollouts)
+    tokens = sum(written(r).sum() for g in groups for r in g.rollouts)
     loss = 0
     for g in groups:
         rewards = torch.tensor(g.rewards)
         for rollout, reward in zip(g.rollouts, rewards, strict=True):
-            new = plain_logprobs(model, g.prompt, rollout.tokens)
-            change = new - plain_logprobs(start, g.prompt, rollout.tokens).detach()
+            new, old = (plain_logprobs(m, g.prompt, rollout.tokens)[written(rollout)] for m in (model, start))
+            change = new - old.detach()
             centred = reward - rewards.mean()
             standard = (centred / rewards.std(correction=0)).nan_to_num()
             others = reward - (rewards.sum() - reward) / (len(rewards) - 1)
@@ -44,7 +53,7 @@ def formula(name, model, start, groups):
 @pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo"}))
 def test_the_second_update_on_a_batch_follows_the_formula(tiny, name):
     start, moved = plain_model(tiny("qwen2")), plain_model(tiny("qwen2"))
-    groups = on_policy(start)
+    groups = with_tools(on_policy(start))
     once, twice = (make_learner(tiny("qwen2"), objective=name, lr=2e-3, updates_per_batch=n) for n in (1, 2))
     once.update(groups, 1)
     moved.load_state_dict(dict(once.weights()))
@@ -68,7 +77,7 @@ def test_ppo_follows_its_formula_with_both_clips_at_work(tiny):
     """Values start at 0, so a token's advantage, and its return, is the reward times 0.5 for each token after it."""
     options = {"objective": "ppo", "lr": 4e-3, "gae_lambda": 0.5, "value_clip": 0.02, "value_weight": 0.7}
     start, moved, head = plain_model(tiny("qwen2")), plain_model(tiny("qwen2")), torch.nn.Linear(64, 1)
-    groups = on_policy(start)
+    groups = with_tools(on_policy(start))
     once, twice = (make_learner(tiny("qwen2"), **options, updates_per_batch=n) for n in (1, 2))
     once.update(groups, 1)
     moved.load_state_dict(dict(once.weights()))
@@ -77,10 +86,11 @@ def test_ppo_follows_its_formula_with_both_clips_at_work(tiny):
     losses, bounded = [], []
     for g in groups:
         for rollout, reward in zip(g.rollouts, g.rewards, strict=True):
-            target = reward * 0.5 ** torch.arange(len(rollout.tokens)).flip(0)
-            ratio = (plain_logprobs(moved, g.prompt, rollout.tokens) - torch.tensor(rollout.logprobs)).exp()
+            own = written(rollout)
+            target = reward * 0.5 ** torch.arange(own.sum()).flip(0)
+            ratio = (plain_logprobs(moved, g.prompt, rollout.tokens) - torch.tensor(rollout.logprobs)).exp()[own]
             hidden = moved.model(torch.tensor([[*g.prompt, *rollout.tokens]])).last_hidden_state
-            value = head(hidden[0, len(g.prompt) - 1 : -1])[:, 0]
+            value = head(hidden[0, len(g.prompt) - 1 : -1])[own, 0]
             free, held = (value - target) ** 2, (value.clamp(-0.02, 0.02) - target) ** 2
             losses.append(clipped(ratio, target, 0.2, 0.2) + 0.7 * torch.maximum(free, held) / 2)
             bounded.append(held > free)

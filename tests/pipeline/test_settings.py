@@ -68,7 +68,9 @@ def test_a_bad_recipe_file(tmp_path, text, message):
 def test_built_in_recipes_fit_4096_positions(name):
     settings = load_settings(name)
     assert settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024) <= 4096
-    assert name in ("demo", "quickstart", "svamp") or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"
+    assert (
+        name in ("demo", "quickstart", "svamp") or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"
+    )
 
 
 def test_the_docs_list_every_setting_as_it_is():

@@ -1,12 +1,12 @@
 """The plain computations that the fast paths are held to. They use transformers' own eager forward pass."""
 
 import random
+from dataclasses import replace
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from sgpo_core.rollout.sampler import Rollout
-from sgpo_core.training.groups import Group
+from sgpo_core.training.groups import Completion, Group
 from support.tiny import EOS
 
 # Longer than a block of vLLM's prefix cache.
@@ -33,22 +33,38 @@ def logprob_gap(rollouts, model, temperature=0.7):
     return max((plain - own).abs().max().item() for plain, own in pairs)
 
 
+def written(rollout):
+    return torch.tensor(rollout.mask or [True] * len(rollout.tokens))
+
+
+def with_tools(groups):
+    """Every other rollout has tokens that the policy did not write, at its start, middle or end."""
+    rng = random.Random(0)
+
+    def masked(rollout):
+        mask = [rng.random() < 0.6 for _ in rollout.tokens]
+        mask[rng.randrange(len(mask))] = True
+        return Completion(rollout.tokens, [p * own for p, own in zip(rollout.logprobs, mask, strict=True)], mask)
+
+    return [replace(g, rollouts=[r if i % 2 else masked(r) for i, r in enumerate(g.rollouts)]) for g in groups]
+
+
 def padded_dapo_loss(model, groups, temperature=1.0):
     """One padded batch of every rollout, those with no advantage too."""
     rows = []
     for group in groups:
         rewards = torch.tensor(group.rewards)
         advantages = ((rewards - rewards.mean()) / rewards.std(correction=0)).nan_to_num()
-        rows += [(group.prompt, r.tokens, r.logprobs, a) for r, a in zip(group.rollouts, advantages, strict=True)]
-    width = max(len(prompt) + len(tokens) for prompt, tokens, _, _ in rows)
+        rows += [(group.prompt, r, a) for r, a in zip(group.rollouts, advantages, strict=True)]
+    width = max(len(prompt) + len(rollout.tokens) for prompt, rollout, _ in rows)
     ids, real, scored, sampled = (torch.zeros(len(rows), width, dtype=kind) for kind in (int, int, bool, torch.float32))
-    for row, (prompt, tokens, logprobs, _) in enumerate(rows):
-        end = len(prompt) + len(tokens)
-        ids[row, :end], real[row, :end] = torch.tensor([*prompt, *tokens]), 1
-        scored[row, len(prompt) : end], sampled[row, len(prompt) : end] = True, torch.tensor(logprobs)
+    for row, (prompt, rollout, _) in enumerate(rows):
+        start, end = len(prompt), len(prompt) + len(rollout.tokens)
+        ids[row, :end], real[row, :end] = torch.tensor([*prompt, *rollout.tokens]), 1
+        scored[row, start:end], sampled[row, start:end] = written(rollout), torch.tensor(rollout.logprobs)
     table = (model(ids, attention_mask=real).logits[:, :-1] / temperature).log_softmax(-1)
     logprobs = table.gather(2, ids[:, 1:, None])[..., 0]
-    ratio, advantage = (logprobs - logprobs.detach()).exp(), torch.stack([row[3] for row in rows])[:, None]
+    ratio, advantage = (logprobs - logprobs.detach()).exp(), torch.stack([row[2] for row in rows])[:, None]
     importance = (logprobs.detach() - sampled[:, 1:]).exp().clamp(max=2)
     losses = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage) * importance
     return (losses * scored[:, 1:]).sum() / scored.sum()
@@ -56,7 +72,7 @@ def padded_dapo_loss(model, groups, temperature=1.0):
 
 def group(prompt, completions, rewards, logprobs=None):
     logprobs = logprobs or [[-2.5] * len(tokens) for tokens in completions]
-    rollouts = [Rollout(0, i, list(t), list(logprobs[i]), t[-1] == EOS) for i, t in enumerate(completions)]
+    rollouts = [Completion(list(t), list(p)) for t, p in zip(completions, logprobs, strict=True)]
     return Group("problem", list(prompt), rollouts, [float(r) for r in rewards], [r == 1 for r in rewards])
 
 

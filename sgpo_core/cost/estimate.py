@@ -6,7 +6,7 @@ from typing import Any
 from sgpo_core.config.settings import PlanSettings, Settings
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.cost.forecast import Forecast, forecast
-from sgpo_core.cost.layout import Layout, obstacles, overrides, recipe_layout
+from sgpo_core.cost.layout import Parallelism, obstacles, overrides, recipe_layout
 from sgpo_core.cost.roofline import Part
 from sgpo_core.cost.search import leanest, rank_layouts, remedies
 from sgpo_core.cost.workload import Evidence, Models, Planner, Workload, build_workload, supervised
@@ -91,7 +91,7 @@ def _methods(question: Question) -> dict[str, Workload]:
     return {name: replace(each, evaluations=()) for name, each in methods.items()}
 
 
-def _method_row(name: str, workload: Workload, layout: Layout, cluster: Cluster) -> dict[str, Any]:
+def _method_row(name: str, workload: Workload, layout: Parallelism, cluster: Cluster) -> dict[str, Any]:
     found = forecast(workload, layout, cluster)
     counts = {"steps": sum(s.steps for s in found.stages), "rollouts": round(sum(s.rollouts for s in found.stages))}
     memory = {"peak_memory": found.memory.peak, "fits": not found.memory.short}

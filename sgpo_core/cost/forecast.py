@@ -7,18 +7,18 @@ from math import ceil
 
 from sgpo_core.cost import roofline
 from sgpo_core.cost.cluster import Cluster
-from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING
 from sgpo_core.cost.memory import Memory, estimate_memory
 from sgpo_core.cost.roofline import Part
-from sgpo_core.cost.workload import Batch, Phase, Workload
+from sgpo_core.cost.workload import BatchShape, PhaseShape, Workload
 
 # Assumed, for each node. Answers are graded while the rest still decode.
 GRADES_PER_SECOND = 1000
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageForecast:
     name: str
     steps: int
     rollouts: float
@@ -34,14 +34,14 @@ class Stage:
 
 @dataclass(frozen=True)
 class Forecast:
-    layout: Layout
+    layout: Parallelism
     memory: Memory
-    profile: Stage
-    phases: list[Stage]
-    evaluation: Stage
+    profile: StageForecast
+    phases: list[StageForecast]
+    evaluation: StageForecast
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[StageForecast]:
         return [stage for stage in (self.profile, *self.phases, self.evaluation) if stage.seconds]
 
     @cached_property
@@ -62,16 +62,16 @@ def critical_path(schedule: str, generation: float, assessments: Sequence[float]
             return generation + sum(assessments) + sum(trainings)
 
 
-def forecast(workload: Workload, layout: Layout, cluster: Cluster) -> Forecast:
+def forecast(workload: Workload, layout: Parallelism, cluster: Cluster) -> Forecast:
     memory, models = estimate_memory(workload, layout, cluster), workload.models
     parameters = models.policy.parameters
 
-    def sample(batch: Batch, on: Layout) -> tuple[Part, Part]:
+    def sample(batch: BatchShape, on: Parallelism) -> tuple[Part, Part]:
         drawn = roofline.generation(models.policy, batch, on, cluster, memory.cache_tokens)
         late = batch.rollouts / GRADES_PER_SECOND / cluster.nodes - drawn.seconds
         return drawn, Part(causes={"grading": max(0, late)})
 
-    def sampling(name: str, batches: Sequence[Batch]) -> Stage:
+    def sampling(name: str, batches: Sequence[BatchShape]) -> StageForecast:
         drawn = graded = Part()
         for batch in dict.fromkeys(batches):
             shards = ceil(batch.prompts / (workload.shard_problems * layout.replicas))
@@ -80,9 +80,9 @@ def forecast(workload: Workload, layout: Layout, cluster: Cluster) -> Forecast:
             drawn, graded = drawn + shard[0] * times, graded + shard[1] * times
         paper = PAPER_SAMPLING * parameters * sum(batch.rollouts * batch.answers.mean for batch in batches)
         rollouts, parts = sum(batch.rollouts for batch in batches), {"generation": drawn, "assessment": graded}
-        return Stage(name, 0, rollouts, paper, drawn.depth, drawn.seconds + graded.seconds, parts)
+        return StageForecast(name, 0, rollouts, paper, drawn.depth, drawn.seconds + graded.seconds, parts)
 
-    def train(phase: Phase) -> Stage:
+    def train(phase: PhaseShape) -> StageForecast:
         drawn, graded = (part * phase.rounds for part in sample(phase.sampled, layout))
         reference = roofline.reference_pass(models, phase.trained, layout, cluster)
         trainings = roofline.training(models, phase.trained, layout, cluster)
@@ -95,7 +95,9 @@ def forecast(workload: Workload, layout: Layout, cluster: Cluster) -> Forecast:
         steps, rollouts = phase.steps, phase.steps * phase.rounds * phase.sampled.rollouts
         paper = PAPER_TRAINING * parameters * rollouts * phase.sampled.answers.mean
         totals = {name: part * steps for name, part in parts.items()}
-        return Stage(phase.name, steps, rollouts, paper, depth * steps, (seconds + sync.seconds) * steps, totals)
+        return StageForecast(
+            phase.name, steps, rollouts, paper, depth * steps, (seconds + sync.seconds) * steps, totals
+        )
 
     phases = [train(phase) for phase in workload.phases]
     profile, evaluation = sampling("profile", workload.profiles), sampling("evaluation", workload.evaluations)

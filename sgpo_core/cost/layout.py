@@ -17,7 +17,7 @@ _FOLLOWING = ("samplers", "learner", "zero_stage", "vllm.gpu_memory_utilization"
 
 
 @dataclass(frozen=True)
-class Layout:
+class Parallelism:
     learners: int = 1
     """Devices that train."""
     samplers: int = 1
@@ -74,14 +74,14 @@ class Layout:
         return ", ".join(pools + parts) or "one device"
 
 
-def obstacles(layout: Layout) -> list[str]:
+def obstacles(layout: Parallelism) -> list[str]:
     """What this layout needs that sgpo lacks."""
     lacking = [] if layout.schedule in RUNNABLE_SCHEDULES else [f"the {layout.schedule} schedule"]
     lacking += [f"{name} parallelism" for name in layout.techniques if name not in RUNNABLE_TECHNIQUES]
     return lacking + (["data parallelism without ZeRO"] if layout.data > 1 and not layout.zero else [])
 
 
-def recipe_layout(settings: Settings, cluster: Cluster) -> Layout:
+def recipe_layout(settings: Settings, cluster: Cluster) -> Parallelism:
     """What a run with these settings would choose, where vLLM is installed."""
     resources, gpu, devices = settings.resources, cluster.device.is_gpu, cluster.devices
     asynchronous = settings.train.max_staleness > 0
@@ -90,7 +90,7 @@ def recipe_layout(settings: Settings, cluster: Cluster) -> Layout:
         raise InputError(f"resources.samplers = {apart} leaves none of the {devices} devices for the learner.")
     vllm = resources.sampler == "vllm" if resources.sampler else gpu
     share, most = resources.vllm.get("gpu_memory_utilization"), resources.vllm.get("max_num_seqs")
-    return Layout(
+    return Parallelism(
         learners=devices - apart,
         samplers=apart or devices,
         schedule="co-located" if not apart else "asynchronous" if asynchronous else "disaggregated",
@@ -106,7 +106,7 @@ def recipe_layout(settings: Settings, cluster: Cluster) -> Layout:
     )
 
 
-def overrides(layout: Layout, settings: Settings, cluster: Cluster) -> list[str]:
+def overrides(layout: Parallelism, settings: Settings, cluster: Cluster) -> list[str]:
     """The KEY=VALUE settings that turn a recipe into this runnable layout."""
     own, wanted = _values(recipe_layout(settings, cluster)), _values(layout)
     # Several defaults follow from the placement.
@@ -121,7 +121,7 @@ def overrides(layout: Layout, settings: Settings, cluster: Cluster) -> list[str]
     return found
 
 
-def _values(layout: Layout) -> dict[str, object]:
+def _values(layout: Parallelism) -> dict[str, object]:
     return {
         "samplers": 0 if layout.shares_devices else layout.samplers,
         "learner": "deepspeed" if layout.zero else "torch",

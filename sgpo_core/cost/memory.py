@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sgpo_core.cost.cluster import GIB, Cluster
-from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.workload import Models, Workload
 
 # The engines' own limits: logits held at once, and the KV cache of each sampler on a CPU.
@@ -13,7 +13,7 @@ _VLLM_WORKSPACE = 2 * GIB
 
 
 @dataclass(frozen=True)
-class State:
+class ModelState:
     weights: float
     gradients: float
     optimizer: float
@@ -39,19 +39,19 @@ class Memory:
     parts: dict[str, float]
 
 
-def held_share(models: Models, layout: Layout) -> float:
+def held_share(models: Models, layout: Parallelism) -> float:
     """The share of the model that one device computes with."""
     experts = models.policy.expert_parameters / models.policy.parameters
     return (1 - experts + experts / layout.expert) / (layout.tensor * layout.pipeline)
 
 
-def model_state(models: Models, layout: Layout) -> State:
+def model_state(models: Models, layout: Parallelism) -> ModelState:
     element, held = layout.element_bytes, held_share(models, layout)
     sharded = 1 / layout.learners
     weights, gradients, optimizer = (sharded if layout.zero >= stage else held for stage in (3, 2, 1))
     # Two float32 moments, and a float32 master where the products are in a smaller type.
     moments = models.trained_parameters * optimizer * (8 if element == 4 else 12)
-    return State(
+    return ModelState(
         weights=models.parameters * weights * element,
         gradients=models.trained_parameters * gradients * 4,
         optimizer=0 if layout.offload else moments,
@@ -60,7 +60,7 @@ def model_state(models: Models, layout: Layout) -> State:
     )
 
 
-def activations(models: Models, layout: Layout, tokens: float) -> float:
+def activations(models: Models, layout: Parallelism, tokens: float) -> float:
     """Kept for the backward pass of a micro-batch."""
     total = 0.0
     for model in filter(None, (models.policy, models.critic)):
@@ -72,7 +72,7 @@ def activations(models: Models, layout: Layout, tokens: float) -> float:
     return total * tokens * layout.element_bytes / layout.context
 
 
-def estimate_memory(workload: Workload, layout: Layout, cluster: Cluster) -> Memory:
+def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -> Memory:
     models, policy, device = workload.models, workload.models.policy, cluster.device
     element, state = layout.element_bytes, model_state(models, layout)
     most = max((phase.sampled.counts[0] for phase in workload.phases), default=0) / layout.data

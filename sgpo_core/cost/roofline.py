@@ -6,9 +6,9 @@ from math import ceil
 
 from sgpo_core.cost.architecture import Architecture
 from sgpo_core.cost.cluster import Cluster, Device
-from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.memory import held_share
-from sgpo_core.cost.workload import Batch, Models
+from sgpo_core.cost.workload import BatchShape, Models
 
 # Assumed for an offloaded optimizer: the link to each GPU, and the host's memory bandwidth for a whole node.
 _HOST_LINK, _HOST_BANDWIDTH = 25e9, 100e9
@@ -36,7 +36,9 @@ class Part:
         return Part(self.work * times, self.depth * times, {name: s * times for name, s in self.causes.items()})
 
 
-def generation(model: Architecture, batch: Batch, layout: Layout, cluster: Cluster, cache_tokens: float) -> Part:
+def generation(
+    model: Architecture, batch: BatchShape, layout: Parallelism, cluster: Cluster, cache_tokens: float
+) -> Part:
     # vLLM pages its cache, and the torch sampler reserves the longest answer for every row.
     answer = batch.answers.mean if layout.vllm else batch.answers.at(1)
     rows = ceil(batch.rollouts / layout.replicas)
@@ -46,7 +48,7 @@ def generation(model: Architecture, batch: Batch, layout: Layout, cluster: Clust
 
 @lru_cache(4096)
 def _decoding(
-    model: Architecture, batch: Batch, cluster: Cluster, replicas: int, tensor: int, slots: int, element: int
+    model: Architecture, batch: BatchShape, cluster: Cluster, replicas: int, tensor: int, slots: int, element: int
 ) -> Part:
     device, answers, rows = cluster.device, batch.answers, ceil(batch.rollouts / replicas)
     # The slots stay full while rollouts wait. Then the batch thins out, until the longest answer of any replica ends.
@@ -82,7 +84,7 @@ def _decoding(
     return Part(model.forward(*batch.counts), longest * model.depth(batch.longest), seconds)
 
 
-def reference_pass(models: Models, batch: Batch, layout: Layout, cluster: Cluster) -> Part:
+def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> Part:
     if not models.reference:
         return Part()
     work = models.policy.forward(*batch.counts)
@@ -96,7 +98,7 @@ def training_flops(model: Architecture, counts: tuple[float, float, float], froz
     return model.forward(tokens * (passes + checkpointing), pairs * (3 + checkpointing), logits * passes)
 
 
-def training(models: Models, batch: Batch, layout: Layout, cluster: Cluster) -> list[Part]:
+def training(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> list[Part]:
     """One part for each trained model. The first also pays for the optimizer and for ZeRO."""
     parts = []
     for model, is_policy in ((models.policy, True), (models.critic, False)):
@@ -111,7 +113,7 @@ def training(models: Models, batch: Batch, layout: Layout, cluster: Cluster) -> 
     return [part * models.updates for part in parts]
 
 
-def weight_sync(models: Models, layout: Layout, cluster: Cluster) -> Part:
+def weight_sync(models: Models, layout: Parallelism, cluster: Cluster) -> Part:
     size, device = models.policy.parameters * layout.element_bytes, cluster.device
     if not (device.is_gpu or layout.vllm or layout.zero or models.lora_rank):
         return Part()
@@ -133,7 +135,7 @@ def _slowdown(device: Device, element: int) -> int:
     return 15 if device.is_gpu and element == 4 else 1
 
 
-def _share(batch: Batch, layout: Layout) -> tuple[float, int]:
+def _share(batch: BatchShape, layout: Parallelism) -> tuple[float, int]:
     """The busiest data rank's tokens and micro-batches. A rollout is never split among data ranks."""
     total = batch.counts[0]
     tokens = min(total, max(total / layout.data, batch.longest))
@@ -141,7 +143,7 @@ def _share(batch: Batch, layout: Layout) -> tuple[float, int]:
 
 
 def _passes(
-    model: Architecture, batch: Batch, work: float, passes: int, layout: Layout, cluster: Cluster
+    model: Architecture, batch: BatchShape, work: float, passes: int, layout: Parallelism, cluster: Cluster
 ) -> dict[str, float]:
     device, (tokens, micro_batches) = cluster.device, _share(batch, layout)
     compute = work * tokens / batch.counts[0] * layout.data / layout.learners / device.flops
@@ -165,7 +167,7 @@ def _passes(
     }
 
 
-def _update(models: Models, micro_batches: int, layout: Layout, cluster: Cluster) -> dict[str, float]:
+def _update(models: Models, micro_batches: int, layout: Parallelism, cluster: Cluster) -> dict[str, float]:
     held, ranks = held_share(models, layout), layout.data * layout.context
     trained, element = models.trained_parameters * held, layout.element_bytes
 

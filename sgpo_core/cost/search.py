@@ -8,7 +8,7 @@ from math import ceil, floor
 from sgpo_core.cost import roofline
 from sgpo_core.cost.cluster import PRESETS, Cluster
 from sgpo_core.cost.forecast import Forecast, forecast
-from sgpo_core.cost.layout import SPLIT_SCHEDULES, Layout, obstacles
+from sgpo_core.cost.layout import SPLIT_SCHEDULES, Parallelism, obstacles
 from sgpo_core.cost.memory import estimate_memory, model_state
 from sgpo_core.cost.workload import Workload
 
@@ -19,7 +19,7 @@ _LORA_RANK = 32
 _MOST_GPUS = 4096
 
 
-def rank_layouts(workload: Workload, own: Layout, cluster: Cluster) -> list[Forecast]:
+def rank_layouts(workload: Workload, own: Parallelism, cluster: Cluster) -> list[Forecast]:
     """Fastest first: the best degrees for each schedule and set of techniques. `own` gives what is not searched."""
     best: dict[object, Forecast] = {}
     for layout in _fitting(workload, own, cluster):
@@ -29,7 +29,7 @@ def rank_layouts(workload: Workload, own: Layout, cluster: Cluster) -> list[Fore
     return sorted(best.values(), key=lambda found: (found.seconds, found.memory.training))
 
 
-def leanest(workload: Workload, own: Layout, cluster: Cluster) -> Layout:
+def leanest(workload: Workload, own: Parallelism, cluster: Cluster) -> Parallelism:
     """The layout of the kind that sgpo runs that is least short of memory."""
     lean = replace(own, learners=cluster.devices, samplers=cluster.devices, schedule="co-located", checkpointing=True)
     lean = replace(lean, micro_batch_tokens=min(own.micro_batch_tokens, ceil(workload.context)))
@@ -39,7 +39,7 @@ def leanest(workload: Workload, own: Layout, cluster: Cluster) -> Layout:
     return min(layouts, key=lambda layout: estimate_memory(workload, layout, cluster).short)
 
 
-def remedies(workload: Workload, own: Layout, cluster: Cluster) -> list[str]:
+def remedies(workload: Workload, own: Parallelism, cluster: Cluster) -> list[str]:
     """Single changes that make the run fit. Those that need no other hardware come first."""
 
     def fits(changed: Workload, on: Cluster) -> bool:
@@ -54,7 +54,7 @@ def remedies(workload: Workload, own: Layout, cluster: Cluster) -> list[str]:
     if context := next((size for size in shorter if fits(replace(workload, context=size), cluster)), None):
         found.append(f"a sampling.max_tokens that keeps a prompt and its answer within {int(context):,} tokens")
     if not cluster.device.is_gpu:
-        own, cluster = Layout(), Cluster(PRESETS["h100"])
+        own, cluster = Parallelism(), Cluster(PRESETS["h100"])
         if fits(workload, cluster):
             return [*found, "--cluster h100 --gpus 1"]
     larger = (device for device in PRESETS.values() if device.memory > 1.1 * cluster.device.memory)
@@ -67,7 +67,7 @@ def remedies(workload: Workload, own: Layout, cluster: Cluster) -> list[str]:
     return found
 
 
-def _fitting(workload: Workload, own: Layout, cluster: Cluster) -> Iterator[Layout]:
+def _fitting(workload: Workload, own: Parallelism, cluster: Cluster) -> Iterator[Parallelism]:
     devices = cluster.devices
     splits = sorted({devices * eighths // 8 for eighths in (2, 4, 6)} - {0}) if cluster.device.is_gpu else []
     for learners in (devices, *splits):
@@ -88,11 +88,11 @@ def _fitting(workload: Workload, own: Layout, cluster: Cluster) -> Iterator[Layo
                 yield from (replace(layout, schedule=schedule) for schedule in schedules)
 
 
-def _learners(workload: Workload, pools: Layout, cluster: Cluster) -> list[Layout]:
+def _learners(workload: Workload, pools: Parallelism, cluster: Cluster) -> list[Parallelism]:
     """The fastest that fits, for each set of techniques."""
     models, policy, gpu = workload.models, workload.models.policy, cluster.device.is_gpu
     busiest = max(workload.phases, key=lambda phase: phase.steps * phase.trained.rollouts).trained
-    best: dict[tuple[str, ...], tuple[float, Layout]] = {}
+    best: dict[tuple[str, ...], tuple[float, Parallelism]] = {}
     degrees = _DEGREES if gpu else (1,)
     for tensor, pipeline, context, expert in product(degrees, degrees, degrees[:3], degrees):
         data, left = divmod(pools.learners, tensor * pipeline * context)
@@ -111,7 +111,7 @@ def _learners(workload: Workload, pools: Layout, cluster: Cluster) -> list[Layou
     return [layout for _, layout in sorted(best.values(), key=lambda pair: pair[0])]
 
 
-def _savings(workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[Layout]:
+def _savings(workload: Workload, layout: Parallelism, cluster: Cluster) -> Iterator[Parallelism]:
     """Ways to make a learner fit, each with the largest micro-batch that does."""
     can_offload = bool(layout.zero) and cluster.device.is_gpu
     runnable = not obstacles(replace(layout, sampler_tensor=1))
@@ -126,7 +126,7 @@ def _savings(workload: Workload, layout: Layout, cluster: Cluster) -> Iterator[L
                 break
 
 
-def _samplers(workload: Workload, learner: Layout, cluster: Cluster) -> Iterator[Layout]:
+def _samplers(workload: Workload, learner: Parallelism, cluster: Cluster) -> Iterator[Parallelism]:
     """vLLM gets what the learner's state leaves."""
     device, share = cluster.device, learner.sampler_share
     if learner.vllm and device.is_gpu:

@@ -32,7 +32,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchShape:
     prompts: float
     group: float
     prompt_tokens: float
@@ -56,13 +56,13 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Phase:
+class PhaseShape:
     name: str
     steps: int
-    sampled: Batch
+    sampled: BatchShape
     rounds: float
     """Batches sampled for a step: more than one for DAPO and top-ups, and none for supervised training."""
-    trained: Batch
+    trained: BatchShape
     """The part of a step's rollouts that has a gradient."""
 
 
@@ -88,9 +88,9 @@ class Models:
 @dataclass(frozen=True)
 class Workload:
     models: Models
-    profiles: tuple[Batch, ...]
-    phases: tuple[Phase, ...]
-    evaluations: tuple[Batch, ...]
+    profiles: tuple[BatchShape, ...]
+    phases: tuple[PhaseShape, ...]
+    evaluations: tuple[BatchShape, ...]
     shard_problems: int
     context: float
     """The longest sequence that must fit."""
@@ -112,14 +112,14 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence, plann
     table, plan, limit = evidence.table, settings.plan, settings.sampling.max_tokens
     assumed = Lengths.assumed(assumed_answer_tokens(limit), limit)
 
-    def batch(rows: pl.DataFrame, group: float) -> Batch:
+    def batch(rows: pl.DataFrame, group: float) -> BatchShape:
         answers = assumed
         if evidence.answers is not None:
             answers = Lengths.of(evidence.answers.join(rows, on="problem_id", how="semi")["tokens"].to_list())
-        return Batch(len(rows), group, float(rows["prompt_tokens"].sum()) / len(rows), answers)
+        return BatchShape(len(rows), group, float(rows["prompt_tokens"].sum()) / len(rows), answers)
 
     planned = planner(table.filter(~pl.col("problem_id").is_in(list(evidence.left_out))), plan)
-    phases: list[Phase] = []
+    phases: list[PhaseShape] = []
     for rows in planned.join(table, on="problem_id", maintain_order="left").partition_by("epoch", "phase"):
         sizes = rows["group_size"].unique()
         name = f"epoch {rows['epoch'][0]}, " + (f"G = {sizes[0]}" if len(sizes) == 1 else "mixed G")
@@ -134,7 +134,9 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence, plann
     whole, steps = batch(table, settings.profile.samples), sum(phase.steps for phase in phases)
     profiles = (whole,) * (plan.epochs if plan.reprofile else 1) if plan.profiles else ()
     answers = whole.answers.cut(settings.eval_max_tokens)
-    evaluations = tuple(Batch(count, settings.eval.samples, prompt, answers) for count, prompt in evidence.benchmarks)
+    evaluations = tuple(
+        BatchShape(count, settings.eval.samples, prompt, answers) for count, prompt in evidence.benchmarks
+    )
     policies = 2 + (steps // settings.eval.every if settings.eval.every else 0)
     context = max(table["prompt_tokens"]) + max(limit, settings.eval_max_tokens)
     return Workload(models, profiles, tuple(phases), evaluations * policies, settings.resources.shard_problems, context)
@@ -147,7 +149,7 @@ def supervised(uniform: Workload) -> Workload:
     return replace(uniform, models=replace(uniform.models, reference=False, updates=1), phases=phases)
 
 
-def _phase(name: str, whole: Batch, rows: pl.DataFrame, settings: Settings) -> Phase:
+def _phase(name: str, whole: BatchShape, rows: pl.DataFrame, settings: Settings) -> PhaseShape:
     train, batches = settings.train, ceil(whole.prompts / settings.train.batch_prompts)
     sampled = replace(whole, prompts=whole.prompts / batches)
     if settings.plan.strategy == "adaptive":
@@ -160,14 +162,14 @@ def _phase(name: str, whole: Batch, rows: pl.DataFrame, settings: Settings) -> P
     if settings.plan.strategy == "dapo":
         steps = ceil(batches / min(settings.plan.max_rounds, ceil(1 / mixed)))
         kept = min(train.batch_prompts, mixed * whole.prompts / steps)
-        return Phase(name, steps, sampled, batches / steps, replace(whole, prompts=kept))
+        return PhaseShape(name, steps, sampled, batches / steps, replace(whole, prompts=kept))
     signal = (
         1.0 if train.kl or train.entropy or train.objective == "ppo" else right if train.objective == "rft" else mixed
     )
-    return Phase(name, batches, sampled, 1, replace(sampled, prompts=sampled.prompts * signal))
+    return PhaseShape(name, batches, sampled, 1, replace(sampled, prompts=sampled.prompts * signal))
 
 
-def _adaptive_phase(name: str, steps: int, whole: Batch, rows: pl.DataFrame, most: int) -> Phase:
+def _adaptive_phase(name: str, steps: int, whole: BatchShape, rows: pl.DataFrame, most: int) -> PhaseShape:
     """As on a first visit. A mixed group is taken to keep half of its first draw, and at least a pair."""
     first = smallest_group(most)
     sizes = [min(most, first << doubling) for doubling in range(ceil(log2(most / first)) + 1)]
@@ -177,7 +179,7 @@ def _adaptive_phase(name: str, steps: int, whole: Batch, rows: pl.DataFrame, mos
         drawn += share * (first + sum((b - a) * _all_alike(failures, samples, a) for a, b in pairwise(sizes)))
         mixed += share * (1 - _all_alike(successes, samples, first) - _all_alike(failures, samples, most))
     trained = replace(whole, prompts=whole.prompts * mixed, group=max(2, first / 2))
-    return Phase(name, steps, replace(whole, group=drawn / len(sizes)), len(sizes), trained)
+    return PhaseShape(name, steps, replace(whole, group=drawn / len(sizes)), len(sizes), trained)
 
 
 def _all_alike(seen: int, samples: int, size: int) -> float:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from sgpo_core.cost.architecture import read_architecture
 from sgpo_core.cost.configs import find_architecture
-from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.memory import activations, model_state
 from sgpo_core.cost.published import MODELS
 from sgpo_core.cost.roofline import training_flops
@@ -86,7 +86,7 @@ def test_a_plain_transformer_has_the_surveys_formulas():
     assert model.depth(m) == layers * (9 + 8)
     assert model.kv_elements * m == 2 * m * layers * d
 
-    p, layout = model.parameters, Layout(learners=ranks, element_bytes=4)
+    p, layout = model.parameters, Parallelism(learners=ranks, element_bytes=4)
     elements = [model_state(Models(model), replace(layout, zero=stage)).total / 4 for stage in range(4)]
     assert elements == pytest.approx([4 * p, 2 * p + 2 * p / ranks, p + 3 * p / ranks, 4 * p / ranks])
 

@@ -7,19 +7,19 @@ import pytest
 from sgpo_core.cost.architecture import read_architecture
 from sgpo_core.cost.cluster import preset_cluster
 from sgpo_core.cost.forecast import critical_path
-from sgpo_core.cost.layout import Layout
+from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.lengths import Lengths
 from sgpo_core.cost.published import MODELS
 from sgpo_core.cost.roofline import generation, training
-from sgpo_core.cost.workload import Batch, Models
+from sgpo_core.cost.workload import BatchShape, Models
 
 MODEL = read_architecture(MODELS["Qwen/Qwen2.5-Math-7B"])
 ONE, NODE = preset_cluster("h100", 1, 1), preset_cluster("h100", 8, 1)
 
 
 def decode(answers, prompts=8, group=2, cluster=ONE, cache_tokens=1e9):
-    layout = Layout(cluster.devices, cluster.devices, max_samples=4096)
-    return generation(MODEL, Batch(prompts, group, 1, Lengths.of(answers)), layout, cluster, cache_tokens)
+    layout = Parallelism(cluster.devices, cluster.devices, max_samples=4096)
+    return generation(MODEL, BatchShape(prompts, group, 1, Lengths.of(answers)), layout, cluster, cache_tokens)
 
 
 def test_one_row_reads_all_weights_for_each_token():
@@ -64,10 +64,10 @@ def test_schedules_have_the_surveys_depths(schedule, depth):
 
 
 def test_parallelism_divides_compute_and_pays_in_communication():
-    batch = Batch(64, 8, 1, Lengths.of([1024]))
+    batch = BatchShape(64, 8, 1, Lengths.of([1024]))
 
     def causes(cluster=NODE, **degrees):
-        return training(Models(MODEL), batch, replace(Layout(8, 8), **degrees), cluster)[0].causes
+        return training(Models(MODEL), batch, replace(Parallelism(8, 8), **degrees), cluster)[0].causes
 
     plain = causes()
     all_reduce = 2 * 4 * MODEL.parameters * 7 / 8 / NODE.device.link

@@ -60,7 +60,11 @@ def show(result: dict[str, Any], console: Console) -> None:
         rows = [(row["name"], decimal(row["bytes"])) for row in result["removed"]]
         size = decimal(sum(row["bytes"] for row in result["removed"]))
         title = f"{'Would remove' if result['dry_run'] else 'Removed'} {size}, and {len(result['forgotten_runs'])} runs"
-        tables.append(Table(title, ("artifact", "size"), rows))
+        unfinished = " ".join(f"runs/{run_id}.json" for run_id in result["unfinished_runs"])
+        note = f"Unfinished runs keep what they need. To give one up, delete its record: {unfinished}"
+        tables.append(Table(title, ("artifact", "size"), rows, note if unfinished else ""))
+        if spared := [(row["name"], row["reason"]) for row in result["spared"]]:
+            tables.append(Table("Not needed, but left alone", ("artifact", "why"), spared))
     for table in tables:
         print_table(table, console)
 

@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from sgpo_core.errors import InputError
 from sgpo_core.store.digests import digest, file_digest
@@ -62,7 +62,7 @@ class Artifact:
                 raise Damaged(f"{path / MANIFEST} was changed")
             refuse_newer(content["format"], path)
             manifest = Manifest.model_validate(content)
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, ValidationError):
+        except (FileNotFoundError, IsADirectoryError, ValueError, KeyError, TypeError, AttributeError):
             raise Damaged(f"{path / MANIFEST} is missing or unreadable") from None
         if (manifest.kind, manifest.key) != (path.parent.name, path.name):
             raise Damaged(f"{path / MANIFEST} belongs to {manifest.kind}/{manifest.key}")

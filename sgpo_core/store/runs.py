@@ -11,7 +11,9 @@ from uuid import uuid4
 from filelock import Timeout
 from pydantic import BaseModel, Field, ValidationError
 
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import SgpoError
+from sgpo_core.store.ownership import DRAFT, LOG, RECORD, REMOVED, RUN_ID, clear, entries
 from sgpo_core.store.store import Store, write_atomically
 
 CLAIMS_LOCK = "claims"
@@ -28,16 +30,20 @@ class RunRecord(BaseModel):
 
 
 def run_records(store: Store) -> Iterator[RunRecord]:
-    for path in sorted((store.root / "runs").glob("[!.]*.json")):
+    for path in entries(store.root / "runs", RECORD):
         try:
-            yield RunRecord.model_validate_json(path.read_bytes())
+            if (record := RunRecord.model_validate_json(path.read_bytes())).id == path.stem:
+                yield record
         except FileNotFoundError:
             continue
         except ValidationError:
-            raise SgpoError(f"The run record {path} is damaged. Delete it; no artifact is lost by that.") from None
+            if _lock_file(store, path.stem).exists():
+                raise SgpoError(f"The run record {path} is damaged. Delete it; no artifact is lost by that.") from None
 
 
 def is_running(store: Store, run_id: str) -> bool:
+    if not _lock_file(store, run_id).exists():
+        return False
     try:
         with store.lock(f"run-{run_id}").acquire(blocking=False):
             return False
@@ -50,14 +56,47 @@ def is_claimed(name: str, claims: set[str]) -> bool:
 
 
 def forget(store: Store, run_id: str) -> None:
-    shutil.rmtree(store.root / "runs" / run_id, ignore_errors=True)
+    clear(store.root / "runs" / run_id, LOG)
     (store.root / "runs" / f"{run_id}.json").unlink(missing_ok=True)
-    (store.root / "locks" / f"run-{run_id}.lock").unlink(missing_ok=True)
+    _lock_file(store, run_id).unlink(missing_ok=True)
 
 
-def abandoned_scratch(store: Store) -> list[Path]:
-    folders = (store.root / "scratch").glob("*")
-    return [path for path in folders if path.name.startswith("removed-") or not is_running(store, path.name)]
+def clear_abandoned_scratch(store: Store, dry_run: bool = False) -> dict[Path, int]:
+    """Returns the bytes that sgpo had left in each folder."""
+    scratch = store.root / "scratch"
+    left = {folder: [folder] for folder in entries(scratch, REMOVED)}
+    for folder in entries(scratch, RUN_ID):
+        # A linked folder may also hold the running work of another store.
+        ours = not scratch.is_symlink() or _lock_file(store, folder.name).exists()
+        if ours and not is_running(store, folder.name):
+            left[folder] = entries(folder, DRAFT)
+    sizes = {folder: sum(map(folder_size, parts)) for folder, parts in left.items() if parts}
+    for folder in () if dry_run else left:
+        if REMOVED.fullmatch(folder.name):
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            clear(folder, DRAFT)
+    return sizes
+
+
+def folder_size(folder: Path) -> int:
+    """0 for one that another run is removing."""
+    try:
+        return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    except FileNotFoundError:
+        return 0
+
+
+def _lock_file(store: Store, run_id: str) -> Path:
+    return store.root / "locks" / f"run-{run_id}.lock"
+
+
+def _with_defaults(settings: dict[str, Any]) -> Settings | dict[str, Any]:
+    """An earlier release's record lacks the settings that were added since."""
+    try:
+        return Settings.model_validate(settings)
+    except (ValidationError, SgpoError):
+        return settings
 
 
 class Lease:
@@ -74,8 +113,7 @@ class Lease:
         self._inherited: set[str] = set()
         self.logs = store.root / "runs" / run_id
         self._scratch = store.root / "scratch" / run_id
-        for folder in abandoned_scratch(store):
-            shutil.rmtree(folder, ignore_errors=True)
+        clear_abandoned_scratch(store)
         with store.lock(CLAIMS_LOCK):
             attempts = [record for record in self._earlier() if record.status == "unfinished"]
             self._inherited.update(*(record.claims for record in attempts))
@@ -108,7 +146,7 @@ class Lease:
 
     def close(self, finished: bool) -> None:
         try:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            clear(self._scratch, DRAFT)
             if finished:
                 with self._store.lock(CLAIMS_LOCK):
                     self._record.status, self._inherited = "finished", set()
@@ -121,11 +159,12 @@ class Lease:
 
     def _earlier(self) -> list[RunRecord]:
         """Ended runs of the same command and settings."""
-        mine = self._record
+        settings = _with_defaults(self._record.settings)
         return [
             record
             for record in run_records(self._store)
-            if (record.command, record.settings) == (mine.command, mine.settings)
+            if record.command == self._record.command
+            and _with_defaults(record.settings) == settings
             and not is_running(self._store, record.id)
         ]
 

@@ -15,6 +15,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.store.artifact import FORMAT, Artifact, Damaged, FileRecord, Manifest, library_versions, refuse_newer
 from sgpo_core.store.digests import file_digest
+from sgpo_core.store.ownership import KEY, why_spared
 
 KINDS = (
     "problems",
@@ -34,6 +35,7 @@ KINDS = (
 )
 
 _MARKER = "store.json"
+_CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EXDEV)
 
 
 class Store:
@@ -48,12 +50,15 @@ class Store:
             refuse_newer(json.loads(marker.read_bytes())["format"], self.root)
         except (FileNotFoundError, NotADirectoryError):
             pass
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f'{marker} is damaged. This version writes it as {{"format": {FORMAT}}}.') from None
+        except (ValueError, KeyError, TypeError, IsADirectoryError):
+            raise InputError(
+                f"{marker} is not sgpo's, or is damaged. If it is yours, choose another --store. "
+                f'sgpo writes it as {{"format": {FORMAT}}}.'
+            ) from None
 
     @property
     def exists(self) -> bool:
-        return (self.root / _MARKER).exists()
+        return os.path.lexists(self.root / _MARKER)
 
     def create(self) -> None:
         for folder in ("locks", "runs", "scratch"):
@@ -65,7 +70,8 @@ class Store:
         return self.root / kind / key
 
     def keys(self, kind: str, prefix: str = "") -> list[str]:
-        return sorted(path.name for path in (self.root / kind).glob(f"{prefix}*") if path.is_dir())
+        paths = (self.root / kind).glob(f"{prefix}*")
+        return sorted(path.name for path in paths if KEY.fullmatch(path.name) and path.is_dir())
 
     def find(self, kind: str, key: str) -> Artifact | None:
         """Only a sound artifact. Each is hashed once in a process, and a damaged one is named."""
@@ -109,8 +115,10 @@ class Store:
         manifest.model_copy(update=stamps).write(draft)
         for written in (*draft.rglob("*"), draft):
             _flush(written)
-        self.remove(manifest.kind, manifest.key)
         path = self.path(manifest.kind, manifest.key)
+        if reason := self.remove(manifest.kind, manifest.key):
+            aside = path.rename(path.with_name(f"{path.name}.kept-{uuid4().hex[:6]}"))
+            self._say(f"{path} is in the way, and {reason}. It is now {aside}.")
         path.parent.mkdir(exist_ok=True)
         draft.rename(path)
         _flush(path.parent)
@@ -118,12 +126,15 @@ class Store:
         self._checked[path] = artifact.manifest.created, True
         return artifact
 
-    def remove(self, kind: str, key: str) -> None:
-        """Renamed away first, so that no reader meets half of it."""
-        doomed = self.root / "scratch" / f"removed-{uuid4().hex}"
+    def remove(self, kind: str, key: str) -> str | None:
+        """Returns the reason if it is left alone. It is renamed away first, so that no reader meets half of it."""
+        path, doomed = self.path(kind, key), self.root / "scratch" / f"removed-{uuid4().hex}"
+        if reason := why_spared(path):
+            return reason if os.path.lexists(path) else None
         with suppress(FileNotFoundError):
-            self.path(kind, key).rename(doomed)
+            path.rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
+        return None
 
     def lock(self, name: str) -> BaseFileLock:
         """The kernel releases it when its holder dies. Any thread may release it."""
@@ -157,7 +168,7 @@ class Store:
                     f"The disk is full: {error}. The store {self.root} is sound. "
                     "Free some space, for example with `sgpo artifacts gc`, and run the same command again."
                 ) from error
-            if code in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR) and self._holds(error):
+            if code in _CANNOT_WRITE and self._holds(error):
                 raise InputError(f"Cannot write to the store {self.root}: {error}") from error
             raise
 

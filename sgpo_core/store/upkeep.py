@@ -1,14 +1,18 @@
 """Looking after a store: what is in it, why it was made, whether it is sound, and what can go."""
 
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from sgpo_core.errors import InputError
+from sgpo_core.store import runs
 from sgpo_core.store.artifact import Artifact, Damaged, Manifest
-from sgpo_core.store.runs import CLAIMS_LOCK, abandoned_scratch, forget, is_claimed, is_running, run_records
+from sgpo_core.store.ownership import is_artifact, why_spared
 from sgpo_core.store.store import KINDS, Store
+
+# A distillation counts once, by the older of its two records.
+_TRAINING = ("run", "train", "compare", "distill-student")
+_NOTHING_TO_RESUME = ("export", "report", "check", "compare-report")
 
 
 def differences(store: Store, wanted: Manifest) -> list[str]:
@@ -54,34 +58,46 @@ def damage(store: Store) -> Iterator[tuple[str, str | None]]:
 
 
 def collect_garbage(store: Store, keep_runs: int | None, dry_run: bool) -> dict[str, Any]:
-    """Removes what no running or kept run needs. All runs are kept, or only the newest `keep_runs`."""
-    with store.lock(CLAIMS_LOCK):
-        records = sorted(run_records(store), key=lambda record: -record.started)
-        old = [] if keep_runs is None else records[keep_runs:]
-        forgotten = [record.id for record in old if not is_running(store, record.id)]
-        claims = {claim for record in records if record.id not in forgotten for claim in record.claims}
-        unneeded = [(kind, key) for kind, key in _all(store) if not is_claimed(f"{kind}/{key}", claims)]
-        scratch = abandoned_scratch(store)
-        removed = [
-            {"name": path.relative_to(store.root).as_posix(), "bytes": _size(path)}
-            for path in (*(store.path(*name) for name in unneeded), *scratch)
-        ]
-        if not dry_run:
-            for run_id in forgotten:
-                forget(store, run_id)
-            for kind, key in unneeded:
-                store.remove(kind, key)
-            for folder in scratch:
-                shutil.rmtree(folder, ignore_errors=True)
-    return {"dry_run": dry_run, "removed": removed, "forgotten_runs": forgotten}
+    """Removes what no kept run needs. All runs are kept, or the unfinished and the newest `keep_runs` finished."""
+    with store.lock(runs.CLAIMS_LOCK):
+        records = list(runs.run_records(store))
+        old = [record.id for record in records if keep_runs is not None and _is_old(record, records, keep_runs)]
+        forgotten = [run_id for run_id in reversed(old) if not runs.is_running(store, run_id)]
+        kept = [record for record in records if record.id not in forgotten]
+        claims = {claim for record in kept for claim in record.claims}
+        removed, spared = [], []
+        for kind, key in _all(store):
+            name, path = f"{kind}/{key}", store.path(kind, key)
+            if runs.is_claimed(name, claims):
+                continue
+            size = runs.folder_size(path)
+            if reason := why_spared(path) if dry_run else store.remove(kind, key):
+                spared.append({"name": name, "reason": reason})
+            else:
+                removed.append({"name": name, "bytes": size})
+        for folder, size in runs.clear_abandoned_scratch(store, dry_run).items():
+            removed.append({"name": f"scratch/{folder.name}", "bytes": size})
+        for run_id in () if dry_run else forgotten:
+            runs.forget(store, run_id)
+    return {
+        "dry_run": dry_run,
+        "removed": removed,
+        "spared": spared,
+        "forgotten_runs": forgotten,
+        "unfinished_runs": [record.id for record in kept if record.status == "unfinished"],
+    }
+
+
+def _is_old(record: runs.RunRecord, records: list[runs.RunRecord], keep_runs: int) -> bool:
+    """Only training, or more of the same command, pushes a run out. So an export never costs anyone a model."""
+    if record.status == "unfinished" and not record.command.startswith(_NOTHING_TO_RESUME):
+        return False
+    later = [other.command for other in records if other.status == "finished" and other.started > record.started]
+    return max(later.count(record.command), sum(command in _TRAINING for command in later)) >= keep_runs
 
 
 def _all(store: Store) -> list[tuple[str, str]]:
-    return [(kind, key) for kind in KINDS for key in store.keys(kind)]
-
-
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    return [(kind, key) for kind in KINDS for key in store.keys(kind) if is_artifact(store.path(kind, key))]
 
 
 def _compare(old: Manifest, new: Manifest) -> list[str]:

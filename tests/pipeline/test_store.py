@@ -91,17 +91,16 @@ def test_gc_spares_what_kept_and_running_runs_need(recipe, finished):
     running = Lease(store, "run", {})
     running.claim("weights", Path(first["model"]).name)
     draft = running.draft()
-    (finished / "scratch" / "of-a-dead-run").mkdir()
-    assert [row["name"] for row in upkeep.collect_garbage(store, None, False)["removed"]] == ["scratch/of-a-dead-run"]
+    assert upkeep.collect_garbage(store, None, False)["removed"] == []
 
     before = files(finished)
-    planned = upkeep.collect_garbage(store, 2, dry_run=True)
+    planned = upkeep.collect_garbage(store, 1, dry_run=True)
     assert files(finished) == before
-    assert upkeep.collect_garbage(store, 2, dry_run=False)["removed"] == planned["removed"]
+    assert upkeep.collect_garbage(store, 1, dry_run=False)["removed"] == planned["removed"]
     assert {"plan", "phase", "optimizer"} <= {row["name"].split("/")[0] for row in planned["removed"]}
     assert Path(first["model"]).exists() and draft.exists()
     assert made(run(recipe, finished, "plan.alpha=0.5")) == set()
-    running.close(finished=False)
+    running.close(finished=True)
     upkeep.collect_garbage(store, 1, dry_run=False)
     assert not Path(first["model"]).exists()
     assert Path(second["model"]).exists()

@@ -7,14 +7,20 @@ import polars as pl
 
 from sgpo_core.curriculum.plan import bucket
 from sgpo_core.errors import InputError
+from sgpo_core.evaluation.scores import judged
 
 _REQUIRED = ("problem_id", "successes", "samples")
 
 
 def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
-    """From one row per sample, with problem_id, verdict, finished, tokens and prompt_tokens."""
+    """From one row per sample, with problem_id, verdict, finished, tokens and prompt_tokens.
+
+    A sample on which the verifier failed counts in `errors` alone, and a problem with no other sample has no row.
+    """
     verdict = pl.col("verdict")
-    return grades.group_by("problem_id", maintain_order=True).agg(
+    grades = grades.with_columns(errors=(verdict == "error").sum().over("problem_id"))
+    by_problem = judged(grades).group_by("problem_id", maintain_order=True)
+    return by_problem.agg(
         successes=(verdict == "right").sum(),
         samples=pl.len(),
         pass_rate=(verdict == "right").mean(),
@@ -24,14 +30,15 @@ def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
         cut_offs=(~pl.col("finished")).sum(),
         no_answers=(verdict == "no_answer").sum(),
         timeouts=(verdict == "timeout").sum(),
-        errors=(verdict == "error").sum(),
+        errors=pl.col("errors").first(),
     )
 
 
 def histogram(table: pl.DataFrame, threshold: float) -> list[dict[str, Any]]:
     """Problems by their count of successes, with each count's bucket."""
     counts = table.group_by("successes", "samples").agg(problems=pl.len())
-    return counts.with_columns(bucket=bucket(threshold)).sort(pl.col("successes") / pl.col("samples")).to_dicts()
+    counts = counts.sort(pl.col("successes") / pl.col("samples"), "samples")
+    return counts.with_columns(bucket=bucket(threshold)).to_dicts()
 
 
 def read_table(path: Path) -> pl.DataFrame:

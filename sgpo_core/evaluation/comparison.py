@@ -1,13 +1,13 @@
 """Paired differences between runs, and the FLOPs that a score takes."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from math import pi, sqrt, tan
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from sgpo_core.evaluation.intervals import TAIL, difference_interval
 
 Rates = Mapping[tuple[str, str], float]
 """One run's pass rates, by benchmark and problem."""
@@ -23,38 +23,20 @@ def paired_difference(runs: Sequence[Rates], baseline: Sequence[Rates]) -> dict[
     problems = sorted(set(runs[0]).intersection(*runs, *baseline))
     if not problems:
         return None
-    sizes = Counter(benchmark for benchmark, _ in problems)
-    weights = np.array([len(problems) / (len(sizes) * sizes[benchmark]) for benchmark, _ in problems])
-    gains = weights * np.array(
-        [[ours[problem] - theirs[problem] for problem in problems] for ours, theirs in zip(runs, baseline, strict=True)]
+    gains = np.array(
+        [[ours[key] - theirs[key] for key in problems] for ours, theirs in zip(runs, baseline, strict=True)]
     )
-    mean, margin = float(gains.mean()), _margin(gains)
-    interval = [max(-1.0, mean - margin), min(1.0, mean + margin)] if margin > _ROUNDING else None
+    _, starts, sizes = np.unique([benchmark for benchmark, _ in problems], return_index=True, return_counts=True)
+    weighted = gains * np.repeat(len(problems) / (len(sizes) * sizes), sizes)
+    # A seed's luck is shared by all its problems, and a problem's by all seeds, so the cells are not independent. Each
+    # source gets a margin from its own count: many problems hide neither few seeds nor a small benchmark.
+    by_benchmark = np.split(gains.mean(axis=0), starts[1:])
+    squares = np.square([np.subtract(difference_interval(own), own.mean()) / len(sizes) for own in by_benchmark]).sum(0)
+    if len(runs) > 1:
+        squares += stdtrit(len(runs) - 1, TAIL) ** 2 * weighted.mean(axis=1).var(ddof=1) / len(runs)
+    mean = float(weighted.mean())
+    interval = (mean + np.sqrt(squares) * (-1, 1)).clip(-1, 1).tolist() if gains.any() else None
     return {"difference": mean, "interval": interval, "seeds": len(runs), "problems": len(problems)}
-
-
-def _margin(gains: NDArray[np.float64]) -> float:
-    """Half a 95% interval for the mean of a seeds × problems table, or 0 where the table shows no spread.
-
-    A seed's luck is shared by all its problems, and a problem's by all seeds, so the cells are not independent. Each
-    source of variance gets the t quantile of its own count (Banerjee's rule): many problems cannot hide few seeds.
-    """
-    seeds, problems = gains.shape
-    over_seeds = float(gains.mean(axis=1).var(ddof=1)) / seeds if seeds > 1 else 0.0
-    over_problems = float(gains.mean(axis=0).var(ddof=1)) / problems if problems > 1 else 0.0
-    if seeds > 1 and problems > 1:
-        # Both terms hold the noise of single cells, which must count once.
-        noise = gains - gains.mean(axis=0) - gains.mean(axis=1, keepdims=True) + gains.mean()
-        over_problems = max(0.0, over_problems - float((noise**2).sum()) / ((seeds - 1) * (problems - 1) * gains.size))
-    parts = ((over_seeds, seeds), (over_problems, problems))
-    return sqrt(sum(variance * t_quantile(count - 1) ** 2 for variance, count in parts if variance))
-
-
-def t_quantile(degrees: int) -> float:
-    """Student's two-sided 95% quantile. With t = √degrees · tan(angle), the density is a power of the cosine."""
-    angles = np.linspace(0, min(pi / 2, 12 / sqrt(degrees)), 20_001)
-    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
-    return sqrt(degrees) * tan(float(np.interp(0.95 * mass[-1], mass, angles[1:])))
 
 
 def flops_to_reach(curves: Sequence[Curve], target: float) -> float | None:

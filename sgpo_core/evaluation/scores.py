@@ -2,33 +2,33 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from math import comb, sqrt
-from statistics import fmean, variance
+from math import comb
+from statistics import fmean
 from typing import Any
 
 import polars as pl
 
-_Z = 1.959964
+from sgpo_core.errors import SgpoError
+from sgpo_core.evaluation.intervals import rate_interval
+
+
+def judged(grades: pl.DataFrame) -> pl.DataFrame:
+    """Without the samples on which the verifier failed, which are neither right nor wrong."""
+    kept = grades.filter(pl.col("verdict") != "error")
+    if kept.is_empty():
+        raise SgpoError("The verifier failed on every sample, so none is right or wrong. Try it with `sgpo grade`.")
+    return kept
+
+
+def pass_rates(grades: pl.DataFrame) -> dict[str, float]:
+    """By problem id. A problem with no judged sample has none."""
+    problems = judged(grades).group_by("problem_id", maintain_order=True).agg(pl.col("verdict") == "right")
+    return {problem: sum(right) / len(right) for problem, right in problems.rows()}
 
 
 def pass_at(k: int, successes: int, samples: int) -> float:
     """The unbiased estimate of the chance that at least one of k samples is right."""
     return 1 - comb(samples - successes, k) / comb(samples, k)
-
-
-def rate_interval(rates: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the mean of per-problem pass rates.
-
-    Problems are the units, since one problem's samples are not independent. It is Wilson's interval at the effective
-    sample size, so it stays within [0, 1] and keeps a width when every problem scores the same.
-    """
-    mean, size = fmean(rates), float(len(rates))
-    if len(rates) > 1 and (spread := variance(rates)):
-        size *= mean * (1 - mean) / spread
-    centre = mean + _Z**2 / (2 * size)
-    margin = _Z * sqrt(mean * (1 - mean) / size + _Z**2 / (4 * size**2))
-    scale = 1 + _Z**2 / size
-    return max(0.0, (centre - margin) / scale), min(1.0, (centre + margin) / scale)
 
 
 def majority(answers: Sequence[str | None], right: Sequence[bool]) -> float:
@@ -43,25 +43,21 @@ def majority(answers: Sequence[str | None], right: Sequence[bool]) -> float:
 
 def score(grades: pl.DataFrame) -> dict[str, Any]:
     """From one row per sample, with problem_id, verdict, answer, finished and tokens."""
-    grades = grades.with_columns(right=pl.col("verdict") == "right")
-    problems = (
-        grades.group_by("problem_id", maintain_order=True).agg("right", "answer").select("right", "answer").rows()
-    )
-    k = len(problems[0][0])
-    successes = [sum(right) for right, _ in problems]
-    rates = [count / k for count in successes]
-    finished = grades.filter("finished")
+    k = grades["problem_id"].unique_counts().sort()[-1]
+    kept = judged(grades).with_columns(right=pl.col("verdict") == "right")
+    problems = kept.group_by("problem_id", maintain_order=True).agg("right", "answer").drop("problem_id").rows()
+    rates = [sum(right) / len(right) for right, _ in problems]
     return {
         "k": k,
         "problems": len(problems),
         "avg": fmean(rates),
         "interval": list(rate_interval(rates)),
         "pass_at": {
-            str(n): fmean(pass_at(n, count, k) for count in successes)
+            str(n): fmean(pass_at(min(n, len(right)), sum(right), len(right)) for right, _ in problems)
             for n in sorted({k, *(2**power for power in range(k.bit_length()))})
         },
         "majority": fmean(majority(answers, right) for right, answers in problems),
-        "cut_off": 1 - len(finished) / len(grades),
-        "avg_finished": finished["right"].mean(),
+        "cut_off": 1 - grades["finished"].sum() / len(grades),
+        "avg_finished": kept.filter("finished")["right"].mean(),
         "mean_tokens": grades["tokens"].mean(),
     }

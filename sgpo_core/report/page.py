@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from sgpo_core.report import plots
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.record import RunRecord
-from sgpo_core.report.tables import Table, flops, ledger_table, plan_table, scores_table
+from sgpo_core.report.tables import Table, flops, gains_table, ledger_table, plan_table, scores_table
 from sgpo_core.text import printable
 
 _LONGEST_TEXT = 6000
@@ -45,6 +45,7 @@ def _section(run: RunRecord) -> dict[str, Any]:
         tiles = {
             f"avg@{scores[0]['k']}, base to final": f"{run.curve[0]['avg']:.1%} → {run.curve[-1]['avg']:.1%}"
         } | tiles
+    gains = [gains_table(result["gains"])] if result.get("gains") else []
     return {
         "record": run,
         "tiles": tiles,
@@ -52,7 +53,7 @@ def _section(run: RunRecord) -> dict[str, Any]:
         "accuracy": plots.run_accuracy(run) if scores else None,
         "training": plots.training(run.steps) if len(run.steps) else None,
         "plan": plan_table(result["plan"]),
-        "scores": [scores_table(scores), _pass_at(scores)] if scores else [],
+        "scores": [scores_table(scores), *gains, _pass_at(scores)] if scores else [],
         "ledger": _ledger(result["ledger"]),
         "settings": Table("Settings", ("key", "value"), sorted(run.settings.items())),
     }

@@ -2,6 +2,7 @@
 
 import warnings
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import wraps
 from io import BytesIO
@@ -65,13 +66,14 @@ def _image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
 def difficulty(histogram: list[dict[str, Any]]) -> Figure:
     figure = Figure((5, 3.1))
     axes, samples = figure.subplots(), max(row["samples"] for row in histogram)
-    bars = axes.bar(
-        [row["successes"] * samples / row["samples"] for row in histogram],
-        [row["problems"] for row in histogram],
-        color=[_BUCKETS[row["bucket"]] for row in histogram],
-    )
-    if len(histogram) <= 17:
-        axes.bar_label(bars, fmt="{:,.0f}", fontsize=8)
+    # Problems that lost samples to the verifier's errors share a bar with the nearest count.
+    heights: Counter[int] = Counter()
+    for row in histogram:
+        place = round(row["successes"] * samples / row["samples"])
+        axes.bar(place, row["problems"], bottom=heights[place], color=_BUCKETS[row["bucket"]])
+        heights[place] += row["problems"]
+    for place, height in heights.items() if len(heights) <= 17 else ():
+        axes.text(place, height, f"{height:,}", ha="center", va="bottom", fontsize=8)
     axes.set(xlabel=f"right answers of {samples}", ylabel="problems", xlim=(-0.7, samples + 0.7))
     axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))

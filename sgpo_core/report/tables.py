@@ -28,6 +28,7 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
         "plan": plan_table,
         "answers": answers_table,
         "scores": scores_table,
+        "gains": gains_table,
         "ledger": ledger_table,
     }
     return [make(result[name]) for name, make in makers.items() if result.get(name)]
@@ -86,6 +87,22 @@ def scores_table(scores: list[dict[str, Any]]) -> Table:
     ]
     header = ("benchmark", "policy", f"avg@{k}", "95%", f"pass@{k}", "vote", "cut off", "finished")
     return Table("Scores", header, rows, '"finished" is the accuracy among answers that were not cut off.')
+
+
+def gains_table(gains: dict[str, dict[str, Any] | None]) -> Table:
+    rows = [
+        (name, part, f"{gain[part]['difference']:+.3f}", "{:+.3f} to {:+.3f}".format(*gain[part]["interval"]))
+        for name, gain in sorted(gains.items())
+        for part in ("total", "format", "skill")
+        if gain
+    ]
+    note = "Format is finishing with an answer more often. Skill is being right more often when there is an answer."
+    for name, gain in sorted(gains.items()):
+        if gain and (unknown := gain["problems"] - gain["answered_by_both"]):
+            note += (
+                f" On {unknown} of {gain['problems']} in {name}, a model never answered: any change counts as format."
+            )
+    return Table("Gain from base to final", ("benchmark", "part", "gain", "95%"), rows, note)
 
 
 def ledger_table(ledger: list[dict[str, Any]]) -> Table:

@@ -1,27 +1,41 @@
 import numpy as np
 import pytest
 
-from sgpo_core.evaluation.comparison import flops_to_reach, paired_difference, t_quantile
+from sgpo_core.evaluation.comparison import flops_to_reach, paired_difference
+from sgpo_core.evaluation.intervals import difference_interval
 
 
 def runs(table):
     return [{("b", str(problem)): float(rate) for problem, rate in enumerate(row)} for row in table]
 
 
-@pytest.mark.parametrize(("degrees", "expected"), [(1, 12.7062), (2, 4.3027), (4, 2.7764), (29, 2.0452), (10**5, 1.96)])
-def test_t_quantiles_match_the_tables(degrees, expected):
-    assert t_quantile(degrees) == pytest.approx(expected, abs=1e-4)
-
-
-def test_one_seed_gives_the_paired_t_interval():
+def test_one_seed_gives_the_interval_over_problems():
     found = paired_difference(runs([[0.6, 0.7, 0.8]]), runs([[0.5, 0.5, 0.5]]))
-    margin = 4.3027 * 0.1 / 3**0.5
-    assert found["interval"] == pytest.approx([0.2 - margin, 0.2 + margin], abs=1e-4)
+    assert found["interval"] == pytest.approx(difference_interval([0.1, 0.2, 0.3]))
+
+
+@pytest.mark.parametrize("problems", [1, 5, 30, 200])
+@pytest.mark.parametrize(("seeds", "learned"), [(1, 0.06), (1, 0.5), (3, 0.06)])
+def test_intervals_cover_a_gain_that_comes_from_a_few_problems(seeds, learned, problems):
+    random, missed = np.random.default_rng(0), 0
+    for _ in range(300):
+        before = random.beta(0.1, 0.9, problems)
+        after = np.where(random.random(problems) < learned, 0.9, before)
+        found = paired_difference(*(runs(random.binomial(16, p, (seeds, problems)) / 16) for p in (after, before)))
+        low, high = found["interval"] or (-1, 1)
+        missed += not low <= 0.8 * learned <= high
+    assert missed <= 0.07 * 300
+
+
+def test_a_large_benchmark_does_not_hide_a_small_one():
+    ours = {("large", str(problem)): 0.1 for problem in range(500)} | {("small", "a"): 0.5}
+    low, high = paired_difference([ours], [dict.fromkeys(ours, 0.0)])["interval"]
+    assert low < -0.3 and high > 0.5
 
 
 def test_many_problems_do_not_hide_few_seeds():
     found = paired_difference(runs([[0.1] * 500, [0.2] * 500, [0.3] * 500]), runs([[0] * 500] * 3))
-    assert found["interval"] == pytest.approx([-0.0484, 0.4484], abs=1e-4)
+    assert found["interval"] == pytest.approx([-0.0485, 0.4485], abs=1e-4)
 
 
 @pytest.mark.parametrize(("seeds", "seed_spread", "problem_spread"), [(2, 0.05, 0.05), (3, 0, 0), (5, 0.01, 0.2)])

@@ -6,21 +6,62 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
-_PR_SET_PDEATHSIG = 1
+END_TREE = signal.SIGUSR1
+"""Send this to a process that called `die_with_descendants`. SIGKILL would leave its descendants behind."""
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def die_with_parent(parent: int) -> None:
+def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     """Call first thing in a child, with the id of the process that started it.
 
     Linux sends the signal when the starting *thread* ends, so start children from a thread that outlives them.
     """
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
     else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+        threading.Thread(target=_watch, args=(parent, by), daemon=True).start()
     if os.getppid() != parent:
         os._exit(1)
+
+
+def die_with_descendants(parent: int) -> None:
+    """Like `die_with_parent`, for a child that runs a user's code: whatever that code starts ends with it.
+
+    A killed process cannot clean up, so this forks, and returns in the fork. The original waits until the fork ends,
+    the parent dies or END_TREE comes. Then it kills what is left, and exits with the fork's status as a shell gives it.
+    """
+    import psutil  # A bare GPU host, which imports this file, may lack it.
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [END_TREE])
+    if sys.platform == "linux":
+        # Orphans become our children, even daemons in a session of their own.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    original, fork = os.getpid(), os.fork()
+    if not fork:
+        os.setpgid(0, 0)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [END_TREE])
+        return die_with_parent(original)
+
+    def end_fork(*_: object) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(fork, signal.SIGKILL)
+
+    signal.signal(END_TREE, end_fork)
+    die_with_parent(parent, END_TREE)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [END_TREE])
+    while (ended := os.wait())[0] != fork:
+        pass
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(fork, signal.SIGKILL)
+    while orphans := psutil.Process().children():
+        for orphan in orphans:
+            orphan.kill()
+            os.waitpid(orphan.pid, 0)
+    status = os.waitstatus_to_exitcode(ended[1])
+    os._exit(status if status >= 0 else 128 - status)
 
 
 def leave_signals_to_parent() -> None:
@@ -29,7 +70,7 @@ def leave_signals_to_parent() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-def _watch(parent: int) -> None:
+def _watch(parent: int, by: signal.Signals) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
-    os._exit(1)
+    os.kill(os.getpid(), by)

@@ -3,7 +3,6 @@
 import json
 import os
 import selectors
-import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.lifetime import END_TREE
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rewards.user_function import UserFunction
 
@@ -22,8 +22,8 @@ START_SECONDS = 300
 
 class Worker:
     def __init__(self) -> None:
-        # -P: a math.py in the working folder must not hide the real one. A session of its own lets us kill
-        # whatever a user's function has started along with it.
+        # -P: a math.py in the working folder must not hide the real one. In a session of its own, it survives a
+        # kill of the run's process group, and can end whatever a user's function has started.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "sgpo_core.rewards.worker", str(os.getpid())],
             stdin=subprocess.PIPE,
@@ -55,10 +55,7 @@ class Worker:
         return dict(json.loads(line))
 
     def kill(self) -> None:
-        # Once the process is reaped, its id may belong to someone else.
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.send_signal(END_TREE)
 
     def close(self) -> None:
         self.kill()

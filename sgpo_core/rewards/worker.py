@@ -9,15 +9,15 @@ from typing import Any
 
 import psutil
 
-from sgpo_core.lifetime import die_with_parent, leave_signals_to_parent
+from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent
 from sgpo_core.rewards.user_function import UserFunction
 
 MAX_MESSAGE = 2000
 
 
 def main(parent: int) -> None:
-    die_with_parent(parent)
     leave_signals_to_parent()
+    die_with_descendants(parent)
     # The protocol moves to private descriptors, out of the way of whatever a verifier prints or reads.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -1,0 +1,54 @@
+"""Whatever a user's verifier starts ends with its worker."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support.runs import alive, kill_remaining, wait_until
+
+VERIFIER = """
+import os, subprocess, time
+
+def judge(completion, gold):
+    # A child, a child in a session of its own, and a daemon whose parent is gone.
+    pids = [subprocess.Popen(["sleep", "600"], start_new_session=own).pid for own in (False, True)]
+    script = "sleep 600 >/dev/null & echo $!"
+    pids.append(int(subprocess.check_output(script, shell=True, start_new_session=True)))
+    with open(gold, "w") as file:
+        print(os.getpid(), *pids, file=file)
+    time.sleep(600)
+"""
+RUN = """
+import sys
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.rewards import Attempt, Grader
+
+with Grader(VerifierSettings(verifier="spawning.py:judge", timeout_seconds=600), workers=1) as grader:
+    grader.submit(Attempt("text", "pids"))
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands over a daemon")
+@pytest.mark.parametrize("end", ["run killed", "run's group killed", "worker killed", "grader closed"])
+def test_no_process_that_a_verifier_started_is_left(tmp_path, end):
+    (tmp_path / "spawning.py").write_text(VERIFIER)
+    (pids := tmp_path / "pids").touch()
+    with subprocess.Popen([sys.executable, "-c", RUN], cwd=tmp_path, stdin=subprocess.PIPE, process_group=0) as run:
+        started = [psutil.Process(int(pid)) for pid in wait_until(pids.read_text, "the verifier").split()]
+        started += psutil.Process(run.pid).children()
+        try:
+            assert len(alive(started)) == 5
+            {
+                "run killed": run.kill,
+                "run's group killed": lambda: os.killpg(run.pid, signal.SIGKILL),
+                "worker killed": started[0].kill,
+                "grader closed": run.stdin.close,
+            }[end]()
+            wait_until(lambda: not alive(started), "the verifier's processes to end", seconds=30)
+        finally:
+            kill_remaining(started)

@@ -9,10 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import polars as pl
 import pytest
 
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
+from sgpo_core.evaluation.gain import gain
 from sgpo_core.pipeline.dag import Pipeline
 from sgpo_core.pipeline.reports import record_of, write_report
 from sgpo_core.pipeline.run import Run
@@ -48,6 +50,15 @@ def test_a_cached_report_imports_neither_matplotlib_nor_torch(recipe, finished):
     again = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert again["report"] == result["report"] == write_report(looked_up(recipe, finished))
     assert all(stage["cached"] for stage in again["stages"])
+
+
+def test_a_report_splits_the_gain_if_the_result_has_it(recipe, finished):
+    record = record_of(looked_up(recipe, finished))
+    released = {name: value for name, value in record.result.items() if name != "gains"}
+    assert "Gain from base" not in run_page(replace(record, result=released))
+    base, final = (pl.DataFrame({"problem_id": "a", "verdict": ["right", other]}) for other in ("cut_off", "right"))
+    page = run_page(replace(record, result=released | {"gains": {"test": gain(base, final)}}))
+    assert "<td>format</td><td>+0.500</td>" in page and "<td>skill</td><td>+0.000</td>" in page
 
 
 def test_an_unfinished_run_has_no_report(recipe, tmp_path):

@@ -25,7 +25,7 @@ def stories(path, count=30):
         name, thing, place, verb = ("".join(rng.choices("abcdefgh", k=7)) for _ in range(4))
         for question in ("How many are left?", "How many in all?", "How many more?", "What did they have at first?"):
             text = f"{name} has {rng.randrange(99)} {thing} at the {place}, and {verb} {rng.randrange(99)}. {question}"
-            rows.append({"question": text, "answer": "1", "story": story})
+            rows.append({"question": text, "answer": "1", "plot_id": story})
     path.write_text(json.dumps(rows))
     return path
 
@@ -33,7 +33,7 @@ def stories(path, count=30):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_story_stays_on_one_side(tmp_path, seed):
     train, held_out = sides(stories(tmp_path / "stories.json"), f"data.seed={seed}")
-    told = [{json.loads(columns)["story"] for columns in side["columns"]} for side in (train, held_out)]
+    told = [{json.loads(columns)["plot_id"] for columns in side["columns"]} for side in (train, held_out)]
     assert (len(train), len(held_out)) == (96, 24)
     assert not told[0] & told[1]
 

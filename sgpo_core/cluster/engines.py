@@ -7,11 +7,16 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, cast
 
 import torch
+from transformers import PreTrainedModel
 
 from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.errors import InputError
+from sgpo_core.cost.sampler_defaults import VLLM_SHARE_ALONE
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.cpu import reuse_freed_memory
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
@@ -21,10 +26,14 @@ from sgpo_core.rollout.transfer import Route, Transfer
 from sgpo_core.training import checkpoint
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.learner import Learner
+from sgpo_core.training.lora import with_adapter_merged, write_trial_adapter
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.training.torch_backend import TorchBackend
 
-_VLLM_ALONE = {"gpu_memory_utilization": 0.85, "enable_sleep_mode": False}
+if TYPE_CHECKING:
+    from sgpo_core.rollout.vllm_sampler import VllmSampler
+
+_VLLM_ALONE = {"gpu_memory_utilization": VLLM_SHARE_ALONE, "enable_sleep_mode": False}
 
 
 class _Elsewhere:
@@ -36,6 +45,8 @@ class _Elsewhere:
     def load_weights(self, weights: NamedTensors, version: int) -> None:
         """Weights leave by `send_weights`."""
 
+    def load_adapter(self, folder: Path | None, version: int) -> None: ...
+
     def sleep(self) -> None: ...
 
     def close(self) -> None: ...
@@ -43,7 +54,7 @@ class _Elsewhere:
 
 class Engines:
     def __init__(self, layout: Layout, base: Base, device: str) -> None:
-        self._layout = layout
+        self._layout, self._base = layout, base
         self._spec = ModelSpec(base.folder, device, layout.precision, base.trust_remote_code)
         self._learner: Learner | None = None
         self._judge: RewardModel | None = None
@@ -60,23 +71,39 @@ class Engines:
             from sgpo_core.rollout.vllm_sampler import VllmSampler
 
             options = (_VLLM_ALONE if layout.samplers and device != "cpu" else {}) | layout.vllm
-            self._sampler = VllmSampler(self._spec, base.context, layout.tensor_parallel, options)
+            self._sampler = VllmSampler(self._spec, base.context, layout.tensor_parallel, options, base.lora_rank)
         else:
             self._sampler = TorchSampler(load_model(self._spec), layout.max_samples)
 
-    def use_weights(self, folder: str) -> None:
-        """Ends any training, and gives the sampler a saved model of the base's architecture."""
+    def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
+        """Ends any training, and gives the sampler a saved model of the base's architecture, with peft's adapter."""
         self._drop_learner()
-        if folder != self._folder:
-            self._folder = None
-            self._sampler.load_weights(load_model(replace(self._spec.on_host(), folder=folder)).named_parameters(), 0)
-            self._folder = folder
+        if adapter and self._layout.merges_adapters:
+            self._load(with_adapter_merged(self._on_host(folder), adapter).named_parameters(), version)
+        else:
+            self._hold(folder, Path(adapter) if adapter else None, version)
+
+    def rehearse_sync(self) -> None:
+        """Raises now if the sampler could not take a learner's weights. It ends as `use_weights` of the base does."""
+        self.use_weights(self._base.folder)
+        if self._layout.sampler != "vllm":
+            return
+        cast("VllmSampler", self._sampler).rehearse_sync()
+        if self._base.lora_rank:
+            with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
+                write_trial_adapter(Path(folder), self._spec, self._base.lora_rank)
+                try:
+                    self._sampler.load_adapter(Path(folder), 0)
+                except Exception as error:
+                    advice = 'Set resources.sampler="torch", or train without LoRA.'
+                    raise SgpoError(f"vLLM cannot take adapters for this model. {advice} The cause: {error}") from error
+            self._sampler.load_adapter(None, 0)
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         return self._sampler.sample(requests, decoding)
 
-    def start_training(self, options: UpdateOptions, state: tuple[Path, Path] | None, version: int) -> None:
-        """From the base model, or from saved weights and optimizer state."""
+    def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
+        """From the base model, or from saved weights and optimizer state. LoRA needs only the latter."""
         self._drop_learner()
         self._sampler.sleep()
         self._learner = self._new_learner(options, overwritten=state is not None)
@@ -89,8 +116,21 @@ class Engines:
         return self._training().update(groups, step)
 
     def sync(self, version: int) -> None:
-        self._folder = None
-        self._sampler.load_weights(self._training().weights(), version)
+        learner = self._training()
+        if self._layout.sampler and self._layout.sends_adapter(self._base, learner.options.lora_rank):
+            # vLLM takes adapters only as files.
+            with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
+                write_adapter(Path(folder), learner.adapters(), learner.options.lora_alpha)
+                self._hold(learner.options.start or self._base.folder, Path(folder), version)
+        else:
+            self._load(learner.weights(), version)
+
+    def send_adapter(self, folder: Path) -> None:
+        learner = self._training()
+        # Gathering a tensor takes every rank.
+        matrices = list(learner.adapters())
+        if learner.writes:
+            write_adapter(folder, matrices, learner.options.lora_alpha)
 
     def weight_shapes(self) -> list[tuple[str, list[int]]]:
         return [(name, list(tensor.shape)) for name, tensor in self._training().weights()]
@@ -104,13 +144,12 @@ class Engines:
         # Gathering a tensor takes every rank.
         for _ in weights:
             pass
-        return dict(self._transfer.checksums.sums)
+        return self._transfer.digests
 
     def receive_weights(self, route: Route, version: int) -> dict[str, int]:
         """Returns the checksums of what arrived."""
-        self._folder = None
-        self._sampler.load_weights(self._transfer.receive(route), version)
-        return dict(self._transfer.checksums.sums)
+        self._load(self._transfer.receive(route), version)
+        return self._transfer.digests
 
     def judge(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
         """A reward model's scores, and the FLOPs that they took."""
@@ -119,12 +158,27 @@ class Engines:
             self._judge = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
         return self._judge.scores(inputs)
 
-    def save(self, weights: Path, optimizer: Path, in_background: bool) -> Future[None]:
-        return checkpoint.save(self._training(), weights, optimizer, in_background=in_background)
+    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
+        learner = self._training()
+        base_name = self._base.name if learner.options.start in (None, self._base.folder) else ""
+        return checkpoint.save(learner, weights, optimizer, in_background=in_background, base_name=base_name)
 
     def close(self) -> None:
         self._drop_learner()
         self._sampler.close()
+
+    def _hold(self, folder: str, adapter: Path | None, version: int) -> None:
+        if folder != self._folder:
+            self._load(self._on_host(folder).named_parameters(), version)
+            self._folder = folder
+        self._sampler.load_adapter(adapter, version)
+
+    def _load(self, weights: NamedTensors, version: int) -> None:
+        self._folder = None
+        self._sampler.load_weights(weights, version)
+
+    def _on_host(self, folder: str) -> PreTrainedModel:
+        return load_model(replace(self._spec.on_host(), folder=folder))
 
     def _training(self) -> Learner:
         assert self._learner is not None, "start_training comes first"

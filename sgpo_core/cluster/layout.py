@@ -55,6 +55,14 @@ class Layout:
         return 1 if self.server else (self.samplers or self.ranks) // self.tensor_parallel
 
     @property
+    def merges_adapters(self) -> bool:
+        """float32 keeps a merged update, where bfloat16 would round most of it away, and torch then decodes faster."""
+        return self.sampler == "torch" and self.precision == "float32" and not self.server
+
+    def sends_adapter(self, base: "Base", lora_rank: int | None) -> bool:
+        return 0 < (lora_rank or 0) <= (base.lora_rank or 0) and not self.merges_adapters
+
+    @property
     def seats(self) -> list[Seat]:
         places = (divmod(rank, self.ranks // self.nodes) for rank in self.part or range(self.ranks))
         return [Seat(node, self.gpus[place] if self.gpus else None) for node, place in places]
@@ -84,3 +92,5 @@ class Base:
     trust_remote_code: bool = False
     name: str = ""
     """On the hub."""
+    lora_rank: int | None = None
+    """Samplers make room for adapters up to this rank. Those of a higher rank reach them merged into the weights."""

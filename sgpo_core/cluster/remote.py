@@ -25,8 +25,11 @@ class RemoteEngines:
             self.close()
             raise
 
-    def use_weights(self, folder: str) -> None:
-        self._on_all("use_weights", folder)
+    def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
+        self._on_all("use_weights", folder, adapter, version)
+
+    def rehearse_sync(self) -> None:
+        self._on_all("rehearse_sync")
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         width = self._layout.tensor_parallel
@@ -42,7 +45,7 @@ class RemoteEngines:
             self._ranks.cancel()
             raise
 
-    def start_training(self, options: UpdateOptions, state: tuple[Path, Path] | None, version: int) -> None:
+    def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
         self._on_all("start_training", options, state, version)
 
     def update(self, groups: Sequence[Group], step: int) -> Update:
@@ -51,6 +54,9 @@ class RemoteEngines:
 
     def sync(self, version: int) -> None:
         self._on_all("sync", version)
+
+    def send_adapter(self, folder: Path) -> None:
+        self._on_all("send_adapter", folder)
 
     def weight_shapes(self) -> list[tuple[str, list[int]]]:
         return list(self._on_all("weight_shapes")[0])
@@ -71,7 +77,7 @@ class RemoteEngines:
             scores[rank::ranks], flops = own, flops + spent
         return scores, flops
 
-    def save(self, weights: Path, optimizer: Path, in_background: bool) -> Future[None]:
+    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
         replies = self._ranks.call("save", [(weights, optimizer, in_background)] * len(self._layout.seats))
 
         def wait() -> None:

@@ -22,6 +22,8 @@ _FOR_TRAINING = (
     "Start it with VLLM_SERVER_DEV_MODE=1, --worker-extension-cls sgpo_core.vllm_extension.Worker "
     "and --logprobs-mode processed_logprobs."
 )
+_FOR_ADAPTERS = "For LoRA, start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank >= {}."
+_ADAPTER = "sgpo-adapter"
 
 
 class ServerEngine:
@@ -29,7 +31,9 @@ class ServerEngine:
         self.host, self._base = urlsplit(server.url).hostname or "", base
         self._where = f"The vLLM server at {server.url}"
         self._client = ServerClient(server, max_samples, alarm)
-        self._label, self._version = "", 0
+        self._label, self._version, self._adapted = "", 0, False
+        self._folder: str | None = None
+        """Where the weights under `_label` came from, or None if that is unknown or they are a learner's."""
         self._client.watch()
         try:
             self._model = self._served_model()
@@ -38,19 +42,25 @@ class ServerEngine:
             self.close()
             raise
 
-    def use_weights(self, folder: str) -> None:
-        if self._serves(folder):
-            if self._extension and self._describe()["label"]:
-                self._load({}, "")
-            self._label, self._version = "", 0
-        elif self._extension and folder != self._base.folder:
-            self._require_base()
-            self.receive_weights({"folder": str(Path(folder).absolute())}, 0)
-        else:
-            advice = (
-                "Serve that." if folder == self._base.folder else f"Serve that, or let sgpo load it. {_FOR_TRAINING}"
-            )
-            raise InputError(f"{self._wrong_model(folder)} {advice}")
+    def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
+        if folder != self._folder or (self._extension and self._describe()["label"] != self._label):
+            self._replace_weights(folder)
+        self._folder, self._version, self._adapted = folder, version, False
+        if adapter:
+            self._load_adapter(str(Path(adapter).absolute()))
+
+    def rehearse_sync(self, scratch: Path) -> None:
+        self.require_training()
+        self.use_weights(self._base.folder)
+        self._change("sgpo_rehearse", label=self._label)
+        if rank := self._base.lora_rank:
+            from sgpo_core.modeling.model import ModelSpec
+            from sgpo_core.training.lora import write_trial_adapter
+
+            spec = ModelSpec(self._base.folder, trust_remote_code=self._base.trust_remote_code)
+            write_trial_adapter(scratch, spec, rank)
+            self._load_adapter(str(scratch))
+            self._adapted = False
 
     def require_training(self) -> None:
         self._require_base()
@@ -67,7 +77,7 @@ class ServerEngine:
     def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
         results = self._load(route, f"{uuid4().hex}-{version}")
         self._version = version
-        return [result["sums"] for result in results]
+        return [result["digests"] for result in results]
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         running: dict[Future[Any], tuple[int, int]] = {}
@@ -91,6 +101,34 @@ class ServerEngine:
 
     def close(self) -> None:
         self._client.close()
+
+    def _replace_weights(self, folder: str) -> None:
+        if self._serves(folder):
+            if self._extension and self._describe()["label"]:
+                self._load({}, "")
+            self._label = ""
+        elif self._extension and folder != self._base.folder:
+            self._require_base()
+            self.receive_weights({"folder": str(Path(folder).absolute())}, 0)
+        else:
+            advice = (
+                "Serve that." if folder == self._base.folder else f"Serve that, or let sgpo load it. {_FOR_TRAINING}"
+            )
+            raise InputError(f"{self._wrong_model(folder)} {advice}")
+
+    def _load_adapter(self, folder: str) -> None:
+        advice = _FOR_ADAPTERS.format(self._base.lora_rank)
+        if not self._extension:
+            raise InputError(f"{self._where} cannot take an adapter. Serve the merged weights. Or: {_FOR_TRAINING}")
+        if self._extension["lora_rank"] < (self._base.lora_rank or 1):
+            raise InputError(f"{self._where} has no room for the adapter. {advice}")
+        order = {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True}
+        try:
+            self._client.call("/v1/load_lora_adapter", order, as_json=False)
+        except Refused as refusal:
+            raise InputError(f"{refusal} {advice} It must see the store at the same path.") from None
+        self._change("sgpo_verify_adapter", folder, label=uuid4().hex)
+        self._adapted = True
 
     def _served_model(self) -> dict[str, Any]:
         listed = self._client.call("/v1/models")
@@ -135,11 +173,13 @@ class ServerEngine:
         return dict(self._client.call("/collective_rpc", {"method": "sgpo_describe"}, retry=retry)["results"][0])
 
     def _load(self, route: dict[str, Any], label: str) -> list[dict[str, Any]]:
-        order = {"method": "sgpo_load", "args": [json.dumps(route), label]}
+        self._folder, self._adapted = None, False
         # A broadcast happens once, so only files can be asked for again.
-        results: list[dict[str, Any]] = self._client.call("/collective_rpc", order, retry="port" not in route)[
-            "results"
-        ]
+        return self._change("sgpo_load", json.dumps(route), label=label, retry="port" not in route)
+
+    def _change(self, method: str, *arguments: str, label: str, retry: bool = True) -> list[dict[str, Any]]:
+        order = {"method": method, "args": [*arguments, label]}
+        results: list[dict[str, Any]] = self._client.call("/collective_rpc", order, retry=retry)["results"]
         if errors := [result["error"] for result in results if "error" in result]:
             raise SgpoError(f"{self._where}: {errors[0]}")
         if not self._client.call("/reset_prefix_cache?reset_running_requests=true", {}).get("success", True):
@@ -153,7 +193,7 @@ class ServerEngine:
                 f"{self._where} fits {self._model['max_model_len']} tokens. Give it --max-model-len {needed}."
             )
         return {
-            "model": self._model["id"],
+            "model": _ADAPTER if self._adapted else self._model["id"],
             "prompt": list(request.prompt),
             "max_tokens": decoding.max_tokens,
             "temperature": decoding.temperature,

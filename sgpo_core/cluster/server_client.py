@@ -49,9 +49,9 @@ class ServerClient:
         self._open: set[Future[Any]] = set()
         alarm.listen(self._cancel)
 
-    def start(self, path: str, body: object = None, *, retry: bool = True) -> Future[Any]:
+    def start(self, path: str, body: object = None, *, retry: bool = True, as_json: bool = True) -> Future[Any]:
         """A GET, or with a body a POST."""
-        return self._run(self._request(path, body, self._server.retries if retry else 0))
+        return self._run(self._request(path, body, self._server.retries if retry else 0, as_json))
 
     def result(self, request: Future[Any]) -> Any:
         try:
@@ -60,8 +60,8 @@ class ServerClient:
             self._alarm.check()
             raise
 
-    def call(self, path: str, body: object = None, *, retry: bool = True) -> Any:
-        return self.result(self.start(path, body, retry=retry))
+    def call(self, path: str, body: object = None, *, retry: bool = True, as_json: bool = True) -> Any:
+        return self.result(self.start(path, body, retry=retry, as_json=as_json))
 
     def watch(self) -> None:
         """An answer may rightly take many minutes, so a time-out alone would notice a lost server too late."""
@@ -94,7 +94,7 @@ class ServerClient:
         await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)
         await self._http.aclose()
 
-    async def _request(self, path: str, body: object, retries: int) -> Any:
+    async def _request(self, path: str, body: object, retries: int, as_json: bool) -> Any:
         where = f"The vLLM server at {self._server.url}"
         async with self._slots:
             for attempt in range(retries + 1):
@@ -106,7 +106,7 @@ class ServerClient:
                     failure = SgpoError(f"{where} does not answer ({_cause(error)}), after {attempt + 1} tries.")
                 else:
                     if answer.is_success:
-                        return _json(answer, where)
+                        return _json(answer, where) if as_json else answer.text
                     # A gateway may close the development routes to a key that is right.
                     if answer.status_code in (401, 403) and path.startswith("/v1/"):
                         raise InputError(f"{where} refused the API key. Set VLLM_API_KEY to the server's.")

@@ -20,15 +20,19 @@ def write_tensors(folder: Path, stem: str, tensors: NamedTensors, **metadata: in
     size = 0
     for number, shard in enumerate(_shards(tensors), 1):
         path = folder / f"{stem}-{number:05}.safetensors"
-        try:
-            save_file(shard, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            code = errno.ENOSPC if "os error 28" in str(error) else errno.EIO
-            raise OSError(code, str(error), str(path)) from error
+        write_file(path, shard)
         files |= dict.fromkeys(shard, path.name)
         size += sum(tensor.nbytes for tensor in shard.values())
     index = {"metadata": {"total_size": size, **metadata}, "weight_map": files}
     (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        code = errno.ENOSPC if "os error 28" in str(error) else errno.EIO
+        raise OSError(code, str(error), str(path)) from error
 
 
 class TensorReader:

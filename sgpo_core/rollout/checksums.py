@@ -2,6 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -11,33 +14,48 @@ from sgpo_core.modeling.model import NamedTensors
 
 _LAYER = re.compile(r"\.(\d+)\.")
 _INTEGERS = {2: torch.int16, 4: torch.int32}
+_SLICE_ELEMENTS = 2**24
 
 
-def bit_sum(tensor: Tensor) -> int:
-    # Adding zero turns -0.0 into 0.0, which reading a weight back through a product does not keep apart.
-    bits = (tensor.detach() + 0.0).view(_INTEGERS[tensor.dtype.itemsize])
-    # Letting the sum wrap around is three times as fast as widening every element to 64 bits.
-    return int(bits.sum(dtype=torch.int32))
+class Checksum(NamedTuple):
+    digest: int
+    """Of the sums of each row's and each column's bit patterns, so it changes when values move."""
+    total: int
+    """Of all bit patterns. Fusing, transposing, splitting or zero-padding tensors keeps it, modulo 2³²."""
 
 
-class Checksums:
-    """Sums of bit patterns modulo 2³², by layer. Fusing, transposing, splitting or zero-padding tensors keeps them."""
+def checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> Checksum:
+    """Of the tensor as rounded to `dtype`. It works in slices, since the device may be nearly full."""
+    matrix = torch.atleast_2d(tensor.detach()).flatten(0, -2)
+    digest = total = 0
+    for rows in matrix.split(max(1, _SLICE_ELEMENTS // max(1, matrix.shape[1]))):
+        # Adding zero turns -0.0 into 0.0, which reading a weight back through a product does not keep apart.
+        values = rows.to(dtype or rows.dtype) + 0.0
+        bits = values.view(_INTEGERS[values.dtype.itemsize])
+        # Letting sums wrap around is three times as fast as widening every element to 64 bits.
+        sums = torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (1, 0)]).cpu().numpy()
+        digest, total = crc32(sums.tobytes(), digest), total + int(sums[: len(rows)].sum())
+    return Checksum(digest, total)
 
-    def __init__(self, tensors: NamedTensors = ()) -> None:
-        self.sums: Counter[str] = Counter()
-        for name, tensor in tensors:
-            self.add(name, tensor)
 
-    def add(self, name: str, tensor: Tensor) -> None:
-        self.add_sum(name, bit_sum(tensor))
+def recorded(tensors: NamedTensors, checksums: dict[str, Checksum]) -> Iterator[tuple[str, Tensor]]:
+    """Passes the tensors on, and leaves their checksums behind."""
+    for name, tensor in tensors:
+        checksums[name] = checksum(tensor)
+        yield name, tensor
 
-    def add_sum(self, name: str, total: int) -> None:
+
+def by_layer(checksums: Iterable[tuple[str, Checksum]]) -> dict[str, int]:
+    """What can be compared with a sampler that names, fuses and splits tensors in its own way."""
+    totals: Counter[str] = Counter()
+    for name, (_, total) in checksums:
         layer = _LAYER.search(name)
-        part = f"layer {layer[1]}" if layer else "the embeddings, head or last norm"
-        self.sums[part] = (self.sums[part] + total) % 2**32
+        totals[f"layer {layer[1]}" if layer else "the embeddings, head or last norm"] += total
+    return {part: total % 2**32 for part, total in totals.items() if total % 2**32}
 
-    def verify(self, read_back: "Checksums") -> None:
-        if wrong := [part for part in {**self.sums, **read_back.sums} if self.sums[part] != read_back.sums[part]]:
-            raise SgpoError(
-                f"The weight sync failed: the sampler's tensors differ from the learner's in {', '.join(wrong[:4])}."
-            )
+
+def verify(sent: Mapping[str, object], held: Mapping[str, object]) -> None:
+    if wrong := [part for part in {**sent, **held} if sent.get(part) != held.get(part)]:
+        raise SgpoError(
+            f"The weight sync failed: the sampler's tensors differ from the learner's in {', '.join(wrong[:4])}."
+        )

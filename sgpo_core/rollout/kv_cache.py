@@ -7,11 +7,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from sgpo_core.cost.sampler_defaults import TORCH_CACHE_SHARE, TORCH_CPU_CACHE_BYTES
 from sgpo_core.modeling.attention import Attention
 from sgpo_core.modeling.tree import PrefixTree
-
-# Fixed where free memory cannot be asked for, which also keeps the batches, and so the results, repeatable.
-_HOST_BYTES = 4 * 2**30
 
 
 class KVCache:
@@ -68,6 +66,6 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _budget(device: torch.device) -> int:
     if device.type != "cuda":
-        return _HOST_BYTES
+        return TORCH_CPU_CACHE_BYTES
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(0.7 * (torch.cuda.mem_get_info(device)[0] + idle))
+    return int(TORCH_CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + idle))

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from sgpo_core.cost.work import Work
@@ -54,8 +55,11 @@ class Sampler(Protocol):
     def load_weights(self, weights: "NamedTensors", version: int) -> None:
         """Takes a full set of weights, and raises unless it then holds exactly these."""
 
+    def load_adapter(self, folder: Path | None, version: int) -> None:
+        """Computes with this LoRA adapter beside its weights, or with none. The folder may then be removed."""
+
     def sleep(self) -> None:
-        """Frees device memory for the learner, until the next `load_weights`."""
+        """Frees device memory for the learner, until it next loads weights or an adapter."""
 
     def close(self) -> None: ...
 

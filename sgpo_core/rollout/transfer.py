@@ -13,19 +13,19 @@ from torch import Tensor
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import NamedTensors
 from sgpo_core.modeling.tensor_files import TensorReader, write_tensors
-from sgpo_core.rollout.checksums import Checksums
+from sgpo_core.rollout.checksums import checksum
 
 Route = dict[str, Any]
 
 
 class Transfer:
-    """One end. Each of its methods leaves in `checksums` what passed through it."""
+    """One end. Each of its methods leaves in `digests` a checksum of each tensor that passed through it."""
 
     def __init__(self, member: int) -> None:
         """The sender is member 0."""
         self._member = member
         self._group: tuple[object, Any] | None = None
-        self.checksums = Checksums()
+        self.digests: dict[str, int] = {}
 
     def send(self, route: Route, weights: NamedTensors) -> None:
         if "folder" in route:
@@ -49,9 +49,9 @@ class Transfer:
         return self._summed(TensorReader(Path(route["folder"]), "model").items())
 
     def _summed(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-        self.checksums = Checksums()
+        self.digests = {}
         for name, tensor in tensors:
-            self.checksums.add(name, tensor)
+            self.digests[name] = checksum(tensor).digest
             yield name, tensor
 
     def _broadcast(self, route: Route, tensor: Tensor) -> Tensor:

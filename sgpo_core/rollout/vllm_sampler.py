@@ -1,51 +1,65 @@
 """vLLM inside a rank's own process. The ranks of one replica make the same calls and get the same rollouts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 import torch
+from transformers import MODEL_MAPPING, AutoConfig
 from vllm import LLM, SamplingParams
+from vllm.config.lora import MaxLoRARanks
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
+from sgpo_core.cost.sampler_defaults import VLLM_CPU_CACHE_BYTES, VLLM_SHARE_BESIDE_LEARNER
 from sgpo_core.cost.work import decoding_work
-from sgpo_core.errors import SgpoError
+from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
-from sgpo_core.rollout.checksums import Checksums
+from sgpo_core.rollout import vllm_weights
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
-from sgpo_core.rollout.vllm_weights import converted, read_back, repack_tied_head
 
 
 class VllmSampler:
-    def __init__(self, spec: ModelSpec, context: int, tensor_parallel: int, options: Mapping[str, Any]) -> None:
-        self._dtype, self._on_gpu = spec.dtype, spec.device != "cpu"
+    def __init__(
+        self, spec: ModelSpec, context: int, tensor_parallel: int, options: Mapping[str, Any], lora_rank: int | None
+    ) -> None:
+        self._on_gpu = spec.device != "cpu"
         tunable: dict[str, Any] = {"max_model_len": context, "enable_prefix_caching": True, "disable_log_stats": True}
+        # An image encoder would need the tokenizer, and memory.
+        tunable["language_model_only"] = True
+        if lora_rank:
+            tunable |= {"enable_lora": True, "max_lora_rank": _slot_rank(lora_rank)}
         if self._on_gpu:
-            # The rest is for the learner's weights, gradients and moments, which stay while vLLM is awake.
-            tunable |= {"gpu_memory_utilization": 0.5, "enable_sleep_mode": True}
+            tunable |= {"gpu_memory_utilization": VLLM_SHARE_BESIDE_LEARNER, "enable_sleep_mode": True}
             # That cache caps torch's allocator for the whole process, and the learner lives here too.
             tunable["enable_extensible_kv_cache"] = False
         else:
             # A prompt that is split over two steps crashes the CPU build's seeded sampling.
-            tunable |= {"enforce_eager": True, "kv_cache_memory_bytes": 2**30, "enable_chunked_prefill": False}
+            tunable |= {"enforce_eager": True, "enable_chunked_prefill": False}
+            tunable["kv_cache_memory_bytes"] = VLLM_CPU_CACHE_BYTES
             _avoid_shared_memory()
         self._sleeps = bool((tunable | dict(options)).get("enable_sleep_mode"))
-        # Level 2 discards every weight, but a sync would not bring a draft model's back.
-        self._sleep_level = 1 if options.get("speculative_config") else 2
-        self._llm = LLM(
-            model=spec.folder,
-            dtype=spec.precision,
-            trust_remote_code=spec.trust_remote_code,
-            tensor_parallel_size=tensor_parallel,
-            distributed_executor_backend="external_launcher",
-            skip_tokenizer_init=True,
-            # Log-probs include the temperature, and the model's own sampling defaults do not apply.
-            logprobs_mode="processed_logprobs",
-            generation_config="vllm",
-            **(tunable | dict(options)),
-        )
+        # Level 2 discards every weight, but a sync would not bring back a draft model's, or those under an adapter.
+        self._sleep_level = 1 if lora_rank or options.get("speculative_config") else 2
+        with sparing_the_learner(spec):
+            self._llm = LLM(
+                model=spec.folder,
+                dtype=spec.precision,
+                trust_remote_code=spec.trust_remote_code,
+                tensor_parallel_size=tensor_parallel,
+                distributed_executor_backend="external_launcher",
+                skip_tokenizer_init=True,
+                # Log-probs include the temperature, and the model's own sampling defaults do not apply.
+                logprobs_mode="processed_logprobs",
+                generation_config="vllm",
+                **(tunable | dict(options)),
+            )
         self._ids = count()
         self._version = 0
+        self._adapter: Any = None
         self._asleep = False
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
@@ -57,8 +71,8 @@ class VllmSampler:
             for place, request in enumerate(requests):
                 # A request with n > 1 would seed its samples seed, seed + 1, ..., so each sample is sent alone.
                 for index, seed in enumerate(request.seeds):
-                    name = str(next(self._ids))
-                    engine.add_request(name, {"prompt_token_ids": list(request.prompt)}, _parameters(decoding, seed))
+                    name, prompt = str(next(self._ids)), tokens_input(list(request.prompt))
+                    engine.add_request(name, prompt, _parameters(decoding, seed), lora_request=self._adapter)
                     running[name] = place, index
             while engine.has_unfinished_requests():
                 for output in engine.step():
@@ -69,20 +83,19 @@ class VllmSampler:
                 engine.abort_request(list(running))
 
     def load_weights(self, weights: NamedTensors, version: int) -> None:
-        sent = Checksums()
-        if self._on_gpu:
-            torch.cuda.empty_cache()
-        if self._asleep:
-            self._llm.wake_up(tags=["weights"])
-        self._reload(converted(weights, self._dtype, sent))
-        if self._asleep:
-            torch.cuda.empty_cache()
-            self._llm.wake_up(tags=["kv_cache"])
-            self._asleep = False
-        if not self._llm.reset_prefix_cache():
-            raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
-        sent.verify(self._llm.apply_model(read_back)[0])
-        self._version = version
+        with self._new_policy(version):
+            self._llm.collective_rpc(vllm_weights.load_weights, args=(weights,))
+
+    def load_adapter(self, folder: Path | None, version: int) -> None:
+        with self._new_policy(version):
+            if folder:
+                self._adapter = LoRARequest("policy", 1, str(folder))
+                self._llm.llm_engine.add_lora(self._adapter)
+                self._llm.collective_rpc(vllm_weights.verify_adapter, args=(folder,))
+
+    def rehearse_sync(self) -> None:
+        with self._new_policy(0):
+            self._llm.collective_rpc(vllm_weights.rehearse_sync)
 
     def sleep(self) -> None:
         if self._sleeps and not self._asleep:
@@ -92,19 +105,53 @@ class VllmSampler:
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
 
-    def _reload(self, weights: NamedTensors) -> None:
-        self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
-        if not self._on_gpu:
-            self._llm.apply_model(repack_tied_head)
+    @contextmanager
+    def _new_policy(self, version: int) -> Iterator[None]:
+        if self._on_gpu:
+            torch.cuda.empty_cache()
+        if self._asleep:
+            self._llm.wake_up(tags=["weights"])
+        if self._adapter:
+            self._llm.llm_engine.remove_lora(self._adapter.lora_int_id)
+            self._adapter = None
+        yield
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self._llm.wake_up(tags=["kv_cache"])
+            self._asleep = False
+        if not self._llm.reset_prefix_cache():
+            raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
+        self._version = version
 
     def _rollout(self, place: int, index: int, output: Any) -> Rollout:
         [completion] = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise SgpoError(f"vLLM ended a sample with {completion.finish_reason!r}.")
-        tokens = list(completion.token_ids)
-        logprobs = [chosen[token].logprob for token, chosen in zip(tokens, completion.logprobs, strict=True)]
+        tokens, flat = list(completion.token_ids), completion.logprobs
+        values = flat.logprobs[:]
+        # The sampled token comes first at each position.
+        logprobs = [values[start] for start in flat.start_indices[:]]
         work = decoding_work(len(output.prompt_token_ids), output.num_cached_tokens or 0, len(tokens))
         return Rollout(place, index, tokens, logprobs, completion.finish_reason == "stop", self._version, work)
+
+
+@contextmanager
+def sparing_the_learner(spec: ModelSpec) -> Iterator[None]:
+    """vLLM's Transformers backend patches the model's class, so that models built later skip their forward hooks."""
+    config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code).get_text_config()
+    body: Any = MODEL_MAPPING.get(type(config), None)
+    constructor = body.__init__
+    yield
+    if isinstance(body, type):
+        body.__init__ = constructor  # type: ignore[misc]
+
+
+def _slot_rank(rank: int) -> int:
+    """vLLM has room for adapters of a few ranks only, and pads others with zeros."""
+    ranks: tuple[int, ...] = get_args(MaxLoRARanks)
+    if rank > max(ranks):
+        raise InputError(f'vLLM takes a LoRA rank of {max(ranks)} at most. Lower it, or set resources.sampler="torch".')
+    return min(slot for slot in ranks if slot >= rank)
 
 
 def _parameters(decoding: Decoding, seed: int) -> Any:
@@ -116,6 +163,7 @@ def _parameters(decoding: Decoding, seed: int) -> Any:
         ignore_eos=True,  # Our stop ids are the only ones, as in the torch sampler.
         seed=seed,
         logprobs=0,
+        flat_logprobs=True,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )

@@ -108,11 +108,16 @@ class Learner:
                 yield f"{name}:{moment}", self._backend.moment(parameter, moment)
 
     @property
+    def options(self) -> UpdateOptions:
+        return self._options
+
+    @property
     def updates(self) -> int:
         return self._updates
 
-    def load(self, weights: Path, optimizer: Path) -> None:
-        model, state = TensorReader(weights, "model"), TensorReader(optimizer, "optimizer")
+    def load(self, weights: Path | None, optimizer: Path) -> None:
+        """Adapters are kept with the optimizer state, so LoRA needs no weights."""
+        model, state = TensorReader(weights, "model") if weights else {}, TensorReader(optimizer, "optimizer")
         self._updates = state.metadata["updates"]
         trained = self._trained()
         self._backend.set_masters(

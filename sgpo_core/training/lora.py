@@ -1,12 +1,15 @@
 """LoRA through peft."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from sgpo_core.modeling.adapter_files import write_adapter
+from sgpo_core.modeling.model import ModelSpec
 from sgpo_core.training.options import UpdateOptions
 
 _ADAPTER = "default"
@@ -27,6 +30,24 @@ def add_adapters(model: PreTrainedModel, options: UpdateOptions) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+
+
+def with_adapter_merged(model: PreTrainedModel, folder: str) -> nn.Module:
+    from peft import PeftModel
+
+    merged: nn.Module = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+    return merged
+
+
+def write_trial_adapter(folder: Path, spec: ModelSpec, rank: int) -> None:
+    """One that has the shapes of a learner's, and no zeros, so that a sampler must take all of it."""
+    with torch.device("meta"):
+        config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
+        add_adapters(model, options := UpdateOptions(lr=0, max_tokens=0, lora_rank=rank))
+    random = torch.Generator().manual_seed(0)
+    matrices = ((n, torch.rand(p.shape, generator=random)) for n, p in model.named_parameters() if p.requires_grad)
+    write_adapter(folder, matrices, options.lora_alpha)
 
 
 def merged_weights(model: PreTrainedModel, read: Callable[[nn.Parameter], Tensor]) -> Iterator[tuple[str, Tensor]]:

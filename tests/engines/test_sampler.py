@@ -113,7 +113,7 @@ def test_logits_that_are_not_finite_are_an_error():
 def test_a_sync_that_leaves_out_a_tensor_is_caught(tiny):
     sampler = TorchSampler(load_model(ModelSpec(str(tiny()))))
     weights = list(plain_model(tiny(seed=1)).named_parameters())
-    with pytest.raises(SgpoError, match=r"sync failed.*layer 0"):
+    with pytest.raises(SgpoError, match=f"sync failed.*{weights[1][0]}"):
         sampler.load_weights(weights[:1] + weights[2:], 1)
     sampler.load_weights(weights, 2)
     [rollout] = sampler.sample([Request([1], [0])], Decoding(4, ()))

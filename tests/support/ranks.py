@@ -9,8 +9,8 @@ from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.modeling.tensor_files import TensorReader
 
 
-def engines_for(folder, logs, **layout):
-    layout, base = Layout(**layout), Base(str(folder), 512)
+def engines_for(folder, logs, lora_rank=None, **layout):
+    layout, base = Layout(**layout), Base(str(folder), 512, lora_rank=lora_rank)
     if layout.in_process:
         return closing(Engines(layout, base, "cpu"))
     return closing((SplitEngines if layout.separate else RemoteEngines)(layout, base, logs))

@@ -31,6 +31,7 @@ def vllm_server(model, log, *options, port=None):
         "HF_HUB_OFFLINE": "1",
     }
     environment |= {"VLLM_SERVER_DEV_MODE": str(int(FOR_TRAINING[0] in options)), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = str(int("--enable-lora" in options))
     url = f"http://{LOOPBACK}:{port}"
 
     def is_up():

@@ -26,7 +26,7 @@ KEY = "a-key-for-the-tests"
 @pytest.fixture(scope="module")
 def server(recipe, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    with vllm_server(recipe.with_name("model"), log, *FOR_TRAINING, "--api-key", KEY) as started:
+    with vllm_server(recipe.with_name("model"), log, *FOR_TRAINING, "--enable-lora", "--api-key", KEY) as started:
         yield started
 
 
@@ -35,17 +35,20 @@ def _api_key(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
 
 
-def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp_path):
+@pytest.mark.parametrize("lora_rank", [None, 3])
+def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp_path, lora_rank):
     # After a long prompt this model is sure of its EOS, so only a high temperature gives log-probs that can differ.
     folder, decoding = recipe.with_name("model"), Decoding(6, (), temperature=2.0)
     gap = partial(logprob_gap, temperature=decoding.temperature)
-    model, layout = plain_model(folder), {"sampler": None, "server": Server(server[0])}
+    model, layout = plain_model(folder), {"sampler": None, "server": Server(server[0]), "lora_rank": lora_rank}
     with engines_for(folder, tmp_path, **layout) as engines, engines_for(folder, tmp_path, **layout) as intruder:
 
         def sample():
             return list(engines.sample([Request(LONG_PROMPT, range(6))], decoding))
 
-        engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8), None, 0)
+        engines.rehearse_sync()
+        assert gap(sample(), model) < 1e-4
+        engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8, lora_rank=lora_rank), None, 0)
         assert gap(first := sample(), model) < 1e-4
         assert any(EOS in rollout.tokens[:-1] for rollout in first)
         assert all(len(rollout.tokens) == 6 and not rollout.finished for rollout in first), "only our ids may stop it"
@@ -62,6 +65,14 @@ def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp
         assert gap(intruder.sample([Request(LONG_PROMPT, range(2))], decoding), plain_model(folder)) < 1e-4
         with pytest.raises(SgpoError, match="changed its weights meanwhile"):
             sample()
+
+
+def test_a_server_without_room_for_the_adapter_is_refused_at_once(server, recipe, tmp_path):
+    with (
+        engines_for(recipe.with_name("model"), tmp_path, 32, sampler=None, server=Server(server[0])) as engines,
+        pytest.raises(InputError, match="--max-lora-rank >= 32"),
+    ):
+        engines.rehearse_sync()
 
 
 @pytest.mark.parametrize("bound", [1, 2])

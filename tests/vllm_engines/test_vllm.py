@@ -1,6 +1,7 @@
 """Real vLLM on the CPU. `make test-vllm` runs these in an environment of their own."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, saved
 from support.runs import made, run, scores, sgpo_json, stage_path
-from support.tiny import EOS
+from support.tiny import EOS, save_model
 
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
 
@@ -23,23 +24,20 @@ DECODING = Decoding(8, (EOS, 4), temperature=0.7)
     [
         ("llama", {"ranks": 2, "learner": "deepspeed", "memory": MemoryOptions(zero_stage=3)}),
         ("qwen2", {}),
-        ("two-heads", {"ranks": 2, "learner": "deepspeed", "tensor_parallel": 2}),
-        ("qwen3", {"ranks": 2, "samplers": 1}),
+        # Both ranks hold the one key head.
+        ("qwen2", {"ranks": 2, "learner": "deepspeed", "tensor_parallel": 2, "lora_rank": 3}),
+        ("qwen3", {"ranks": 2, "samplers": 1, "lora_rank": 3}),
     ],
 )
-def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, architecture, layout):
-    if architecture == "two-heads":
-        from support.tiny import save_model
-
-        folder = save_model(tmp_path / "model", "qwen2", num_key_value_heads=2, intermediate_size=128)
-    else:
-        folder = tiny(architecture)
+def test_log_probs_agree_after_a_sync_and_not_without_one(tmp_path, architecture, layout):
+    folder = save_model(tmp_path / "model", architecture, intermediate_size=128)
     requests, model = [Request(LONG_PROMPT, range(4)), Request(LONG_PROMPT, range(3, 6))], plain_model(folder)
     with engines_for(folder, tmp_path, sampler="vllm", **layout) as engines:
 
         def sample():
             return sorted(engines.sample(requests, DECODING), key=lambda rollout: (rollout.request, rollout.index))
 
+        engines.rehearse_sync()
         first = sample()
         assert [(rollout.request, rollout.index) for rollout in first] == [(0, i) for i in range(4)] + [
             (1, i) for i in range(3)
@@ -51,34 +49,41 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tiny, tmp_path, archit
         assert all(rollout.finished == (rollout.tokens[-1] in (EOS, 4)) for rollout in first)
         assert not any({EOS, 4} & set(rollout.tokens[:-1]) for rollout in first)
 
-        engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8), None, 0)
-        sample()
-        engines.update(awkward_groups(), 1)
-        model.load_state_dict(saved(engines, tmp_path / "state"), strict=False)
-        stale = sample()
-        assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the prefix cache"
-        assert logprob_gap(stale, model) > 0.05
+        for lora_rank in dict.fromkeys([None, layout.get("lora_rank")]):
+            engines.start_training(UpdateOptions(lr=1e-2, max_tokens=8, lora_rank=lora_rank), None, 0)
+            for step in (1, 2):
+                sample()
+                engines.update(awkward_groups(), step)
+                model.load_state_dict(saved(engines, state := tmp_path / f"state-{lora_rank}-{step}"), strict=False)
+                stale = sample()
+                assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the cache"
+                assert logprob_gap(stale, model) > 0.05
 
-        engines.sync(1)
-        fresh = sample()
-        assert logprob_gap(fresh, model) < 1e-4
-        assert {rollout.version for rollout in fresh} == {1}
+                engines.sync(step)
+                fresh = sample()
+                assert logprob_gap(fresh, model) < 1e-4
+                assert {rollout.version for rollout in fresh} == {step}
 
         engines.use_weights(str(folder))
         assert logprob_gap(sample(), plain_model(folder)) < 1e-4
+        if lora_rank:
+            engines.use_weights(str(folder), str(state / "adapter"))
+            assert logprob_gap(sample(), model) < 1e-4
 
 
-def test_the_checksums_catch_a_sync_that_did_not_happen(tiny, tmp_path):
+def test_the_checksums_catch_a_broken_sync(tiny, tmp_path):
     environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     environment |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     script = Path(__file__).with_name("broken_sync.py")
-    command = [sys.executable, script, tiny(), tiny(seed=1), tmp_path / "rendezvous"]
+    command = [sys.executable, script, tiny(), tiny(seed=1), tmp_path]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
-    outcomes = [line for line in done.stdout.splitlines() if line.startswith("outcome")]
-    assert len(outcomes) == 3, done.stderr
-    assert "sync failed" in outcomes[0] and "layer 0" in outcomes[0]
-    assert outcomes[1].endswith("differ from the learner's in the embeddings, head or last norm.")
-    assert outcomes[2] == "outcome: synced"
+    outcomes = dict(re.findall(r"^outcome (.*?): (.*)", done.stdout, re.MULTILINE))
+    assert len(outcomes) == 9, done.stderr
+    assert {outcomes.pop(name) for name in ("sound", "sound rehearsal", "sound adapter")} == {"synced"}
+    assert all("The weight sync failed" in outcome for outcome in outcomes.values()), outcomes
+    assert "layer 0" in outcomes["ignored"] and 'resources.sampler="torch"' in outcomes["ignored in the rehearsal"]
+    assert "o_proj" in outcomes["rows_swapped"] and "mlp" in outcomes["tensors_swapped"]
+    assert outcomes["stale head"].endswith("differ from the learner's in the embeddings, head or last norm.")
 
 
 def test_the_whole_pipeline_on_two_zero_3_ranks(recipe, tmp_path, prefect_home):

@@ -76,7 +76,7 @@ def test_nothing_outlives_a_killed_run_and_nothing_listens_beyond_loopback(recip
         commands = " ".join(" ".join(child.cmdline()) for child in children)
         addresses = {c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"}
         process.kill()
-    assert all(name in commands for name in ("workers.rank", "flows.server", "rewards"))
+    assert all(name in commands for name in ("cluster.rank", "flows.server", "rewards"))
     assert addresses <= {"127.0.0.1", "::1"}
     wait_until(lambda: not alive(children), "the children to end")
     assert "train-epoch1-g8" in made(run(recipe, finished, "plan.strategy=grpo", settings[-1])), "no lock is left"

@@ -39,15 +39,18 @@ def token_ratio(log_ratio: Tensor, owner: Tensor) -> Tensor:
 
 
 def rollout_ratio(log_ratio: Tensor, owner: Tensor) -> Tensor:
-    return _rollout_sums(log_ratio, owner).exp()
+    return (_rollout_means(log_ratio, owner) * owner.bincount()[owner]).exp()
 
 
 def geometric_ratio(log_ratio: Tensor, owner: Tensor) -> Tensor:
-    return (_rollout_sums(log_ratio, owner) / _rollout_sums(torch.ones_like(log_ratio), owner)).exp()
+    return _rollout_means(log_ratio, owner).exp()
 
 
-def _rollout_sums(values: Tensor, owner: Tensor) -> Tensor:
-    return torch.zeros_like(values).index_add(0, owner, values).index_select(0, owner)
+def _rollout_means(values: Tensor, owner: Tensor) -> Tensor:
+    """Each token keeps its own gradient. Through the mean, a rollout's importance weights would be averaged away."""
+    fixed = values.detach()
+    means = torch.zeros_like(fixed).index_add(0, owner, fixed)[owner] / owner.bincount()[owner]
+    return means + (values - fixed)
 
 
 def clipped(ratio: Tensor, logprob: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

@@ -63,6 +63,39 @@ def test_the_second_update_on_a_batch_follows_the_formula(tiny, name):
     assert (metrics["clip_fraction"] > 0) or name in ("rft", "cispo")
 
 
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo"}))
+def test_each_token_gets_its_own_importance_weight(tiny, name):
+    """With one update a batch, every objective is a weighted log-likelihood."""
+    model, prompt, completions = plain_model(tiny("qwen2")), [1, 2], [[3, 4, 5], [6, 7]]
+    ratios = [torch.tensor([0.25, 1.0, 8.0]), torch.tensor([1.5, 0.5])]
+    logprobs = [plain_logprobs(model, prompt, tokens) for tokens in completions]
+    sampled = [(own - ratio.log()).tolist() for own, ratio in zip(logprobs, ratios, strict=True)]
+    learner = make_learner(tiny("qwen2"), objective=name)
+    learner.update([group(prompt, completions, [1, 0], sampled)], 1)
+    right, wrong = ((own * ratio.clamp(max=2)).sum() for own, ratio in zip(logprobs, ratios, strict=True))
+    gain = {
+        "dapo": (right - wrong) / 5,
+        "grpo": (right / 3 - wrong / 2) / 2,
+        "dr_grpo": (right - wrong) / 2 / (2 * 32),
+        "rloo": (right - wrong) / 2,
+        "gspo": (right / 3 - wrong / 2) / 2,
+        "cispo": (right - wrong) / 5,
+        "rft": right / 5,
+    }
+    assert_gradient(learner, model, -gain[name])
+
+
+@pytest.mark.parametrize(
+    ("warmup_steps", "step", "share"), [(4, 1, 0.25), (4, 3, 0.75), (4, 4, 1), (4, 5, 1), (1, 1, 1), (0, 1, 1)]
+)
+def test_the_rate_rises_evenly_from_the_first_step_to_the_end_of_the_warm_up(tiny, warmup_steps, step, share):
+    """Adam's first update moves each weight by its rate, whatever the step's number."""
+    start, learner = plain_model(tiny()), make_learner(tiny(), lr=1e-3, warmup_steps=warmup_steps)
+    assert learner.update(awkward_groups(), step).metrics["lr"] == pytest.approx(share * 1e-3)
+    change = dict(learner.weights())["model.norm.weight"] - start.model.norm.weight
+    assert change.abs().max().item() == pytest.approx(share * 1e-3, rel=1e-2)
+
+
 def test_kl_and_entropy_give_groups_without_advantage_a_gradient(tiny):
     learner, reference, moved = make_learner(tiny("qwen2"), kl=0.5, entropy=0.1), *map(plain_model, [tiny("qwen2")] * 2)
     learner.update(awkward_groups(), 1)

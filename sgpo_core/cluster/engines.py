@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedModel
 
 from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.cost.sampler_defaults import VLLM_SHARE_ALONE
+from sgpo_core.config.defaults import VLLM_SHARE_ALONE
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.cpu import reuse_freed_memory

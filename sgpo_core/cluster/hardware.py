@@ -70,7 +70,7 @@ def choose_layout(
         raise InputError('resources.transfer="nccl" needs CUDA GPUs and vLLM.')
     if resources.offload and learner != "deepspeed":
         raise InputError('resources.offload needs resources.learner="deepspeed".')
-    checkpointing = resources.activation_checkpointing
+    precision, micro_batch_tokens, checkpointing = resources.learner_on(bool(gpus))
     return Layout(
         device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
         gpus=gpus,
@@ -81,15 +81,10 @@ def choose_layout(
         transfer=resources.transfer,
         sampler=sampler,
         learner=learner,
-        precision=resources.precision or ("bfloat16" if gpus else "float32"),
+        precision=precision,
         tensor_parallel=resources.tensor_parallel,
         max_samples=resources.max_samples,
-        memory=MemoryOptions(
-            micro_batch_tokens=resources.micro_batch_tokens or (16384 if gpus else 640),
-            activation_checkpointing=bool(gpus) if checkpointing is None else checkpointing,
-            zero_stage=resources.zero_stage,
-            offload=resources.offload,
-        ),
+        memory=MemoryOptions(micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload),
         vllm=dict(resources.vllm),
     )
 

@@ -29,15 +29,15 @@ def run_job(store: Path, command: Callable[[], int]) -> int:
         return command()
     from torch.distributed.rendezvous import rendezvous
 
-    board = next(rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))[0]
+    key_values = next(rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))[0]
     entry = f"sgpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if node:
-        return _Host(node, store, **json.loads(board.get(entry))).serve()
-    return _lead(Nodes(nodes), store, lambda invitation: board.set(entry, json.dumps(invitation)), command)
+        return _Host(node, store, **json.loads(key_values.get(entry))).serve()
+    return _lead(Nodes(nodes), store, lambda invitation: key_values.set(entry, json.dumps(invitation)), command)
 
 
 def _lead(nodes: Nodes, store: Path, invite: Callable[[dict[str, Any]], None], command: Callable[[], int]) -> int:
-    # Anyone can read torchrun's board, so the key goes through the store, readable by this user alone.
+    # Anyone can read torchrun's key-value store, so the key goes through sgpo's, readable by this user alone.
     key, ticket, status = secrets.token_bytes(32), f"job-{secrets.token_hex(8)}.key", 1
     with Store(store).explaining_disk_errors():
         Store(store).create()

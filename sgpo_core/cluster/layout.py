@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from sgpo_core.config.defaults import MAX_SAMPLES
 from sgpo_core.training.options import MemoryOptions
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     node: int
     gpu: int | None
 
@@ -35,7 +36,7 @@ class Layout:
     transfer: str | None = None
     precision: str = "float32"
     tensor_parallel: int = 1
-    max_samples: int = 256
+    max_samples: int = MAX_SAMPLES
     memory: MemoryOptions = field(default_factory=MemoryOptions)
     vllm: dict[str, Any] = field(default_factory=dict)
     part: range | None = None
@@ -63,9 +64,9 @@ class Layout:
         return 0 < (lora_rank or 0) <= (base.lora_rank or 0) and not self.merges_adapters
 
     @property
-    def seats(self) -> list[Seat]:
+    def placements(self) -> list[Placement]:
         places = (divmod(rank, self.ranks // self.nodes) for rank in self.part or range(self.ranks))
-        return [Seat(node, self.gpus[place] if self.gpus else None) for node, place in places]
+        return [Placement(node, self.gpus[place] if self.gpus else None) for node, place in places]
 
     def learning_side(self) -> "Layout":
         return replace(self, sampler=None, part=range(self.ranks - self.samplers))

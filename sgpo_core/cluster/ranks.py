@@ -67,12 +67,12 @@ class Ranks:
         self._folder.cleanup()
 
     def _launch(self, rank: int, layout: Layout) -> None:
-        seats = layout.seats
-        node = seats[rank].node
-        beside = [other for other, seat in enumerate(seats) if seat.node == node]
-        gpus = [seat.gpu for seat in seats if seat.node == node and seat.gpu is not None]
+        placements = layout.placements
+        node = placements[rank].node
+        beside = [other for other, placement in enumerate(placements) if placement.node == node]
+        gpus = [placement.gpu for placement in placements if placement.node == node and placement.gpu is not None]
         neighbours = layout.ranks // layout.nodes
-        launch = Launch(rank, len(seats), beside.index(rank), gpus, layout.device, neighbours, self._logs[rank])
+        launch = Launch(rank, len(placements), beside.index(rank), gpus, layout.device, neighbours, self._logs[rank])
         process: Process
         if node:
             process, ours = self._nodes.launch(node, launch)

@@ -69,16 +69,16 @@ class RemoteEngines:
 
     def receivers(self) -> int | None:
         """How many would join vLLM's NCCL group, or None where it cannot be used."""
-        return len(self._layout.seats) if self._layout.device == "cuda" else None
+        return len(self._layout.placements) if self._layout.device == "cuda" else None
 
     def judge(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
-        ranks, scores, flops = len(self._layout.seats), [0.0] * len(inputs), 0
+        ranks, scores, flops = len(self._layout.placements), [0.0] * len(inputs), 0
         for rank, _, (own, spent) in self._ranks.call("judge", [(folder, inputs[r::ranks]) for r in range(ranks)]):
             scores[rank::ranks], flops = own, flops + spent
         return scores, flops
 
     def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
-        replies = self._ranks.call("save", [(weights, optimizer, in_background)] * len(self._layout.seats))
+        replies = self._ranks.call("save", [(weights, optimizer, in_background)] * len(self._layout.placements))
 
         def wait() -> None:
             for _ in replies:
@@ -91,7 +91,7 @@ class RemoteEngines:
         self._waiter.shutdown()
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
-        return [value for _, _, value in self._ranks.call(method, [arguments] * len(self._layout.seats))]
+        return [value for _, _, value in self._ranks.call(method, [arguments] * len(self._layout.placements))]
 
 
 def _deal(requests: Sequence[Request], replicas: int) -> list[list[int]]:

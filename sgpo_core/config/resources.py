@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from sgpo_core.config.defaults import CPU_LEARNER, CUDA_LEARNER, MAX_SAMPLES, LearnerDefaults
 from sgpo_core.config.section import Section
 
 _SET_BY_SGPO = {
@@ -52,7 +53,7 @@ class ResourceSettings(Section):
     """Recompute each layer in the backward pass. Unset: on CUDA."""
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward pass of the learner. Unset: 16,384 on CUDA, else 640."""
-    max_samples: PositiveInt = 256
+    max_samples: PositiveInt = MAX_SAMPLES
     """Samples that the torch sampler decodes, or a server is asked for, at once."""
     shard_problems: PositiveInt = 256
     """Problems per replica in one shard of samples, which is the most that a crash loses."""
@@ -63,6 +64,11 @@ class ResourceSettings(Section):
         if self.samplers is not None or self.server or not asynchronous:
             return self.samplers or 0
         return devices // 2 // self.tensor_parallel * self.tensor_parallel
+
+    def learner_on(self, cuda: bool) -> LearnerDefaults:
+        """The device's defaults, but for those that are set."""
+        given = self.model_dump(include=set(LearnerDefaults._fields), exclude_none=True)
+        return (CUDA_LEARNER if cuda else CPU_LEARNER)._replace(**given)
 
     @field_validator("gpus")
     @classmethod

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
+from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.cost.architecture import Architecture, read_architecture
 from sgpo_core.cost.published import MODELS
 from sgpo_core.errors import DownloadError, InputError
-from sgpo_core.modeling.architectures import packing_obstacle
 
 _TIMEOUT_SECONDS = 5
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sgpo_core.config.defaults import CUDA_LEARNER, MAX_SAMPLES, VLLM_SHARE_ALONE, VLLM_SHARE_BESIDE_LEARNER
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.errors import InputError
@@ -13,6 +14,8 @@ SPLIT_SCHEDULES = ("disaggregated", "fused", "asynchronous")
 RUNNABLE_SCHEDULES = ("co-located", "disaggregated", "asynchronous")
 RUNNABLE_TECHNIQUES = ("data", "ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpointing", "sampler tensor")
 
+# vLLM's own default on an 80 GB card.
+_VLLM_MAX_NUM_SEQS = 1024
 _FOLLOWING = ("samplers", "learner", "zero_stage", "vllm.gpu_memory_utilization")
 
 
@@ -33,13 +36,13 @@ class Parallelism:
     zero: int = 0
     offload: bool = False
     checkpointing: bool = False
-    micro_batch_tokens: int = 16384
+    micro_batch_tokens: int = CUDA_LEARNER.micro_batch_tokens
     element_bytes: int = 2
     vllm: bool = True
     sampler_tensor: int = 1
-    sampler_share: float = 0.5
+    sampler_share: float = VLLM_SHARE_BESIDE_LEARNER
     """vLLM's share of a GPU's memory."""
-    max_samples: int = 256
+    max_samples: int = MAX_SAMPLES
     """Decoded at once by a replica."""
 
     @property
@@ -90,19 +93,22 @@ def recipe_layout(settings: Settings, cluster: Cluster) -> Parallelism:
         raise InputError(f"resources.samplers = {apart} leaves none of the {devices} devices for the learner.")
     vllm = resources.sampler == "vllm" if resources.sampler else gpu
     share, most = resources.vllm.get("gpu_memory_utilization"), resources.vllm.get("max_num_seqs")
+    precision, micro_batch_tokens, checkpointing = resources.learner_on(gpu)
     return Parallelism(
         learners=devices - apart,
         samplers=apart or devices,
         schedule="co-located" if not apart else "asynchronous" if asynchronous else "disaggregated",
         zero=resources.zero_stage if devices - apart > 1 or resources.learner == "deepspeed" else 0,
         offload=resources.offload,
-        checkpointing=gpu if resources.activation_checkpointing is None else resources.activation_checkpointing,
-        micro_batch_tokens=resources.micro_batch_tokens or (16384 if gpu else 640),
-        element_bytes=2 if (resources.precision or ("bfloat16" if gpu else "float32")) == "bfloat16" else 4,
+        checkpointing=checkpointing,
+        micro_batch_tokens=micro_batch_tokens,
+        element_bytes=2 if precision == "bfloat16" else 4,
         vllm=vllm,
         sampler_tensor=resources.tensor_parallel,
-        sampler_share=share if isinstance(share, float) else 0.85 if apart else 0.5,
-        max_samples=(most if isinstance(most, int) and most > 0 else 1024) if vllm else resources.max_samples,
+        sampler_share=share if isinstance(share, float) else VLLM_SHARE_ALONE if apart else VLLM_SHARE_BESIDE_LEARNER,
+        max_samples=(most if isinstance(most, int) and most > 0 else _VLLM_MAX_NUM_SEQS)
+        if vllm
+        else resources.max_samples,
     )
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
+from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.errors import InputError
-from sgpo_core.modeling.architectures import packing_obstacle
 from sgpo_core.modeling.attention import IMPLEMENTATION, Attention
 
 NamedTensors = Iterable[tuple[str, Tensor]]

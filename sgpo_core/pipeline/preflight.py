@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from sgpo_core.cluster.hardware import require
+from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.errors import InputError
-from sgpo_core.modeling.architectures import packing_obstacle
 from sgpo_core.report.trackers import require_trackers
 
 if TYPE_CHECKING:

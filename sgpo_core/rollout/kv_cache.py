@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from sgpo_core.cost.sampler_defaults import TORCH_CACHE_SHARE, TORCH_CPU_CACHE_BYTES
+from sgpo_core.config.defaults import TORCH_CACHE_SHARE, TORCH_CPU_CACHE_BYTES
 from sgpo_core.modeling.attention import Attention
 from sgpo_core.modeling.tree import PrefixTree
 

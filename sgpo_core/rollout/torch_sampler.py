@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
+from sgpo_core.config.defaults import MAX_SAMPLES
 from sgpo_core.modeling.adapter_files import read_adapter
 from sgpo_core.modeling.cpu import decoding_layout
 from sgpo_core.modeling.model import NamedTensors, is_packed
@@ -19,7 +20,7 @@ from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
 
 
 class TorchSampler:
-    def __init__(self, model: PreTrainedModel, max_samples: int = 256) -> None:
+    def __init__(self, model: PreTrainedModel, max_samples: int = MAX_SAMPLES) -> None:
         self.model = model
         self._max_samples = max_samples
         self._version = 0

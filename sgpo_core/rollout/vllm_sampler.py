@@ -14,7 +14,7 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from sgpo_core.cost.sampler_defaults import VLLM_CPU_CACHE_BYTES, VLLM_SHARE_BESIDE_LEARNER
+from sgpo_core.config.defaults import VLLM_CPU_CACHE_BYTES, VLLM_SHARE_BESIDE_LEARNER
 from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors

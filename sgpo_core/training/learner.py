@@ -117,7 +117,8 @@ class Learner:
 
     def load(self, weights: Path | None, optimizer: Path) -> None:
         """Adapters are kept with the optimizer state, so LoRA needs no weights."""
-        model, state = TensorReader(weights, "model") if weights else {}, TensorReader(optimizer, "optimizer")
+        state = TensorReader(optimizer, "optimizer")
+        model = TensorReader(weights, "model") if weights else state
         self._updates = state.metadata["updates"]
         trained = self._trained()
         self._backend.set_masters(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-CHUNK_LOGITS = 2**26
+from sgpo_core.config.defaults import CHUNK_LOGITS
 
 
 def chunk_rows(vocabulary: int) -> int:

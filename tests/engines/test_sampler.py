@@ -4,9 +4,9 @@ from math import exp, sqrt
 import pytest
 import torch
 
+from sgpo_core.config.architectures import PACKED
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling import cpu
-from sgpo_core.modeling.architectures import PACKED
 from sgpo_core.modeling.model import ModelSpec, is_packed, load_model
 from sgpo_core.rollout.draw import draw, uniforms
 from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 import polars as pl
 from common import GSM8K, Silent
 
+from sgpo_core.commands.run import run_command
 from sgpo_core.config.load import load_settings
-from sgpo_core.pipeline.commands import run_command
-from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.stage import Stage
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.stage import make
 from sgpo_core.store.store import Store
 
 STEPS = 6
@@ -35,7 +35,7 @@ def mean_seconds(folder, settings):
     fixed = ["plan.strategy=grpo", "data.eval=[]", f"train.max_steps={STEPS}", "train.lr=1e-7"]
     fixed += ["resources.gpus=0", "resources.samplers=1", "reward.grade_cut_off=true"]
     settings = load_settings("demo", [*fixed, f"reward.verifier={folder / 'verifier.py'}:passes", *settings])
-    result = run_command(Run(settings, Store(folder / "store"), Silent(), Stage.make), "run")
+    result = run_command(Pipeline(settings, Store(folder / "store"), Silent(), make), "run")
     [phase] = [stage["path"] for stage in result["stages"] if stage["name"].startswith("train")]
     steps = pl.read_parquet(Path(phase, "steps.parquet"))
     # An overlapped step runs beside the sampling of the next one.

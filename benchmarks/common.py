@@ -19,7 +19,7 @@ class Silent:
 
 
 def model_folder():
-    from sgpo_core.pipeline.model_source import find_model
+    from sgpo_core.stages.model_source import find_model
 
     return find_model(MODEL).with_weights()
 

@@ -77,17 +77,17 @@ def prepare(folder: Path, name: str) -> list[str]:
 
 
 def measure(overrides: list[str], store: Path) -> tuple[dict[str, float], float]:
-    from sgpo_core.pipeline.commands import run_command
-    from sgpo_core.pipeline.run import Run
-    from sgpo_core.pipeline.stage import Stage
+    from sgpo_core.commands.run import run_command
+    from sgpo_core.stages.dag import Pipeline
+    from sgpo_core.stages.stage import make
 
-    result = run_command(Run(load_settings(None, overrides), Store(store), Silent(), Stage.make), "run")
+    result = run_command(Pipeline(load_settings(None, overrides), Store(store), Silent(), make), "run")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {part["part"]: part["device_seconds"] for part in result["ledger"]}, peak
 
 
 def predict(overrides: list[str], store: Path) -> tuple[dict[str, float], float]:
-    from sgpo_core.pipeline.estimating import full_estimate
+    from sgpo_core.commands.estimate import full_estimate
 
     estimate = full_estimate(load_settings(None, overrides), Store(store), "local")
     assert estimate["profile_cached"]

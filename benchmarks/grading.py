@@ -10,12 +10,14 @@ from pathlib import Path
 from math_verify import parse, verify
 
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.rewards import Attempt, Grader, Verdict
+from sgpo_core.rewards.grade import Attempt, Verdict
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
 
 
 def ours(rows: list[dict]) -> list[bool]:
     """From a cold start: no remembered answers, and any worker's start-up is counted."""
-    with Grader(VerifierSettings(), workers=1) as grader:
+    with Grader(Verifier.find(VerifierSettings()), workers=1) as grader:
         grades = grader.grade(Attempt(row["completion"], row["answer"]) for row in rows)
     return [grade.verdict is Verdict.RIGHT for grade in grades]
 

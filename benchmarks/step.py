@@ -23,13 +23,17 @@ def rewards_for(task, mixed_share, texts, finished, golds):
     if task == "gsm8k":
         return [float(place % 2 and place // GROUP < mixed_share * PROMPTS) for place in range(len(texts))]
     from sgpo_core.config.reward import VerifierSettings
-    from sgpo_core.rewards import Attempt, Grader
+    from sgpo_core.rewards.grade import Attempt
+    from sgpo_core.rewards.grader import Grader
+    from sgpo_core.rewards.verifier import Verifier
 
-    with Grader(VerifierSettings(extract="lenient")) as grader:
+    with Grader(Verifier.find(VerifierSettings(extract="lenient"))) as grader:
         return [float(grade.verdict == "right") for grade in grader.grade(map(Attempt, texts, golds, finished))]
 
 
 def ours(task, mixed_share):
+    from concurrent.futures import Future
+
     from transformers import AutoTokenizer
 
     from sgpo_core.cluster.engines import Engines
@@ -37,10 +41,13 @@ def ours(task, mixed_share):
     from sgpo_core.cluster.layout import Base
     from sgpo_core.config.resources import ResourceSettings
     from sgpo_core.cost.shape import read_shape
+    from sgpo_core.rewards.grade import Grade, Verdict
+    from sgpo_core.rl.environment import OneAnswer
     from sgpo_core.rl.loop import train
+    from sgpo_core.rl.step import Collector, sampled_steps
     from sgpo_core.rl.strategies.sources import FixedPlan
-    from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
-    from sgpo_core.training.groups import Group
+    from sgpo_core.rl.trajectory import Problem
+    from sgpo_core.rollout.sampler import Decoding
     from sgpo_core.training.options import UpdateOptions
 
     folder, (warm, timed) = model_folder(), STEPS[task]
@@ -50,24 +57,20 @@ def ours(task, mixed_share):
     engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(folder, 8192), "cpu")
     engines.start_training(UpdateOptions(LR, max_tokens), None, 0)
 
-    def collect(draws, step):
-        rows = [int(draw.problem_id) for draw in draws]
-        requests = [
-            Request(prompts[row], sample_seeds(0, "train", step.number, str(row), range(GROUP))) for row in rows
-        ]
-        drawn = sorted(engines.sample(requests, decoding), key=lambda rollout: (rollout.request, rollout.index))
-        texts = [tokenizer.decode(rollout.tokens, skip_special_tokens=True) for rollout in drawn]
-        own_golds = [golds[rows[rollout.request]] for rollout in drawn]
-        rewards = rewards_for(task, mixed_share, texts, [rollout.finished for rollout in drawn], own_golds)
-        parts = [slice(place * GROUP, (place + 1) * GROUP) for place in range(PROMPTS)]
-        return [
-            Group(str(row), prompts[row], drawn[part], rewards[part], [bool(reward) for reward in rewards[part]])
-            for row, part in zip(rows, parts, strict=True)
-        ]
+    def shape(groups, step):
+        drawn = [each for group in groups for each in group]
+        texts, finished = [each.text for each in drawn], [each.finished for each in drawn]
+        rewards = iter(rewards_for(task, mixed_share, texts, finished, [each.problem.gold for each in drawn]))
+        return [[each.with_grade(Grade(Verdict.of(bool(next(rewards))), None)) for each in group] for group in groups]
 
+    # Both trainers get their rewards from `rewards_for`, so the environment's grade is not used.
+    ungraded = Future()
+    ungraded.set_result(Grade(Verdict.NO_ANSWER, None))
+    problems = {str(row): Problem(str(row), prompt, gold=golds[row]) for row, prompt in enumerate(prompts)}
+    collect = Collector(problems.get, OneAnswer(tokenizer, lambda _: ungraded), engines.sample, decoding, 0, shape)
     source = FixedPlan([(str(row), GROUP) for row in range(len(prompts))], PROMPTS)
     ends, steps = [perf_counter()], []
-    for step in train(source, collect, engines, range(1, warm + timed + 1)):
+    for step in train(sampled_steps(source, collect, range(1, warm + timed + 1)), engines):
         ends.append(perf_counter())
         steps.append(step)
     steps, peak = steps[warm:], peak_gb()
@@ -75,8 +78,8 @@ def ours(task, mixed_share):
     report(
         seconds=(ends[-1] - ends[warm]) / timed,
         update_seconds=update_seconds / timed,
-        length=fmean(len(r.tokens) for step in steps for group in step.sampled for r in group.rollouts),
-        mixed=fmean(group.mixed for step in steps for group in step.sampled),
+        length=fmean(each.length for step in steps for each in step.trajectories),
+        mixed=fmean(group.mixed for step in steps for group in step.batch),
         update_flops_per_second=sum(read_shape(folder).flops(step.update.work) for step in steps) / update_seconds,
         matmul_flops_per_second=matmul_flops_per_second(),
         peak_gb=peak,

@@ -66,8 +66,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("data", "files", "show how a problem file is read").add_argument("file")
     add("grade", "files", "grade JSON Lines of {answer, completion}").add_argument("file")
 
-    export = add("export", "export", "write a run's final model, difficulty table or plan", recipe=True)
-    export.add_argument("--what", choices=("model", "table", "plan"), default="model", help="what to write (model)")
+    export = add("export", "export", "write a run's final model, LoRA adapter, difficulty table or plan", recipe=True)
+    export.add_argument(
+        "--what", choices=("model", "adapter", "table", "plan"), default="model", help="what to write (model)"
+    )
     export.add_argument("--to", "--out", type=Path, required=True, metavar="PATH", help="a new folder or Parquet file")
 
     summary = "list, inspect, check and clean the store"

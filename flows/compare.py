@@ -10,12 +10,12 @@ from sgpo.tasks.publishing import publish
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.reports import comparison_report
 from sgpo.tasks.stages import TaskExecutor
+from sgpo_core.commands.compare import Comparison
 from sgpo_core.config.settings import Settings
-from sgpo_core.pipeline.comparison import Comparison
-from sgpo_core.pipeline.stage import Outcome, Stage
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.tables import result_tables, stages_table
 from sgpo_core.report.variants import load_variants
+from sgpo_core.stages.stage import Outcome, SomeStage
 from sgpo_core.store.store import Store
 
 
@@ -63,8 +63,8 @@ def _run_as_subflow(comparison: Comparison, name: str, settings: Settings) -> No
     run(name, settings.seed)
 
 
-def _report(stage: Stage) -> Outcome:
-    outcomes: list[Outcome] = []
+def _report(stage: SomeStage) -> Outcome[SomeStage]:
+    outcomes: list[Outcome[SomeStage]] = []
     arguments: Any = opaque(stage), opaque(outcomes)
     comparison_report(*arguments)
     return outcomes[0]

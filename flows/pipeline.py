@@ -9,11 +9,11 @@ from sgpo.flows.parameters import as_overrides
 from sgpo.tasks.publishing import publish
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskExecutor
+from sgpo_core.commands.distill import run_distillation
+from sgpo_core.commands.run import only, run_command
 from sgpo_core.config.load import load_settings
-from sgpo_core.pipeline.commands import only, run_command
-from sgpo_core.pipeline.distillation import run_distillation
-from sgpo_core.pipeline.run import Run
 from sgpo_core.report.tables import result_tables, stages_table
+from sgpo_core.stages.dag import Pipeline
 from sgpo_core.store.store import Store
 
 # Prefect addresses a deployment as FLOW/DEPLOYMENT, so all of these share the flow name.
@@ -107,7 +107,7 @@ def distill(
     named = [f"distill.student={student}"] if student else []
     settings = load_settings(recipe, [*as_overrides(overrides, model, train_data), *named])
     with Relay() as relay:
-        result = run_distillation(Run(settings, Store(Path(store), relay.say), relay, TaskExecutor()))
+        result = run_distillation(Pipeline(settings, Store(Path(store), relay.say), relay, TaskExecutor()))
     publish("summary", *result_tables(result), stages_table(result["stages"]))
     return result
 
@@ -115,7 +115,7 @@ def distill(
 def _run(command: str, recipe: str, store: str, overrides: list[str], table: str | None = None) -> dict[str, Any]:
     settings = load_settings(recipe, overrides)
     with Relay() as relay:
-        run = Run(settings, Store(Path(store), relay.say), relay, only(command, recipe, TaskExecutor()))
-        result = run_command(run, command, Path(table) if table else None)
+        pipeline = Pipeline(settings, Store(Path(store), relay.say), relay, only(command, recipe, TaskExecutor()))
+        result = run_command(pipeline, command, Path(table) if table else None)
     publish("summary", *result_tables(result), stages_table(result["stages"]))
     return result

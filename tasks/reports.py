@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -20,7 +20,7 @@ from starlette.routing import Route
 from sgpo_core.text import markdown_text
 
 if TYPE_CHECKING:
-    from sgpo_core.pipeline.stage import Outcome, Stage
+    from sgpo_core.stages.stage import Outcome, Stage
 
 _FOLDER = "sgpo-reports"
 _DEFAULT_SERVER = "http://127.0.0.1:4200"
@@ -28,22 +28,22 @@ _DEFAULT_SERVER = "http://127.0.0.1:4200"
 _HEADERS = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
 
 
-def publish_report(outcome: "Outcome") -> None:
+def publish_report(outcome: "Outcome[Any]") -> None:
     # Not at the top, since the server imports this module and needs none of the pipeline.
-    from sgpo_core.pipeline.reports import REPORT
+    from sgpo_core.stages.report import REPORT
 
     file, key = outcome.artifact.path / REPORT, outcome.stage.key
     try:
         _register(key, file)
     except OSError as error:
-        outcome.stage.run.events.say(f"The Prefect UI will not be able to open the report: {error}")
+        outcome.stage.workspace.events.say(f"The Prefect UI will not be able to open the report: {error}")
     path = f"/{_FOLDER}/{key}"
     description = f"The link works while sgpo serve runs. The file is {markdown_text(str(file))}"
     create_link_artifact(_server_of(path) + path, "Open the report", key="report", description=description)
 
 
 @task(name="report", description="Writes a comparison's report.", cache_policy=NO_CACHE, persist_result=False)
-def comparison_report(stage: "Stage", outcomes: list["Outcome"]) -> None:
+def comparison_report(stage: "Stage", outcomes: list["Outcome[Any]"]) -> None:
     outcomes.append(stage.make())
     publish_report(outcomes[0])
 

@@ -13,7 +13,7 @@ from prefect.utilities.annotations import opaque
 from sgpo.tasks import publishing
 from sgpo.tasks.reports import publish_report
 from sgpo_core.errors import DownloadError
-from sgpo_core.pipeline.stage import Outcome, Stage
+from sgpo_core.stages.stage import Outcome, SomeStage, Stage
 
 _RETRY_SECONDS = [2.0, 10.0, 30.0]
 
@@ -22,17 +22,17 @@ def _is_passing_fault(task: Any, run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, DownloadError)
 
 
-def _stage_task(name: str, description: str, publish: Callable[[Outcome], None] | None = None) -> Task[..., Any]:
-    def make(stage: Stage, outcomes: list[Outcome]) -> State[Any]:
+def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], None] | None = None) -> Task[..., Any]:
+    def make(stage: Stage, outcomes: list[Outcome[Any]]) -> State[Any]:
         try:
             outcome = stage.make()
         except DownloadError as error:
             if task_run.get_run_count() <= len(_RETRY_SECONDS):
-                stage.run.events.say(f"{error} Trying again.")
+                stage.workspace.events.say(f"{error} Trying again.")
             raise
         outcomes.append(outcome)
         verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
-        stage.run.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
+        stage.workspace.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
         if publish:
             publish(outcome)
         return Completed(name="Cached" if outcome.cached else "Completed", message=f"{verb}: {outcome.artifact.name}")
@@ -51,10 +51,10 @@ def _stage_task(name: str, description: str, publish: Callable[[Outcome], None] 
 
 
 TASKS = {
-    "problems": _stage_task("problems", "Reads and cleans problems, and renders prompts.", publishing.problems),
-    "pairs": _stage_task("pairs", "Reads prompt and answer pairs, and tokenises them.", publishing.problems),
+    "problems": _stage_task("problems", "Reads and cleans problems, and renders prompts."),
+    "pairs": _stage_task("pairs", "Reads prompt and answer pairs, and tokenises them."),
     "answers": _stage_task("answers", "Keeps the shortest right answer to each problem.", publishing.answers),
-    "overlap": _stage_task("overlap", "Finds benchmark problems in the training set.", publishing.overlap),
+    "overlap": _stage_task("overlap", "Finds benchmark problems in the training set."),
     "samples": _stage_task("samples", "Draws samples, and keeps their text."),
     "profile": _stage_task("profile", "Grades samples into the difficulty table.", publishing.difficulty),
     "plan": _stage_task("plan", "Filters and buckets the problems into phases.", publishing.plan),
@@ -68,12 +68,12 @@ class TaskExecutor:
     """Runs each stage as a task in the flow's own thread, where it sees signals and cancellation."""
 
     def __init__(self) -> None:
-        self._states: dict[Outcome, State[Any]] = {}
+        self._states: dict[Outcome[Stage], State[Any]] = {}
 
-    def __call__(self, stage: Stage) -> Outcome:
+    def __call__(self, stage: SomeStage) -> Outcome[SomeStage]:
         task = TASKS[stage.kind].with_options(task_run_name=stage.name.replace("{", "{{").replace("}", "}}"))
         upstream: Any = [self._states[outcome] for outcome in stage.after]
-        outcomes: list[Outcome] = []
+        outcomes: list[Outcome[Any]] = []
         state = task(opaque(stage), opaque(outcomes), wait_for=upstream, return_state=True)
         if not state.is_completed():
             state.result()

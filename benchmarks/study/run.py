@@ -12,12 +12,12 @@ from unittest.mock import patch
 from task import prepare
 
 from sgpo.flows.terminal import plain_console, print_table
-from sgpo_core.pipeline import phases
-from sgpo_core.pipeline.comparison import Comparison
-from sgpo_core.pipeline.stage import Stage
+from sgpo_core.commands.compare import Comparison
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import load_variants
+from sgpo_core.rl.strategies import adaptive
 from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
+from sgpo_core.stages.stage import make
 from sgpo_core.store.store import Store
 
 # The strategy, its epochs, and the steps between evaluations.
@@ -52,9 +52,9 @@ def compare(folder, strategies, settings, seeds, recipe="demo", store="store"):
     variants = load_variants(recipe, settings, ",".join(strategies), (), seeds)
     with Comparison(variants, Store(folder / store), Quiet()) as comparison:
         for name, own in comparison.schedule():
-            comparison.run(name, own, Quiet(), Stage.make)
+            comparison.run(name, own, Quiet(), make)
             print(f"done: {name}, seed {own.seed}", flush=True)
-        return comparison.finish(Stage.make)
+        return comparison.finish(make)
 
 
 def task_settings(folder, split):
@@ -93,7 +93,7 @@ def designs(folder, names):
     settings = [*task_settings(folder, "validation"), f"seed={TUNING_SEED}", "plan.epochs=2", "train.lr=1e-4"]
     for name, (most, changes) in DESIGNS.items():
         own = [f"adaptive:plan.group_size={most}:eval.every=32"]
-        with patch.object(phases, "AdaptiveSampling", type("Design", (AdaptiveSampling,), changes)):
+        with patch.object(adaptive, "AdaptiveSampling", type("Design", (AdaptiveSampling,), changes)):
             result = compare(folder, own, settings, 2, store=f"design-{name.replace(' ', '-')}")
         curves = zip(*(run["curve"][1:] for run in result["runs"]), strict=True)
         points = [(fmean(p["flops"]["executed"] for p in same), fmean(p["avg"] for p in same)) for same in curves]

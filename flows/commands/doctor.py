@@ -6,8 +6,8 @@ from typing import Any
 from rich.console import Console
 
 from sgpo.flows.terminal import TerminalEvents, print_table
+from sgpo_core.commands.doctor import examine
 from sgpo_core.config.load import load_settings
-from sgpo_core.pipeline.doctor import examine
 from sgpo_core.report.tables import Table
 from sgpo_core.store.store import Store
 

@@ -6,9 +6,9 @@ from typing import Any
 from rich.console import Console
 
 from sgpo.flows.terminal import print_table
+from sgpo_core.commands.estimate import estimate_tables, full_estimate
 from sgpo_core.config.load import load_settings
 from sgpo_core.cost.display import recommendation
-from sgpo_core.pipeline.estimating import estimate_tables, full_estimate
 from sgpo_core.store.store import Store
 
 

@@ -12,7 +12,10 @@ from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.formats.text import decoded, lines
-from sgpo_core.rewards import Attempt, Grader, Verdict
+from sgpo_core.rewards.grade import Attempt, Verdict
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.health import Health
+from sgpo_core.rewards.verifier import Verifier
 
 SHOWN_LINES = 20
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -27,12 +30,12 @@ class _Number(float):
 
 def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
     rows = _read(Path(file).expanduser())
-    with Grader(settings) as grader:
+    with Grader(Verifier.find(settings)) as grader:
         grader.verify_setup()
         grades = grader.grade(attempt for _, attempt, _ in rows)
         # Some failures are a result to show. Nothing but errors is a broken verifier.
         if {grade.verdict for grade in grades} - {Verdict.CUT_OFF, Verdict.NO_ANSWER} == {Verdict.ERROR}:
-            grader.check(grades)
+            Health(settings).check(grades)
     verdicts = [grade.verdict is Verdict.RIGHT for grade in grades]
     counts = Counter(grade.verdict for grade in grades)
     result: dict[str, Any] = {

@@ -30,24 +30,20 @@ def run(arguments: Namespace) -> dict[str, Any]:
 def show(result: dict[str, Any], console: Console) -> None:
     show_result(result, console)
     if result.get("estimate"):
-        from sgpo_core.pipeline.estimating import estimate_tables
+        from sgpo_core.commands.estimate import estimate_tables
 
         print_table(estimate_tables(result["estimate"])[0], console)
 
 
 def _without_a_flow(settings: Settings, folder: Path, table: str | None) -> dict[str, Any]:
     """A dry run or a plan from a table takes a second, which is not worth a server."""
-    from sgpo_core.pipeline.commands import dry_run, run_command
-    from sgpo_core.pipeline.plans import announce_empty_buckets
-    from sgpo_core.pipeline.run import Run
-    from sgpo_core.pipeline.stage import Stage, look_up
+    from sgpo_core.commands.run import dry_run, run_command
+    from sgpo_core.stages.dag import Pipeline
+    from sgpo_core.stages.stage import look_up
     from sgpo_core.store.store import Store
 
     events = TerminalEvents()
     store = Store(folder, events.say)
     if table is None:
-        return dry_run(Run(settings, store, events, look_up))
-    planning = Run(settings, store, events, Stage.make)
-    result = run_command(planning, "plan", Path(table))
-    announce_empty_buckets(planning.outcomes["plan"])
-    return result
+        return dry_run(Pipeline(settings, store, events, look_up))
+    return run_command(Pipeline(settings, store, events), "plan", Path(table))

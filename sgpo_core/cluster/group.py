@@ -1,6 +1,6 @@
-"""The worker group: started when a stage first needs a model, and closed when the flow ends."""
+"""The worker group: it starts the engines when a stage first needs them, and knows which weights they hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,8 @@ from sgpo_core.cluster.nodes import OTHER_NODES
 from sgpo_core.cluster.remote import RemoteEngines
 from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.training.groups import Group, Update
+from sgpo_core.training.options import UpdateOptions
 
 if TYPE_CHECKING:
     from sgpo_core.cluster.engines import Engines
@@ -26,8 +28,9 @@ class WorkerGroup:
         self._layout: Layout | None = None
         self._engines: AnyEngines | None = None
         self._base: Base | None = None
-        self.trained_to: str | None = None
-        """The key of the state that the learner and the sampler both hold, if they are training."""
+        self._phase = ""
+        self._trained: str | None = None
+        """The key of the learner's state: a phase's key, or `PHASE-STEP` on the way."""
 
     def choose(self) -> Layout:
         return choose_layout(self._resources, *accelerators(), OTHER_NODES.get().count, self._asynchronous)
@@ -46,9 +49,10 @@ class WorkerGroup:
             self._layout = layout
         return self._layout
 
-    def engines(self, base: Base, logs: Path, scratch: Callable[[], Path]) -> "AnyEngines":
-        if self._engines is None or base != self._base:
-            self.stop_engines()
+    def start(self, base: Base, logs: Path, scratch: Callable[[], Path]) -> bool:
+        """Returns whether the engines are new."""
+        if new := self._engines is None or base != self._base:
+            self._stop_engines()
             layout = self.reserve()
             if layout.in_process:
                 from sgpo_core.cluster.engines import Engines
@@ -61,13 +65,57 @@ class WorkerGroup:
         if isinstance(self._engines, SplitEngines):
             # Runs may share the group, and each has a scratch folder of its own.
             self._engines.scratch = scratch
+        return new
+
+    @property
+    def engines(self) -> "AnyEngines":
+        assert self._engines is not None, "start comes first"
         return self._engines
 
-    def stop_engines(self) -> None:
-        engines, self._engines, self.trained_to = self._engines, None, None
-        if engines is not None:
-            engines.close()
+    def holds(self, key: str) -> bool:
+        """Whether this state is in memory, so that nothing needs to be stored for it."""
+        return self._trained == key
+
+    def have_weights(self, key: str, files: Callable[[], tuple[str, str | None]]) -> None:
+        """For sampling. Unless they are in memory, `files` is asked for their folder and any adapter."""
+        if not self.holds(key):
+            self._trained = None
+            self.engines.use_weights(*files())
+
+    def have_state(
+        self,
+        phase: str,
+        key: str,
+        files: Callable[[], tuple[UpdateOptions, tuple[Path | None, Path] | None]],
+        step: int,
+    ) -> None:
+        """For training this phase from the state with this key."""
+        self._phase = phase
+        if not self.holds(key):
+            self._trained = None
+            self.engines.start_training(*files(), step)
+
+    def update(self, groups: Sequence[Group], step: int) -> Update:
+        self._trained = None
+        update = self.engines.update(groups, step)
+        self._trained = f"{self._phase}-{step}"
+        return update
+
+    def sync(self, version: int) -> None:
+        self.engines.sync(version)
+
+    def end_phase(self) -> None:
+        self._trained = self._phase
+
+    def end_run(self) -> None:
+        """The next run may need other engines, and must not count on what these hold."""
+        self._trained = None
 
     def close(self) -> None:
         with self._held:
-            self.stop_engines()
+            self._stop_engines()
+
+    def _stop_engines(self) -> None:
+        engines, self._engines, self._trained = self._engines, None, None
+        if engines is not None:
+            engines.close()

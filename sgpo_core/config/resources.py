@@ -1,4 +1,4 @@
-"""Where and how a run computes and saves. None of this is part of a cache key."""
+"""Where and how a run computes and saves. Only `precision` and some of `vllm` are part of a key."""
 
 from typing import Literal, Self
 from urllib.parse import urlsplit
@@ -59,6 +59,8 @@ class ResourceSettings(Section):
     """Problems per replica in one shard of samples, which is the most that a crash loses."""
     grading_workers: PositiveInt | None = None
     """Grading processes. Unset: chosen from the cores."""
+    check_memory: bool = True
+    """Refuse to start on GPUs that training is estimated not to fit."""
 
     def samplers_among(self, devices: int, asynchronous: bool) -> int:
         if self.samplers is not None or self.server or not asynchronous:

@@ -51,6 +51,9 @@ class RewardSettings(VerifierSettings):
     length_by_ease: bool = False
     """Multiply the length penalty by the group's pass rate, so that it is strongest on easy problems."""
 
+    def verifier_only(self) -> VerifierSettings:
+        return VerifierSettings(**self.model_dump(include=set(VerifierSettings.model_fields)))
+
     def shaping(self) -> dict[str, Any]:
         """What differs from the plain verdict. The reward model counts by its content, not its name."""
         return self.model_dump(exclude={*VerifierSettings.model_fields, "model"}, exclude_defaults=True)

@@ -1,6 +1,6 @@
 """Everything that a recipe can set."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -9,7 +9,13 @@ from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.section import Section
+from sgpo_core.config.strategies import STRATEGIES, Strategy
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
+
+if TYPE_CHECKING:
+    StrategyName = str
+else:
+    StrategyName = Literal[*STRATEGIES]
 
 
 class SamplingSettings(Section):
@@ -29,7 +35,7 @@ class ProfileSettings(Section):
 
 
 class PlanSettings(Section):
-    strategy: Literal["sgpo", "grpo", "dapo", "adaptive"] = "sgpo"
+    strategy: StrategyName = "sgpo"
     """`sgpo` plans from a profile; `grpo` is uniform; `dapo` refills batches; `adaptive` sizes groups as it goes."""
     group_size: PositiveInt = 8
     """Rollouts per problem, where the profile does not decide it. For `adaptive` the most, and 32 by default."""
@@ -54,14 +60,18 @@ class PlanSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _room_to_adapt(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("strategy") == "adaptive":
-            return {"group_size": 32, **given}
+    def _with_the_strategys_defaults(cls, given: object) -> object:
+        if isinstance(given, dict) and (strategy := STRATEGIES.get(str(given.get("strategy")))):
+            return {"group_size": strategy.group_size, **given}
         return given
 
     @property
+    def method(self) -> Strategy:
+        return STRATEGIES[self.strategy]
+
+    @property
     def profiles(self) -> bool:
-        return self.strategy == "sgpo"
+        return self.method.profiles
 
 
 class TrainSettings(Section):
@@ -166,11 +176,11 @@ class Settings(Section):
     def _makes_sense(self) -> Self:
         plan = self.plan
         uniform = not plan.profiles or not plan.adaptive_groups
-        compares = plan.strategy in ("dapo", "adaptive") or self.train.objective not in ("ppo", "rft")
+        compares = plan.method.resamples or plan.method.tops_up or self.train.objective not in ("ppo", "rft")
         if uniform and plan.group_size == 1 and compares:
             raise ValueError("plan.group_size=1 leaves a rollout nothing to be compared with, so nothing is learned")
         ablations = plan.changed("redraw_unsolved", "curriculum", "adaptive_groups", "filter", "reprofile")
-        if ablations and plan.strategy != "sgpo":
+        if ablations and not plan.profiles:
             raise ValueError(f'plan.{ablations[0]} only applies to plan.strategy="sgpo"')
         if (self.reward.overlong_tokens or 0) > self.sampling.max_tokens:
             raise ValueError("reward.overlong_tokens cannot be more than sampling.max_tokens")

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from sgpo_core.config.settings import PlanSettings, Settings
+from sgpo_core.config.strategies import smallest_group
 from sgpo_core.cost.architecture import Architecture
 from sgpo_core.cost.lengths import Lengths
 from sgpo_core.cost.published import ANSWER_TOKENS, PROFILE
-from sgpo_core.rl.strategies.adaptive import smallest_group
 
 Planner = Callable[[pl.DataFrame, PlanSettings], pl.DataFrame]
 """From a difficulty table to a plan's rows."""
@@ -152,14 +152,14 @@ def supervised(uniform: Workload) -> Workload:
 def _phase(name: str, whole: BatchShape, rows: pl.DataFrame, settings: Settings) -> PhaseShape:
     train, batches = settings.train, ceil(whole.prompts / settings.train.batch_prompts)
     sampled = replace(whole, prompts=whole.prompts / batches)
-    if settings.plan.strategy == "adaptive":
+    if settings.plan.method.tops_up:
         return _adaptive_phase(name, batches, sampled, rows, settings.plan.group_size)
     right = mixed = 0.0
     for successes, samples, size, count in rows.group_by("successes", "samples", "group_size").len().sort("*").rows():
         share = count * size / whole.rollouts
         right += share * _all_alike(successes, samples, 1)
         mixed += share * (1 - _all_alike(successes, samples, size) - _all_alike(samples - successes, samples, size))
-    if settings.plan.strategy == "dapo":
+    if settings.plan.method.resamples:
         steps = ceil(batches / min(settings.plan.max_rounds, ceil(1 / mixed)))
         kept = min(train.batch_prompts, mixed * whole.prompts / steps)
         return PhaseShape(name, steps, sampled, batches / steps, replace(whole, prompts=kept))

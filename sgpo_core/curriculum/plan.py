@@ -49,6 +49,10 @@ def bucket(threshold: float) -> pl.Expr:
     )
 
 
+def make_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
+    return sgpo_plan(table, settings, seed) if settings.profiles else uniform_plan(table["problem_id"], settings, seed)
+
+
 def sgpo_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
     """From a table of problem_id, successes and samples. The order of its rows does not matter."""
     problems = table.select("problem_id", bucket=bucket(settings.threshold)).sort("problem_id")

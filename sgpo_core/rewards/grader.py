@@ -1,32 +1,26 @@
 """Grades completions: at once where exact rules decide, and in worker processes otherwise."""
 
-from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import Self
 
-from sgpo_core.config.reward import BUILT_IN_VERIFIERS, VerifierSettings
 from sgpo_core.cores import usable_cores
-from sgpo_core.errors import SgpoError
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
 from sgpo_core.rewards.grade import Attempt, Grade, Verdict
 from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer
 from sgpo_core.rewards.pool import Pool
-from sgpo_core.rewards.user_function import UserFunction
+from sgpo_core.rewards.verifier import Verifier
 
 MAX_DEFAULT_WORKERS = 8
 REMEMBERED_ANSWERS = 2**16
-# This many failures are bad luck, however small the batch.
-STRAY_FAILURES = 2
 
 
 class Grader:
-    def __init__(self, settings: VerifierSettings, workers: int | None = None) -> None:
-        self.settings = settings
-        self._function = None if settings.verifier in BUILT_IN_VERIFIERS else UserFunction.find(settings.verifier)
-        self._pool = Pool(settings, self._function, workers or min(usable_cores(), MAX_DEFAULT_WORKERS))
+    def __init__(self, verifier: Verifier, workers: int | None = None) -> None:
+        self.settings, self._function = verifier.settings, verifier.function
+        self._pool = Pool(verifier, workers or min(usable_cores(), MAX_DEFAULT_WORKERS))
         # Remembering futures, not grades, also covers repeats that come while the first is still being judged.
         self._compare_once = lru_cache(REMEMBERED_ANSWERS)(self._compare)
 
@@ -73,24 +67,6 @@ class Grader:
         grades = self.grade(Attempt(f"\\boxed{{{gold}}}", gold) for gold in distinct)
         accepted = {gold for gold, grade in zip(distinct, grades, strict=True) if grade.verdict is Verdict.RIGHT}
         return [gold in accepted for gold in golds]
-
-    def check(self, grades: Iterable[Grade]) -> None:
-        """Raises SgpoError when time-outs and errors are so frequent that the rewards cannot be trusted."""
-        # Completions that never reached the verifier say nothing about its health.
-        judged = [grade for grade in grades if grade.verdict not in (Verdict.CUT_OFF, Verdict.NO_ANSWER)]
-        counts = Counter(grade.verdict for grade in judged)
-        timeouts, errors = counts[Verdict.TIMEOUT], counts[Verdict.ERROR]
-        share = self.settings.max_failure_share
-        strays = STRAY_FAILURES if share > 0 and errors < len(judged) else 0
-        if timeouts + errors <= max(strays, share * len(judged)):
-            return
-        message = f"Grading failed on {timeouts + errors} of {len(judged)} answers"
-        message += f" (time-outs: {timeouts}, errors: {errors}), over reward.max_failure_share = {share:g}."
-        if timeouts:
-            message += f" The time limit is reward.timeout_seconds = {self.settings.timeout_seconds:g}."
-        if first := next((grade.error for grade in judged if grade.error), None):
-            message += f" The first error was: {first}"
-        raise SgpoError(message)
 
     def _compare(self, gold: str, answer: str) -> Future[Grade]:
         right = decide(gold, answer)

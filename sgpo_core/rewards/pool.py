@@ -11,13 +11,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import END_TREE
 from sgpo_core.rewards.grade import Grade, Verdict
-from sgpo_core.rewards.user_function import UserFunction
+from sgpo_core.rewards.health import STRAY_FAILURES
+from sgpo_core.rewards.verifier import Verifier
 
 START_SECONDS = 300
+_ONE_PROBLEMS_ANSWERS = 16
 
 
 class Worker:
@@ -66,18 +67,17 @@ class Worker:
 class Pool:
     """Each thread starts a worker when it first needs one, and outlives it, as `die_with_parent` asks."""
 
-    def __init__(self, settings: VerifierSettings, function: UserFunction | None, size: int) -> None:
-        self._settings = settings
-        self._setup = {
-            "function": asdict(function) if function else None,
-            "digest": function.digest() if function else None,
-            "memory_mb": settings.memory_mb,
-        }
+    def __init__(self, verifier: Verifier, size: int) -> None:
+        self._settings, function = verifier.settings, verifier.function
+        self._setup = {"function": function and asdict(function), "memory_mb": self._settings.memory_mb}
+        # Of the built-in rules' answers only the hardest come here, so their time-outs say little of the rest.
+        self._may_hang = function is not None and self._settings.max_failure_share < 1
+        self._hung_on: list[tuple[str, ...]] = []
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="sgpo-grader")
         self._workers: dict[int, Worker] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self._start_failure: SgpoError | None = None
+        self._failure: SgpoError | None = None
 
     def submit(self, arguments: tuple[str, ...], answer: str | None) -> Future[Grade]:
         return self._threads.submit(self._grade, arguments, answer)
@@ -101,15 +101,29 @@ class Pool:
             reply = worker.ask(arguments, self._settings.timeout_seconds)
         except TimeoutError:
             self._discard()
+            self._note_time_out(arguments[1:])
             return Grade(Verdict.TIMEOUT, answer)
+        self._may_hang = False
         self._refuse_if_closed()
         if "error" in reply:
             return Grade(Verdict.ERROR, answer, reply["error"])
         return Grade(Verdict.of(reply["right"]), answer)
 
+    def _note_time_out(self, problem: tuple[str, ...]) -> None:
+        """Gives up on a function that has never returned. A single problem may hang a sound one."""
+        if self._may_hang:
+            self._hung_on.append(problem)
+            count = len(self._hung_on)
+            if count > STRAY_FAILURES and (len(set(self._hung_on)) > 1 or count > _ONE_PROBLEMS_ANSWERS):
+                self._failure = SgpoError(
+                    f"Grading failed on the first {count} answers (time-outs: {count}): {self._settings.verifier} has "
+                    f"not returned once. The time limit is reward.timeout_seconds = {self._settings.timeout_seconds:g}."
+                )
+                raise self._failure
+
     def _worker(self) -> Worker:
-        if self._start_failure:
-            raise self._start_failure
+        if self._failure:
+            raise self._failure
         worker = self._workers.get(threading.get_ident())
         if worker and worker.alive:
             return worker
@@ -125,8 +139,8 @@ class Pool:
             self._discard()
             self._refuse_if_closed()
             kind = InputError if self._setup["function"] else SgpoError
-            self._start_failure = kind(f"reward.verifier: cannot load {self._settings.verifier}: {error}")
-            raise self._start_failure
+            self._failure = kind(f"reward.verifier: cannot load {self._settings.verifier}: {error}")
+            raise self._failure
         return worker
 
     def _discard(self) -> None:

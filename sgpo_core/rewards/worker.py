@@ -1,5 +1,6 @@
 """The program of a grading process: one JSON line in, one JSON line out."""
 
+import inspect
 import json
 import os
 import resource
@@ -10,7 +11,7 @@ from typing import Any
 import psutil
 
 from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent
-from sgpo_core.rewards.user_function import UserFunction
+from sgpo_core.plugins import UserFunction
 
 MAX_MESSAGE = 2000
 
@@ -45,10 +46,28 @@ def _load(setup: dict[str, Any]) -> Callable[..., bool]:
         from sgpo_core.rewards.math import algebra
 
         return algebra.load()
-    function = UserFunction(**setup["function"])
-    if function.digest() != setup["digest"]:
-        raise RuntimeError("its source changed during the run")
-    return function.load()
+    name, function = setup["function"]["name"], UserFunction(**setup["function"]).load()
+    signature = inspect.signature(function)
+    count = next((count for count in (3, 2) if _takes(signature, count)), None)
+    if count is None:
+        raise TypeError(f"{name}{signature} must take (completion, gold) or (completion, gold, columns)")
+
+    def judge(completion: str, gold: str, columns: str) -> bool:
+        result = function(*(completion, gold, json.loads(columns))[:count])
+        # A forgotten `return` or a partial score must not pass for a verdict.
+        if result not in (True, False):
+            raise TypeError(f"{name} must return True or False (or 1 or 0), not {result!r}")
+        return bool(result)
+
+    return judge
+
+
+def _takes(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 def _cap_memory(megabytes: int) -> None:

@@ -1,23 +1,24 @@
-"""One training step's batch, and what became of it."""
+"""One training step: the problems that its strategy asks for, rolled out until the strategy has a batch."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from sgpo_core.errors import SgpoError
-from sgpo_core.rl.strategies.sources import BatchSource, Draw
+from sgpo_core.rl.environment import Environment
+from sgpo_core.rl.roll_out import Sample, roll_out
+from sgpo_core.rl.strategies.sources import Draw, FixedPlan
+from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
+from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, sample_seeds
 from sgpo_core.training.groups import Group, Update
 
 
 @dataclass
 class Step:
     number: int
-    sampled: list[Group] = field(default_factory=list)
+    sampled: list[list[Trajectory]] = field(default_factory=list)
     """Every group that was drawn, trained on or not."""
     batch: list[Group] = field(default_factory=list)
-    grading_failures: int = 0
     reward_model_flops: int = 0
     update: Update = field(default_factory=lambda: Update({}))
     seconds: dict[str, float] = field(default_factory=lambda: {"sample": 0.0, "score": 0.0})
@@ -26,31 +27,30 @@ class Step:
     source_state: dict[str, Any] = field(default_factory=dict)
     """As of this batch, so that a resume draws again whatever was sampled ahead of it."""
 
-    def add(self, draws: list[Draw], groups: list[Group]) -> None:
-        """A top-up joins the group that an earlier round began."""
-        earlier = {group.problem_id: place for place, group in enumerate(self.sampled)}
-        for draw, group in zip(draws, groups, strict=True):
-            if draw.first_index and (place := earlier.get(draw.problem_id)) is not None:
-                self.sampled[place] = self.sampled[place].joined(group)
-            else:
-                self.sampled.append(group)
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return [trajectory for group in self.sampled for trajectory in group]
 
     @property
-    def staleness(self) -> list[int]:
-        """For each rollout, the updates that its policy lacked."""
-        return [self.number - 1 - rollout.version for group in self.sampled for rollout in group.rollouts]
+    def staleness(self) -> set[int]:
+        """The numbers of updates that the policies of its tokens lacked."""
+        return {self.number - 1 - version for each in self.trajectories for version in set(each.versions)}
 
-    def require_fresh(self, max_staleness: int) -> None:
-        if stale := [lag for lag in self.staleness if not 0 <= lag <= max_staleness]:
-            version = self.number - 1 - stale[0]
-            raise SgpoError(f"The weight sync failed: step {self.number} was sampled by version {version}.")
+    def add(self, draws: list[Draw], groups: list[list[Trajectory]]) -> None:
+        """A top-up joins the group that an earlier round began."""
+        earlier = {group[0].problem.id: group for group in self.sampled}
+        for draw, group in zip(draws, groups, strict=True):
+            if draw.first_index and draw.problem_id in earlier:
+                earlier[draw.problem_id].extend(group)
+            else:
+                self.sampled.append(list(group))
 
 
-Collect = Callable[[list[Draw], Step], list[Group]]
-"""Samples and scores the draws, and adds the time for each to the step."""
+Collect = Callable[[list[Draw], Step], list[list[Trajectory]]]
+"""Gives a group of scored trajectories for each draw."""
 
 
-def sampled_steps(source: BatchSource, collect: Collect, numbers: Iterable[int]) -> Iterator[Step]:
+def sampled_steps(source: FixedPlan, collect: Collect, numbers: Iterable[int]) -> Iterator[Step]:
     """Steps with their batches, until the source or the numbers run out."""
     for number in numbers:
         step, batch = Step(number), None
@@ -59,36 +59,39 @@ def sampled_steps(source: BatchSource, collect: Collect, numbers: Iterable[int])
                 return
             groups = collect(draws, step)
             step.add(draws, groups)
-            batch = source.observe(groups)
+            batch = source.observe([group_of(group) for group in groups])
         step.batch, step.source_state = batch, source.state
         yield step
 
 
-class StepClock:
-    """Splits the time since the last step into each side's work and idleness."""
+@dataclass(frozen=True)
+class Collector:
+    """Rolls out a step's draws, and adds the time that it took to the step."""
 
-    def __init__(self, sampling_seconds: Callable[[], float]) -> None:
-        self._sampling_seconds = sampling_seconds
-        self._restart()
+    problem: Callable[[str], Problem]
+    environment: Environment
+    sample: Sample
+    decoding: Decoding
+    seed: int
+    shape: Callable[[list[list[Trajectory]], Step], list[list[Trajectory]]] = lambda groups, step: groups
+    """Gives whole groups the rewards that go beyond the verifier's."""
 
-    @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        started = perf_counter()
-        yield
-        self._parts[part] += perf_counter() - started
+    def __call__(self, draws: list[Draw], step: Step) -> list[list[Trajectory]]:
+        started, sampling = perf_counter(), 0.0
 
-    @contextmanager
-    def closing(self, step: Step) -> Iterator[None]:
-        """Writes the times into the step. What happens inside belongs to no step."""
-        step.elapsed = perf_counter() - self._started
-        free = step.elapsed - self._parts["sync"]
-        step.seconds |= self._parts | {
-            "learner_idle": free - self._parts["update"],
-            "sampler_idle": max(0.0, free - (self._sampling_seconds() - self._sampled)),
-        }
-        yield
-        self._restart()
+        def timed(requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+            nonlocal sampling
+            since = perf_counter()
+            yield from self.sample(requests, decoding)
+            sampling += perf_counter() - since
 
-    def _restart(self) -> None:
-        self._started, self._sampled = perf_counter(), self._sampling_seconds()
-        self._parts = {"update": 0.0, "sync": 0.0}
+        problems = [self.problem(draw.problem_id) for draw in draws]
+        seeds = [sample_seeds(self.seed, "train", step.number, draw.problem_id, draw.indices) for draw in draws]
+        groups: list[list[Trajectory]] = [[] for _ in draws]
+        scored = roll_out(problems, seeds, self.environment, timed, self.decoding)
+        for place, trajectory in sorted(scored, key=lambda placed: placed[1].index):
+            groups[place].append(trajectory)
+        groups = self.shape(groups, step)
+        step.seconds["sample"] += sampling
+        step.seconds["score"] += perf_counter() - started - sampling
+        return groups

@@ -42,7 +42,6 @@ class Rollout:
     """How many training steps the sampling policy had taken."""
     work: Work = field(default_factory=Work)
     """Work that samples share is charged to one of them."""
-    mask = None
 
 
 Rollouts = Generator[Rollout, None, None]

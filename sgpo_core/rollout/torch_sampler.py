@@ -77,5 +77,7 @@ class _Adapted(nn.Module):
         layer, rows = self.layer, inputs.flatten(0, -2)
         weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
         # The change joins the product's float32 sum. Added to a rounded output, a small one would vanish.
-        output = torch.addmm(linear(linear(rows, self._down), self._up), rows, weight).unflatten(0, inputs.shape[:-1])
+        output: Tensor = torch.addmm(linear(linear(rows, self._down), self._up), rows, weight).unflatten(
+            0, inputs.shape[:-1]
+        )
         return output if layer.bias is None else output + layer.bias

@@ -20,6 +20,7 @@ _USUAL_FILE = re.compile(
     r"(problems|pairs|dropped|samples|difficulty|grades|plan|steps|rollouts|answers)\.parquet"
     r"|(model|optimizer)(-\d+\.safetensors|\.safetensors\.index\.json)"
     r"|(manifest|state|config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|adapter/adapter_(config\.json|model\.safetensors)"
     r"|report\.html|chat_template\.jinja|merges\.txt|tokenizer\.model)"
 )
 

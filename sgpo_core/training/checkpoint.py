@@ -10,8 +10,7 @@ from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.model import NamedTensors
 from sgpo_core.modeling.tensor_files import write_tensors
 from sgpo_core.training.learner import Learner
-
-ADAPTER = "adapter"
+from sgpo_core.training.options import ADAPTER
 
 
 def save(

@@ -42,7 +42,7 @@ class Group:
 
     @property
     def mixed(self) -> bool:
-        return any(self.successes) and not all(self.successes)
+        return 0 < sum(self.successes) < len(self.successes) - len(self.unjudged)
 
 
 @dataclass(frozen=True)

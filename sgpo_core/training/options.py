@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+ADAPTER = "adapter"
+"""The folder, within a saved state, of its LoRA adapter."""
+
 
 @dataclass(frozen=True)
 class UpdateOptions:

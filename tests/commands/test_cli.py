@@ -88,6 +88,7 @@ def test_artifacts(cli, recipe, finished):
 
 def test_export_merges_lora_and_trl_trains_on_the_plan(cli, recipe, finished, tmp_path):
     from datasets import load_dataset
+    from peft import PeftModel
     from trl import GRPOConfig, GRPOTrainer
 
     arguments = [recipe, "--store", finished, "--set", "train.lora_rank=2"]
@@ -102,6 +103,13 @@ def test_export_merges_lora_and_trl_trains_on_the_plan(cli, recipe, finished, tm
     model, base = (AutoModelForCausalLM.from_pretrained(f) for f in (tmp_path / "model", recipe.with_name("model")))
     changed = {name for name, weight in base.state_dict().items() if not torch.equal(weight, model.state_dict()[name])}
     assert changed == {name for name in base.state_dict() if "_proj" in name}
+    cli("export", *arguments, "--what", "adapter", "--to", tmp_path / "adapter")
+    assert not list((tmp_path / "model").glob("adapter*")) and not list((tmp_path / "adapter").glob("model*"))
+    merged = PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), model.state_dict())
+    assert "no adapter" in cli("export", *arguments[:3], "--what", "adapter", "--to", tmp_path / "none", status=2)
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
+    assert "exists already" in cli("export", *arguments, "--what", "table", "--to", tmp_path / "link", status=2)
 
     assert cli("export", *arguments, "--what", "table", "--to", tmp_path / "table.parquet", "--json")["rows"] == 82
     cli("export", *arguments, "--what", "plan", "--to", tmp_path / "plan.parquet")

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from sgpo_core.commands.estimate import brief_estimate, estimate_tables, full_estimate
 from sgpo_core.config.load import builtin_recipes, load_settings
 from sgpo_core.cost.display import recommendation
 from sgpo_core.errors import InputError
-from sgpo_core.pipeline.estimating import brief_estimate, estimate_tables, full_estimate
 from sgpo_core.store.store import Store
 from support.runs import run, sgpo
 
@@ -161,7 +161,7 @@ def test_the_command_needs_only_a_config_and_writes_nothing(tmp_path):
 
 def test_a_brief_estimate_does_without_torch(tmp_path):
     code = (
-        "import json, pathlib, sys; from sgpo_core.pipeline.estimating import Store, brief_estimate;"
+        "import json, pathlib, sys; from sgpo_core.commands.estimate import Store, brief_estimate;"
         "from sgpo_core.config.load import load_settings;"
         "json.dumps(brief_estimate(load_settings('demo'), Store(pathlib.Path('store'))), allow_nan=False);"
         "assert 'torch' not in sys.modules"

@@ -4,12 +4,20 @@ from math import prod
 
 import pytest
 
+from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.step import sampled_steps
 from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
+from sgpo_core.rl.trajectory import Problem, Trajectory
+from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Group
 from sgpo_core.training.objectives import OBJECTIVES
 from support.plain import group
 from support.runs import all_steps, made, run, scores, stage_path
+
+
+def answered(problem_id, token):
+    trajectory = Trajectory(Problem(problem_id, [0])).with_turn(Rollout(0, 0, [token], [0.0], True), "")
+    return trajectory.with_grade(Grade(Verdict.of(token == 1), None))
 
 
 def visit(source, answers):
@@ -18,9 +26,7 @@ def visit(source, answers):
 
     def collect(draws, step):
         asked.append([(draw.problem_id, draw.size) for draw in draws])
-        drawn = [answers[draw.problem_id][draw.first_index :][: draw.size] for draw in draws]
-        parts = [group([0], [[token] for token in own], [token == 1 for token in own]) for own in drawn]
-        return [Group(d.problem_id, [0], p.rollouts, p.rewards, p.successes) for d, p in zip(draws, parts, strict=True)]
+        return [[answered(draw.problem_id, answers[draw.problem_id][i]) for i in draw.indices] for draw in draws]
 
     return next(sampled_steps(source, collect, [1])), asked
 
@@ -30,7 +36,7 @@ def test_only_groups_that_are_all_wrong_are_topped_up_and_the_next_visit_remembe
     rows = [(name, 8) for name in answers]
     step, asked = visit(AdaptiveSampling(rows, 4), answers)
     assert asked == [[(name, 2) for name in answers], [("hard", 2), ("hopeless", 2)], [("hard", 4), ("hopeless", 4)]]
-    assert [len(each.rollouts) for each in step.sampled] == [2, 2, 8, 8]
+    assert [len(each) for each in step.sampled] == [2, 2, 8, 8]
     assert [each.rewards for each in step.batch[:3]] == [[1, 1], [1, 0], [1, 0]]
 
     seen = json.loads(json.dumps(step.source_state))["seen"]

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 
 from sgpo_core.cluster.remote import RemoteEngines
 from sgpo_core.errors import SgpoError
-from sgpo_core.rl.loop import Schedule, train
+from sgpo_core.rl.loop import train
+from sgpo_core.rl.schedule import Schedule
+from sgpo_core.rl.step import sampled_steps
 from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.trajectory import Problem, Trajectory
 from sgpo_core.rollout.sampler import Rollout
-from sgpo_core.training.groups import Group, Update
+from sgpo_core.training.groups import Update
 from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, made, run, scores
 
 
@@ -27,12 +30,13 @@ class Recorder:
     def collect(self, draws, step):
         self.sampling = True
         time.sleep(1e-4)
-        rollouts = [Rollout(0, 0, [1], [0.0], True, self.version)]
+        # The token tells the learner which version wrote it.
+        turn = Rollout(0, 0, [self.version], [0.0], True, self.version)
         self.sampling = False
-        return [Group(draw.problem_id, [0], rollouts, [1.0], [True]) for draw in draws]
+        return [[Trajectory(Problem(draw.problem_id, [0])).with_turn(turn, "")] for draw in draws]
 
     def update(self, groups, step):
-        self.trained += [(group.problem_id, step - 1 - group.rollouts[0].version) for group in groups]
+        self.trained += [(group.problem_id, step - 1 - group.rollouts[0].tokens[0]) for group in groups]
         return Update({})
 
     def sync(self, version):
@@ -45,19 +49,25 @@ class Recorder:
 def test_a_resume_trains_on_every_problem_once_and_within_the_bound(steps, bound, overlap, evaluated, data):
     rows, stop = [(str(n), 1) for n in range(2 * steps - 1)], data.draw(st.integers(1, steps))
     schedule, first = Schedule(bound, overlap, evaluated.__contains__), Recorder()
-    for step in train(FixedPlan(rows, 2), first.collect, first, range(1, 99), schedule):
+    for step in train(sampled_steps(FixedPlan(rows, 2), first.collect, range(1, 99)), first, schedule):
         assert step.number not in evaluated or first.version == step.number
         if step.number == stop:
             break
     second = Recorder(stop)
-    list(train(FixedPlan(rows, 2, **step.source_state), second.collect, second, range(stop + 1, 99), schedule))
+    list(
+        train(
+            sampled_steps(FixedPlan(rows, 2, **step.source_state), second.collect, range(stop + 1, 99)),
+            second,
+            schedule,
+        )
+    )
     problems, staleness = zip(*first.trained, *second.trained, strict=True)
     assert list(problems) == [problem for problem, _ in rows]
     assert 0 <= min(staleness) <= max(staleness) <= bound
     assert second.version == steps, "the end of a phase leaves the sampler with the last weights"
 
     plain = Recorder()
-    list(train(FixedPlan(rows, 2), plain.collect, plain, range(1, stop + 1), Schedule(bound)))
+    list(train(sampled_steps(FixedPlan(rows, 2), plain.collect, range(1, stop + 1)), plain, Schedule(bound)))
     assert plain.trained == first.trained, "neither overlap nor evaluations may change which policy samples a batch"
 
 
@@ -76,7 +86,13 @@ def test_the_next_batch_is_sampled_during_the_update():
         return update(groups, step)
 
     recorder.update = meeting_update
-    list(train(FixedPlan([("a", 1)] * 4, 1), meeting_collect, recorder, range(1, 5), Schedule(1, overlap=True)))
+    list(
+        train(
+            sampled_steps(FixedPlan([("a", 1)] * 4, 1), meeting_collect, range(1, 5)),
+            recorder,
+            Schedule(1, overlap=True),
+        )
+    )
     assert [staleness for _, staleness in recorder.trained] == [0, 1, 1, 1]
 
 
@@ -84,7 +100,13 @@ def test_a_rollout_past_the_bound_is_never_trained_on():
     recorder = Recorder()
     recorder.sync = lambda version: None
     with pytest.raises(SgpoError, match="step 4 was sampled by version 0"):
-        list(train(FixedPlan([("a", 1)] * 9, 1), recorder.collect, recorder, range(1, 9), Schedule(2, overlap=True)))
+        list(
+            train(
+                sampled_steps(FixedPlan([("a", 1)] * 9, 1), recorder.collect, range(1, 9)),
+                recorder,
+                Schedule(2, overlap=True),
+            )
+        )
     assert len(recorder.trained) == 3
 
 

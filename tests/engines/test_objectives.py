@@ -5,7 +5,8 @@ from math import sqrt
 import pytest
 import torch
 
-from sgpo_core.rl.strategies.sources import DynamicSampling, FixedPlan
+from sgpo_core.rl.strategies.dapo import DynamicSampling
+from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.training import advantages
 from sgpo_core.training.objectives import OBJECTIVES
 from support.learners import assert_gradient, gradients, make_learner

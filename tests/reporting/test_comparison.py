@@ -3,11 +3,11 @@ from statistics import fmean
 
 import pytest
 
+from sgpo_core.commands.compare import Comparison
 from sgpo_core.errors import InputError
-from sgpo_core.pipeline.comparison import Comparison
-from sgpo_core.pipeline.stage import Stage
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import load_variants
+from sgpo_core.stages.stage import make
 from sgpo_core.store.store import Store
 from support.runs import Heard, made
 
@@ -17,8 +17,8 @@ SMALL = ["data.limit=40", "eval.limit=8", "eval.samples=4", "train.max_steps=2"]
 def compare(recipe, store, strategies=None, sweeps=(), seeds=1, target=None, heard=None, overrides=()):
     heard, variants = heard or Heard(), load_variants(str(recipe), [*SMALL, *overrides], strategies, sweeps, seeds)
     with Comparison(variants, Store(store), heard, target) as comparison:
-        ran = [comparison.run(name, settings, heard, Stage.make) for name, settings in comparison.schedule()]
-        return comparison.finish(Stage.make), ran
+        ran = [comparison.run(name, settings, heard, make) for name, settings in comparison.schedule()]
+        return comparison.finish(make), ran
 
 
 def test_runs_share_workers_a_profile_and_base_scores(recipe, tmp_path):

@@ -12,15 +12,14 @@ from xml.etree import ElementTree
 import polars as pl
 import pytest
 
+from sgpo_core.commands.report import record_of, write_report
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.evaluation.gain import gain
-from sgpo_core.pipeline.dag import Pipeline
-from sgpo_core.pipeline.reports import record_of, write_report
-from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.stage import look_up
 from sgpo_core.report.page import run_page
 from sgpo_core.report.record import Completion, Example
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.stage import look_up
 from sgpo_core.store.store import Store
 from support.runs import Heard
 
@@ -35,8 +34,8 @@ def report(recipe, store):
 
 
 def looked_up(recipe, store):
-    pipeline = Pipeline(Run(load_settings(str(recipe)), Store(store), Heard(), look_up))
-    with pipeline.run.opened(None):
+    pipeline = Pipeline(load_settings(str(recipe)), Store(store), Heard(), look_up)
+    with pipeline.workspace.opened(None):
         pipeline.everything()
     return pipeline
 

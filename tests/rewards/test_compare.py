@@ -8,15 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.rewards import Attempt, Grader, Verdict
+from sgpo_core.rewards.grade import Attempt, Verdict
+from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.math.compare import decide, normal_form
+from sgpo_core.rewards.verifier import Verifier
 
 LINES = Path(__file__).with_name("pairs.txt").read_text(encoding="utf-8").splitlines()
 PAIRS = [re.split(" (==|!=) ", line) for line in LINES if line and not line.startswith("#")]
 
 
 def test_every_pair_gets_its_label():
-    with Grader(VerifierSettings(timeout_seconds=60), workers=1) as grader:
+    with Grader(Verifier.find(VerifierSettings(timeout_seconds=60)), workers=1) as grader:
         grades = grader.grade(Attempt(f"So it is $\\boxed{{{answer}}}$.", gold) for gold, _, answer in PAIRS)
         assert all(grader.accepts_golds([gold for gold, _, _ in PAIRS]))
     misses = [(pair, grade) for pair, grade in zip(PAIRS, grades, strict=True) if grade.verdict != _label(pair)]

@@ -25,9 +25,11 @@ def judge(completion, gold):
 RUN = """
 import sys
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.rewards import Attempt, Grader
+from sgpo_core.rewards.grade import Attempt
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
 
-with Grader(VerifierSettings(verifier="spawning.py:judge", timeout_seconds=600), workers=1) as grader:
+with Grader(Verifier.find(VerifierSettings(verifier="spawning.py:judge", timeout_seconds=600)), workers=1) as grader:
     grader.submit(Attempt("text", "pids"))
     sys.stdin.read()
 """

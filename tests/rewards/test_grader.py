@@ -8,7 +8,10 @@ import pytest
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rewards import Attempt, Grade, Grader, Verdict, verifier_identity
+from sgpo_core.rewards.grade import Attempt, Grade, Verdict
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.health import Health
+from sgpo_core.rewards.verifier import Verifier
 
 MOODY = """
 import os, sys, time
@@ -38,24 +41,24 @@ def moody(tmp_path):
 def test_plain_numbers_start_no_worker():
     before = psutil.Process().children()
     attempts = [Attempt("A: 18", "18"), Attempt("A: 19", "18"), Attempt("18", "18"), Attempt("A: 18", "18", False)]
-    with Grader(VerifierSettings()) as grader:
+    with Grader(Verifier.find(VerifierSettings())) as grader:
         assert [grade.verdict for grade in grader.grade(attempts)] == ["right", "wrong", "no_answer", "cut_off"]
         assert grader.submit(Attempt("A: 18", "18")) is grader.submit(Attempt("So.\nA: 18", "18"))
         assert grader.accepts_golds(["18", "", r"\frac{1}{2", "18"]) == [True, False, False, True]
         assert psutil.Process().children() == before
-    assert Grader(VerifierSettings(grade_cut_off=True)).grade(attempts)[-1] == Grade(Verdict.RIGHT, "18")
+    assert Grader(Verifier.find(VerifierSettings(grade_cut_off=True))).grade(attempts)[-1] == Grade(Verdict.RIGHT, "18")
 
 
 def test_failures_are_told_apart_and_workers_replaced(moody, capfd):
     before = psutil.Process().children()
     completions = ["hang", "die", "hog", "raise", "forget", "light", "7!", "7"]
-    with Grader(VerifierSettings(verifier=moody, timeout_seconds=2, memory_mb=64), workers=1) as grader:
+    with Grader(Verifier.find(VerifierSettings(verifier=moody, timeout_seconds=2, memory_mb=64)), workers=1) as grader:
         grades = grader.grade(Attempt(completion, "7", columns='{"suffix": "!"}') for completion in completions)
         with pytest.raises(SgpoError, match=r"5 of 8 answers \(time-outs: 1, errors: 4\).*died with status 3"):
-            grader.check(grades)
-        grader.check([grades[0], grades[-1]])
+            Health(grader.settings).check(grades)
+        Health(grader.settings).check([grades[0], grades[-1]])
         with pytest.raises(SgpoError, match="no such level"):
-            grader.check([grades[3], Grade(Verdict.CUT_OFF, None)])
+            Health(grader.settings).check([grades[3], Grade(Verdict.CUT_OFF, None)])
     assert [grade.verdict for grade in grades] == ["timeout", *["error"] * 4, "right", "right", "wrong"]
     assert "MemoryError" in grades[2].error
     assert capfd.readouterr().out == ""
@@ -66,8 +69,10 @@ def test_failures_are_told_apart_and_workers_replaced(moody, capfd):
 def test_no_worker_outlives_a_killed_parent(moody):
     script = f"""
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.rewards import Attempt, Grader
-grader = Grader(VerifierSettings(verifier={moody!r}, timeout_seconds=600), workers=1)
+from sgpo_core.rewards.grade import Attempt
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
+grader = Grader(Verifier.find(VerifierSettings(verifier={moody!r}, timeout_seconds=600)), workers=1)
 grader.verify_setup()
 future = grader.submit(Attempt("hang", "7"))
 print(flush=True)
@@ -95,7 +100,7 @@ def test_a_function_that_cannot_load_is_an_input_error(tmp_path, source, cause):
     if source:
         (tmp_path / "mine.py").write_text(source)
     settings = VerifierSettings(verifier=f"{tmp_path / 'mine.py'}:judge")
-    with pytest.raises(InputError, match=cause), Grader(settings) as grader:
+    with pytest.raises(InputError, match=cause), Grader(Verifier.find(settings)) as grader:
         grader.verify_setup()
 
 
@@ -105,19 +110,22 @@ def test_identity_follows_source_and_not_place(tmp_path, monkeypatch):
         (tmp_path / folder / "my_judge.py").write_text("from my_rule import judge")
         (tmp_path / folder / "my_rule.py").write_text(f"def judge(completion, gold): return {helper}")
         monkeypatch.chdir(tmp_path / folder)
-        return verifier_identity(VerifierSettings(verifier="my_judge:judge"))
+        return Verifier.find(VerifierSettings(verifier="my_judge:judge")).identity()
 
     assert identity("a", "True") == identity("b", "True") != identity("c", "False")
     assert "my_judge" not in sys.modules
-    with Grader(VerifierSettings(verifier="my_judge:judge")) as grader:
+    with Grader(Verifier.find(VerifierSettings(verifier="my_judge:judge"))) as grader:
         assert grader.grade([Attempt("A: 7", "7")]) == [Grade(Verdict.WRONG, "7")]
-    assert verifier_identity(VerifierSettings(max_failure_share=0.5)) == verifier_identity(VerifierSettings())
+    assert (
+        Verifier.find(VerifierSettings(max_failure_share=0.5)).identity()
+        == Verifier.find(VerifierSettings()).identity()
+    )
 
 
 def test_model_output_is_not_executed(tmp_path):
     code = f"open('{tmp_path / 'ran'}','w')"
     answers = [code, f"\\text{{{code}}}", f"\\begin{{pmatrix}}{code}\\end{{pmatrix}}", f"x_{{{code}}}", "exit(1)"]
-    with Grader(VerifierSettings(timeout_seconds=60), workers=1) as grader:
+    with Grader(Verifier.find(VerifierSettings(timeout_seconds=60)), workers=1) as grader:
         grades = grader.grade(Attempt(f"\\boxed{{{answer}}}", "x+1") for answer in answers)
     assert {grade.verdict for grade in grades} == {Verdict.WRONG}
     assert not list(tmp_path.iterdir())

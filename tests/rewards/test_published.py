@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.rewards import Attempt, Grader, Verdict
+from sgpo_core.rewards.grade import Attempt, Verdict
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets 
 
 @pytest.fixture(scope="module")
 def grader():
-    with Grader(VerifierSettings(timeout_seconds=60), workers=1) as grader:
+    with Grader(Verifier.find(VerifierSettings(timeout_seconds=60)), workers=1) as grader:
         yield grader
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import polars as pl
 import psutil
 
+from sgpo_core.commands.run import dry_run, only, run_command
 from sgpo_core.config.load import load_settings
-from sgpo_core.pipeline.commands import dry_run, only, run_command
-from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.stage import Stage, look_up
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.stage import look_up, make
 from sgpo_core.store.store import Store
 
 SGPO = str(Path(sys.executable).with_name("sgpo"))
@@ -34,12 +34,14 @@ class Heard:
 
 def run(recipe, store, *overrides, command="run", events=None):
     events = events or Heard()
-    executor = only(command, str(recipe), Stage.make)
-    return run_command(Run(load_settings(str(recipe), overrides), Store(store, events.say), events, executor), command)
+    executor = only(command, str(recipe), make)
+    return run_command(
+        Pipeline(load_settings(str(recipe), overrides), Store(store, events.say), events, executor), command
+    )
 
 
 def dry(recipe, store, *overrides):
-    return dry_run(Run(load_settings(str(recipe), overrides), Store(store), Heard(), look_up))
+    return dry_run(Pipeline(load_settings(str(recipe), overrides), Store(store), Heard(), look_up))
 
 
 def made(result):

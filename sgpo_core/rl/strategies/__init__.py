@@ -1,1 +1,1 @@
-"""Strategies."""
+"""The batch sources of the strategies that config/strategies.py names."""

@@ -1,39 +1,30 @@
 """The batch source that needs no profile: it learns each problem's difficulty from the rollouts that it trains on."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from sgpo_core.config.strategies import smallest_group
 from sgpo_core.rl.strategies.sources import Draw, FixedPlan
 from sgpo_core.training.groups import Group
 
 
+@dataclass
 class AdaptiveSampling(FixedPlan):
     """A row's size is the most that its problem may draw in one visit."""
 
-    def __init__(
-        self,
-        rows: Sequence[tuple[str, int]],
-        batch_prompts: int,
-        position: int = 0,
-        seen: Mapping[str, Sequence[int]] | None = None,
-        *,
-        balanced: bool = True,
-    ) -> None:
-        super().__init__(rows, batch_prompts, position)
-        self._balanced = balanced
-        """False for a critic: its baseline owes nothing to the group, and it must see the true share of successes."""
-        self._seen = dict(seen or {})
-        """Successes and samples on each problem's last visit."""
-        self._most: dict[str, int] = {}
-        self._groups: dict[str, Group] = {}
-        self._top_ups: list[Draw] = []
+    seen: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Successes and samples on each problem's last visit."""
+    _most: dict[str, int] = field(default_factory=dict)
+    _groups: dict[str, Group] = field(default_factory=dict)
+    _top_ups: list[Draw] = field(default_factory=list)
 
     def next(self) -> list[Draw]:
         if self._top_ups:
             return self._top_ups
         draws = []
         for row in super().next():
-            first, self._most[row.problem_id] = self.sizes(self._seen.get(row.problem_id), row.size)
+            first, self._most[row.problem_id] = self.sizes(self.seen.get(row.problem_id), row.size)
             draws.append(Draw(row.problem_id, first))
         return draws
 
@@ -48,12 +39,14 @@ class AdaptiveSampling(FixedPlan):
         if self._top_ups:
             return None
         batch, self._groups, self._most = list(self._groups.values()), {}, {}
-        self._seen |= {group.problem_id: (sum(group.successes), len(group.judged().rollouts)) for group in batch}
-        return [self.to_train_on(group) for group in batch] if self._balanced else batch
+        visits = {group.problem_id: (sum(group.successes), len(group.judged().rollouts)) for group in batch}
+        self.seen = {**self.seen, **visits}
+        # A critic's baseline owes nothing to the group, and it must see the true share of successes.
+        return batch if self.has_critic else [self.to_train_on(group) for group in batch]
 
     @property
     def state(self) -> dict[str, Any]:
-        return super().state | {"seen": dict(self._seen)}
+        return super().state | {"seen": self.seen}
 
     def sizes(self, last_visit: Sequence[int] | None, most: int) -> tuple[int, int]:
         """The first draw, and how far it may be topped up."""
@@ -76,7 +69,3 @@ class AdaptiveSampling(FixedPlan):
             return group
         right, wrong = ([i for i, own in enumerate(judged.successes) if own == verdict] for verdict in (True, False))
         return judged.only([index for pair in zip(right, wrong, strict=False) for index in pair])
-
-
-def smallest_group(most: int) -> int:
-    return max(2, most // 4)

@@ -1,0 +1,33 @@
+"""What a command looks at before any long work."""
+
+from functools import partial
+
+from sgpo_core.cluster.nodes import OTHER_NODES
+from sgpo_core.commands.estimate import estimate_if_possible
+from sgpo_core.errors import InputError
+from sgpo_core.report.trackers import require_trackers
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.preflight import check_before_training
+
+
+def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
+    settings, workspace = pipeline.settings, pipeline.workspace
+    workspace.grader(pipeline.specs.verifier).verify_setup()
+    require_trackers(settings.log)
+    if trains:
+        check_before_training(settings, workspace.files)
+        workspace.will_train(partial(require_fit, pipeline))
+
+
+def require_fit(pipeline: Pipeline) -> None:
+    """The estimate knows this machine's GPUs only. On a CPU, swap decides what fits."""
+    on_these_gpus = pipeline.workspace.workers.choose().gpus and not OTHER_NODES.get().count
+    if not (on_these_gpus and pipeline.settings.resources.check_memory):
+        return
+    if (estimate := estimate_if_possible(pipeline)) and not estimate["fits"]:
+        needed, there = estimate["peak_memory"] / 1e9, estimate["cluster"]["device"]["memory"] / 1e9
+        raise InputError(
+            f"Training is estimated to need {needed:.0f} GB on each GPU, and each has {there:.0f} GB. `sgpo estimate` "
+            "names the changes that would fit, and the recipe one-gpu is made for a single H100. "
+            "To try it anyway, set resources.check_memory=false."
+        )

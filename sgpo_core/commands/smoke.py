@@ -1,0 +1,79 @@
+"""Two real steps, a sync, a resume and a full micro-batch on the user's own model and hardware."""
+
+import shutil
+from dataclasses import replace
+from math import ceil
+from tempfile import mkdtemp
+
+from sgpo_core.cluster.failures import explaining_memory
+from sgpo_core.errors import SgpoError
+from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rl.loop import train
+from sgpo_core.rl.step import Step, sampled_steps
+from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.plan import PlanStage
+from sgpo_core.stages.stage import Outcome
+from sgpo_core.training.groups import Completion, Group
+
+_GROUP_SIZE = 4
+# The mean gap between the sampler's and the learner's log-probs that rounding explains.
+_TOLERATED_GAP = {"float32": 1e-3, "bfloat16": 0.1}
+
+
+def smoke_test(pipeline: Pipeline) -> str:
+    """The ranks' logs of a failed test are moved out of the store, which is temporary."""
+    try:
+        with explaining_memory():
+            return _try_training(pipeline)
+    except SgpoError as error:
+        if not (logs := pipeline.workspace.lease.logs).is_dir():
+            raise
+        kept = mkdtemp(prefix="sgpo-smoke-logs-")
+        shutil.copytree(logs, kept, dirs_exist_ok=True, ignore=shutil.ignore_patterns("sgpo-ranks-*"))
+        raise SgpoError(f"{str(error).replace(str(logs.absolute()), kept)}\nThe ranks' logs are in {kept}.") from None
+
+
+def _try_training(pipeline: Pipeline) -> str:
+    workspace, problems, settings = pipeline.workspace, pipeline.problems(), pipeline.settings
+    unmade = Outcome(
+        PlanStage(workspace, "plan", settings.plan, settings.seed, problems, None, None), None, None, False
+    )
+    phase = pipeline.specs.phase("smoke", problems, unmade, None, start=pipeline.specs.base())
+    layout, engines, graded = workspace.workers.reserve(), workspace.running_workers().engines, phase.collector()
+    rows = [(problem_id, _GROUP_SIZE) for problem_id in problems.frame["problem_id"].head(2 * layout.ranks)]
+
+    def alternating(groups: list[list[Trajectory]], step: Step) -> list[list[Trajectory]]:
+        # Real rewards may all be equal, which would skip the very update that is under test.
+        shaped = graded.shape(groups, step)
+        return [[each.with_grade(Grade(Verdict.of(each.index % 2 == 0), None)) for each in group] for group in shaped]
+
+    def take_step(number: int) -> dict[str, float]:
+        [step] = train(sampled_steps(FixedPlan(rows, len(rows)), replace(graded, shape=alternating), [number]), engines)
+        return step.update.metrics
+
+    state = workspace.lease.draft(), workspace.lease.draft()
+    engines.start_training(phase.options(), None, 0)
+    take_step(1)
+    engines.save(*state, False).result()
+    second = take_step(2)
+    engines.start_training(phase.options(), state, 1)
+    resumed = take_step(2)
+    if (gap := max(second["logprob_gap"], resumed["logprob_gap"])) > _TOLERATED_GAP[layout.precision]:
+        raise SgpoError(f"after a sync, the sampler's and the learner's log-probs differ by {gap:.3g} on average")
+    # Only the torch engines on a CPU repeat exactly.
+    if layout.in_process and layout.device == "cpu" and resumed != second:
+        raise SgpoError(f"the resumed step differs: {resumed} against {second}")
+    longest = max(problems.frame["prompt_ids"].to_list(), key=len)
+    full = _full_group(longest, settings.sampling.max_tokens, layout.memory.micro_batch_tokens)
+    engines.update([replace(full, problem_id=str(rank)) for rank in range(layout.ranks)], 3)
+    return f"two steps, a verified sync, a resume and a full micro-batch ran; the log-prob gap is {gap:.1e}"
+
+
+def _full_group(prompt: list[int], max_tokens: int, micro_batch_tokens: int) -> Group:
+    """Answers at the limit that fill a micro-batch. They differ from their first token on, so they share no work."""
+    count = max(2, ceil(micro_batch_tokens / max_tokens))
+    answers = [Completion([index] * max_tokens, []) for index in range(count)]
+    right = [index % 2 == 0 for index in range(count)]
+    return Group("", prompt, answers, list(map(float, right)), right)

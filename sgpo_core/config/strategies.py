@@ -1,0 +1,32 @@
+"""The strategies, as values. Other code reads their fields, and never tests their names."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Strategy:
+    source: str
+    """The class that decides what each step samples and trains on, as `module:Class` within rl/strategies."""
+    keyed: tuple[str, ...] = ("strategy",)
+    """The `plan` settings in each phase's key. The source is given all but `strategy` as arguments."""
+    profiles: bool = False
+    """Whether the plan is made from a difficulty table. Otherwise it has every problem, at one group size."""
+    resamples: bool = False
+    """Whether a step draws further problems until its batch is full, so that a phase takes fewer steps."""
+    tops_up: bool = False
+    """Whether a group starts small, and grows while it has no success."""
+    group_size: int = 8
+    """The default of `plan.group_size`."""
+
+
+STRATEGIES = {
+    "sgpo": Strategy("sources:FixedPlan", keyed=(), profiles=True),
+    "grpo": Strategy("sources:FixedPlan", keyed=()),
+    "dapo": Strategy("dapo:DynamicSampling", keyed=("max_rounds",), resamples=True),
+    "adaptive": Strategy("adaptive:AdaptiveSampling", tops_up=True, group_size=32),
+}
+
+
+def smallest_group(most: int) -> int:
+    """Of a strategy that tops groups up."""
+    return max(2, most // 4)

@@ -1,1 +1,0 @@
-"""The stages, their cache keys and the order they run in."""

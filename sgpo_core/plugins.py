@@ -1,0 +1,121 @@
+"""A user's `file.py:name`: found and identified without running it, and loaded only if it is still the same."""
+
+import ast
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from sgpo_core.errors import InputError
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    name: str
+    file: str
+    root: str
+    """The folder from which its module, and the modules beside it, are imported."""
+    module: str | None
+    """None when it was named by its file."""
+    digest: str = ""
+    """Of its file and the user's own modules which that imports, however indirectly, as they were found."""
+
+    @classmethod
+    def find(cls, named: str, setting: str) -> "UserFunction":
+        try:
+            function = cls._locate(*named.rpartition(":")[::2])
+            return replace(function, digest=function._digest())
+        except InputError as error:
+            raise InputError(f"{setting}: {error}") from None
+
+    def is_unchanged(self) -> bool:
+        return self._digest() == self.digest
+
+    def load(self) -> Any:
+        """Runs the user's module."""
+        if self.is_unchanged():
+            function = getattr(self._import(), self.name)
+            if self.is_unchanged():
+                return function
+        raise RuntimeError("its source changed during the run")
+
+    @classmethod
+    def _locate(cls, source: str, name: str) -> "UserFunction":
+        if source.endswith(".py"):
+            path = Path(source).expanduser().resolve()
+            if not path.is_file():
+                raise InputError(f"there is no file {path}")
+            return cls(name, str(path), str(path.parent), None)
+        if all(part.isidentifier() for part in source.split(".")):
+            for root in _roots(source.partition(".")[0]):
+                if file := _module_file(root, source.split(".")):
+                    return cls(name, str(file), str(root), source)
+        raise InputError(f"no module {source!r} is installed or in the working folder")
+
+    def _digest(self) -> str:
+        root = Path(self.root)
+        # In a folder of installed packages, the neighbours are other people's libraries.
+        installed = self.module is not None and root.name in ("site-packages", "dist-packages")
+        own = root / Path(self.file).relative_to(root).parts[0] if installed else root
+        digests: dict[Path, str] = {}
+        pending = [Path(self.file)]
+        while pending:
+            file = pending.pop()
+            if file not in digests and file.is_relative_to(own):
+                source, tree = _read(file)
+                digests[file] = hashlib.sha256(source).hexdigest()
+                pending.extend(_imported_files(tree, file, root))
+        return hashlib.sha256(" ".join(digests.values()).encode()).hexdigest()
+
+    def _import(self) -> object:
+        # Cached bytecode is checked by the second, so it would hide a quick edit.
+        sys.dont_write_bytecode = True
+        if self.root not in sys.path:
+            sys.path.insert(0, self.root)
+        if self.module:
+            return importlib.import_module(self.module)
+        loader = SourceFileLoader("sgpo_user_verifier", self.file)
+        spec = importlib.util.spec_from_file_location(loader.name, self.file, loader=loader)
+        assert spec is not None
+        module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
+
+
+def _roots(package: str) -> Iterator[Path]:
+    yield Path.cwd()
+    # Looking up a top-level name runs none of its code. A dotted name would import its parents.
+    spec = importlib.util.find_spec(package) if package != "__main__" else None
+    if spec is not None:
+        yield from (Path(place).parent for place in spec.submodule_search_locations or [spec.origin or ""])
+
+
+def _module_file(root: Path, parts: list[str]) -> Path | None:
+    base = root.joinpath(*parts)
+    return next((file for file in (base / "__init__.py", Path(f"{base}.py")) if file.is_file()), None)
+
+
+def _read(file: Path) -> tuple[bytes, ast.Module]:
+    try:
+        source = file.read_bytes()
+        return source, ast.parse(source, file.name)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {type(error).__name__}: {error}") from error
+
+
+def _imported_files(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            base, names = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = file.parents[min(node.level, len(file.parents)) - 1] if node.level else root
+            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+        else:
+            continue
+        for parts in (name.split(".") for name in names):
+            yield from filter(None, (_module_file(base, parts[: end + 1]) for end in range(len(parts))))

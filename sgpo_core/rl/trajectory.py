@@ -1,0 +1,98 @@
+"""One episode on one problem, and the training data that a group of them gives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import add
+
+from sgpo_core.cost.work import Work
+from sgpo_core.rewards.grade import Attempt, Grade, Verdict
+from sgpo_core.rollout.sampler import Rollout
+from sgpo_core.training.groups import Completion, Group
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    prompt: Sequence[int]
+    question: str = ""
+    gold: str = ""
+    columns: str = "{}"
+    """The row's other columns, as a JSON object."""
+
+    def attempt(self, text: str, finished: bool) -> Attempt:
+        return Attempt(text, self.gold, finished, self.columns, self.question)
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    problem: Problem
+    index: int = 0
+    """Its place in its group."""
+    tokens: tuple[int, ...] = ()
+    """All that follow the prompt, exactly as they were sampled or observed."""
+    mask: tuple[bool, ...] = ()
+    """Which tokens the policy wrote."""
+    logprobs: tuple[float, ...] = ()
+    """The sampler's, and 0 for a token that the policy did not write."""
+    versions: tuple[int, ...] = ()
+    """For each token, how many training steps the policy had taken."""
+    text: str = ""
+    """Of the policy's last turn, without its stop token."""
+    finished: bool = False
+    """False if the last turn ran into the token limit."""
+    work: Work = field(default_factory=Work)
+    grade: Grade = field(default_factory=lambda: Grade(Verdict.NO_ANSWER, None))
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """By name, with their weights applied."""
+
+    @property
+    def reward(self) -> float:
+        # `sum` rounds differently from one version of Python to the next.
+        return reduce(add, self.rewards.values(), 0.0)
+
+    @property
+    def right(self) -> bool:
+        return self.grade.verdict is Verdict.RIGHT
+
+    @property
+    def judged(self) -> bool:
+        """An answer on which the verifier failed is neither right nor wrong."""
+        return self.grade.verdict is not Verdict.ERROR
+
+    @property
+    def length(self) -> int:
+        """The tokens that the policy wrote."""
+        return sum(self.mask)
+
+    def with_turn(self, turn: Rollout, text: str) -> "Trajectory":
+        longer = self._extended(turn.tokens, True, turn.logprobs, turn.version)
+        return replace(longer, text=text, finished=turn.finished, work=self.work + turn.work)
+
+    def with_observation(self, tokens: Sequence[int]) -> "Trajectory":
+        return self._extended(tokens, False, [0.0] * len(tokens), self.versions[-1])
+
+    def with_grade(self, grade: Grade) -> "Trajectory":
+        return replace(self, grade=grade, rewards={"verifier": float(grade.verdict is Verdict.RIGHT)})
+
+    def _extended(self, tokens: Sequence[int], written: bool, logprobs: Sequence[float], version: int) -> "Trajectory":
+        return replace(
+            self,
+            tokens=(*self.tokens, *tokens),
+            mask=self.mask + (written,) * len(tokens),
+            logprobs=(*self.logprobs, *logprobs),
+            versions=self.versions + (version,) * len(tokens),
+        )
+
+
+def group_of(trajectories: Sequence[Trajectory]) -> Group:
+    """What a strategy and a learner see of one problem's trajectories."""
+    problem = trajectories[0].problem
+    return Group(
+        problem.id,
+        problem.prompt,
+        [Completion(each.tokens, each.logprobs, None if all(each.mask) else each.mask) for each in trajectories],
+        [each.reward for each in trajectories],
+        [each.right for each in trajectories],
+        frozenset(place for place, each in enumerate(trajectories) if not each.judged),
+    )

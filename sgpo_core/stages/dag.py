@@ -1,0 +1,198 @@
+"""The order of the stages: problems, profile, plan, phases, evaluation."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from sgpo_core.cluster.group import WorkerGroup
+from sgpo_core.config.settings import Settings
+from sgpo_core.errors import InputError
+from sgpo_core.problems import source_name
+from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_score
+from sgpo_core.stages.pairs import PairsStage
+from sgpo_core.stages.phase import PhaseStage, phases_of
+from sgpo_core.stages.plan import Planning, PlanStage, TablePlanStage
+from sgpo_core.stages.policy import Policy
+from sgpo_core.stages.problems import OverlapStage, Problems, ProblemsStage
+from sgpo_core.stages.samples import SamplesStage
+from sgpo_core.stages.specs import Specs
+from sgpo_core.stages.stage import Executor, Outcome, SomeStage, Stage, make
+from sgpo_core.stages.step_log import STEPS
+from sgpo_core.stages.supervised import SupervisedStage
+from sgpo_core.stages.training import Trained
+from sgpo_core.stages.user_files import UserFiles
+from sgpo_core.stages.workspace import Events, Workspace
+from sgpo_core.store.store import Store
+
+
+class Pipeline:
+    """Each method runs what it needs first, and does nothing the second time."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        events: Events,
+        executor: Executor = make,
+        files: UserFiles | None = None,
+        workers: WorkerGroup | None = None,
+    ) -> None:
+        """Runs that follow one another may share their files, and a worker group that its owner then closes."""
+        self.settings, self.executor = settings, executor
+        self.workspace = Workspace(settings, store, events, files or UserFiles(), workers)
+        self.specs = Specs(settings, self.workspace, self.execute)
+        self.evaluate_every = settings.eval.every
+        self.outcomes: dict[str, Outcome[Stage]] = {}
+        self.train_problems: Problems | None = None
+        self.benchmarks: dict[str, Problems] = {}
+        self.profiles: list[Outcome[ProfileStage]] = []
+        self.plans: list[Outcome[Planning]] = []
+        self.phases: list[Outcome[PhaseStage]] = []
+        self.supervised: dict[str, Outcome[SupervisedStage]] = {}
+        """By "before", "after" or "student"."""
+        self.evaluations: list[Outcome[EvaluationStage]] = []
+        self._pairs: dict[str, Outcome[PairsStage]] = {}
+
+    def execute(self, stage: SomeStage) -> Outcome[SomeStage]:
+        self.outcomes[stage.name] = outcome = self.executor(stage)
+        for note in stage.notes(outcome.found) if outcome.found else ():
+            self.workspace.events.say(note)
+        return outcome
+
+    def everything(self) -> None:
+        # All files are read first, so that a bad one is found before any long work.
+        self.problems()
+        self.read_benchmarks()
+        self._read_pairs("after")
+        self.plan()
+        self.score("base", 0, self.start())
+        self.evaluate()
+
+    def problems(self) -> Problems:
+        if self.train_problems is None:
+            stage = self.specs.problems("problems-train", self.settings.data.train_source(), benchmark=False)
+            self.train_problems = Problems(self.execute(stage), self.settings.data.limit)
+        return self.train_problems
+
+    def read_benchmarks(self, prefix: str = "problems-eval") -> dict[str, Problems]:
+        for source in [] if self.benchmarks else self.settings.data.eval_sources():
+            if (name := source_name(source)) in self.benchmarks:
+                raise InputError(f'Two benchmarks are called {name!r}. In data.eval, give one {{path=…, name="…"}}.')
+            stage = self.specs.problems(f"{prefix}-{name}", source, benchmark=True)
+            self.benchmarks[name] = Problems(self.execute(stage), self.settings.eval.limit)
+        return self.benchmarks
+
+    @cached_property
+    def overlap(self) -> Outcome[OverlapStage] | None:
+        if held_out := self._held_out():
+            return self.execute(OverlapStage(self.workspace, "problems-overlap", self.problems(), held_out))
+        return None
+
+    def start(self) -> Policy:
+        """The weights that are profiled, and scored as the base: the model's own, or those after a warm start."""
+        return self.supervise("before", self._read_pairs("before"), self.specs.base())
+
+    def profile(self) -> Outcome[ProfileStage]:
+        return self.profiles[0] if self.profiles else self._profile("", self.start())
+
+    def plan(self) -> Outcome[Planning]:
+        if not self.plans:
+            self.problems()
+            self.read_benchmarks()
+            self._plan("", self.profile() if self.settings.plan.profiles else None)
+        return self.plans[0]
+
+    def plan_from(self, table: Path) -> None:
+        stage = TablePlanStage(self.workspace, "plan", self.settings.plan, self.settings.seed, table)
+        self.plans.append(self.execute(stage))
+
+    def train(self) -> Outcome[PhaseStage]:
+        """Returns the last phase."""
+        plan, epochs = self.plan(), self.settings.plan.epochs
+        for epoch in [] if self.phases else range(1, epochs + 1):
+            if epoch > 1 and self.settings.plan.reprofile:
+                plan = self._plan(f"-epoch{epoch}", self._profile(f"-epoch{epoch}", Trained.by(self.phases[-1])))
+            phases = phases_of(plan, epoch)
+            for number, (name, rows) in enumerate(phases.items(), 1):
+                parent, ends_epoch = self.phases[-1] if self.phases else None, number == len(phases)
+                place = {"start": self.start(), "parent": parent, "ends_epoch": ends_epoch}
+                stage = self.specs.phase(name, self.problems(), plan, rows, snapshots=self._snapshots, **place)
+                if self._train_phase(stage, rows is None or (ends_epoch and epoch == epochs) or stage.meets_limit):
+                    return self.phases[-1]
+        return self.phases[-1]
+
+    def final(self) -> Policy:
+        trained = Trained.by(self.train())
+        return self.supervise("after", self._read_pairs("after"), trained)
+
+    def supervise(self, when: str, pairs: Outcome[PairsStage] | None, start: Policy) -> Policy:
+        if pairs and when not in self.supervised:
+            self.supervised[when] = self.execute(self.specs.supervised(when, pairs, start))
+        return Trained.by(self.supervised[when]) if pairs else start
+
+    def evaluate(self) -> None:
+        last = self.train()
+        self.score("final", last.facts["last_step"] if last.found else None, self.final())
+        for phase in filter(lambda phase: phase.found, self.phases):
+            for step in filter(self._is_evaluated, range(phase.facts["first_step"], phase.facts["last_step"] + 1)):
+                self.score("step", step, phase.stage.snapshot(step))
+        if not any(evaluation.stage.policy == "base" for evaluation in self.evaluations):
+            self.score("base", 0, self.start())
+
+    def score(self, label: str, step: int | None, policy: Policy) -> None:
+        for benchmark, sampling in self._samplings(f"step{step}" if label == "step" else label, policy).items():
+            name, samples = sampling.name.removesuffix("-samples"), self.execute(sampling)
+            stage = EvaluationStage(self.workspace, name, samples, benchmark, label, step, commands=("evaluate",))
+            self.evaluations.append(evaluation := self.execute(stage))
+            if evaluation.found and step is not None:
+                self.workspace.trackers.scores(benchmark, step, read_score(evaluation))
+
+    def evaluation(self, policy: str, benchmark: str) -> Outcome[EvaluationStage]:
+        return next(own for own in self.evaluations if (own.stage.policy, own.stage.benchmark) == (policy, benchmark))
+
+    def _held_out(self) -> list[Outcome[ProblemsStage]]:
+        """The benchmarks whose problems may not be trained on."""
+        return [] if self.settings.data.keep_overlap else [each.outcome for each in self.read_benchmarks().values()]
+
+    def _read_pairs(self, when: str) -> Outcome[PairsStage] | None:
+        if when not in self._pairs and (source := self.settings.sft.source(when)):
+            self._pairs[when] = self.execute(self.specs.file_pairs(when, source, self._held_out()))
+        return self._pairs.get(when)
+
+    def _profile(self, epoch: str, policy: Policy) -> Outcome[ProfileStage]:
+        commands = ("train", "profile") if epoch else ("profile",)
+        samples = self.specs.samples(f"profile{epoch}-samples", "profile", self.problems(), policy, commands)
+        spec = self.execute(samples), self.settings.plan.threshold
+        table = ProfileStage(self.workspace, f"profile{epoch}-table", *spec, commands=commands)
+        self.profiles.append(self.execute(table))
+        return self.profiles[-1]
+
+    def _plan(self, epoch: str, profile: Outcome[ProfileStage] | None) -> Outcome[Planning]:
+        spec = self.settings.plan, self.settings.seed, self.problems(), profile, self.overlap
+        commands = ("train",) if epoch else ("plan",)
+        self.plans.append(self.execute(PlanStage(self.workspace, f"plan{epoch}", *spec, commands=commands)))
+        return self.plans[-1]
+
+    def _train_phase(self, stage: PhaseStage, is_last: bool) -> bool:
+        """Returns whether training ends here. The last phase must have its weights stored."""
+        outcome = self.execute(replace(stage, needs=("weights",)) if is_last else stage)
+        if outcome.found:
+            self.workspace.trackers.steps(outcome.found.path / STEPS)
+            # Where a strategy resamples, only the record shows which phase meets train.max_steps.
+            is_last = is_last or outcome.facts["last_step"] == stage.max_steps
+            if is_last and outcome.cached and not stage.states.part("weights"):
+                outcome = self.execute(replace(stage, needs=("weights",)))
+        self.phases.append(outcome)
+        return is_last
+
+    def _samplings(self, label: str, policy: Policy) -> dict[str, SamplesStage]:
+        return {
+            name: self.specs.samples(f"evaluate-{label}-{name}-samples", "evaluate", problems, policy, ("evaluate",))
+            for name, problems in self.read_benchmarks().items()
+        }
+
+    def _is_evaluated(self, step: int) -> bool:
+        return self.evaluate_every is not None and step % self.evaluate_every == 0
+
+    def _snapshots(self, step: int, policy: Policy) -> list[SamplesStage]:
+        return list(self._samplings(f"step{step}", policy).values()) if self._is_evaluated(step) else []

@@ -1,0 +1,140 @@
+"""The stages that grade stored samples: into the difficulty table, a benchmark's scores, or a teacher's answers."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.curriculum.difficulty import difficulty_table
+from sgpo_core.errors import InputError
+from sgpo_core.evaluation.scores import score
+from sgpo_core.rewards.grade import Grade
+from sgpo_core.rewards.health import Health
+from sgpo_core.stages.problems import OverlapStage, golds_digest, left_out
+from sgpo_core.stages.samples import SamplesStage
+from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.store.artifact import Artifact
+from sgpo_core.store.digests import table_digest
+
+GRADES, DIFFICULTY, ANSWERS = "grades.parquet", "difficulty.parquet", "answers.parquet"
+
+
+@dataclass(frozen=True, eq=False)
+class GradesStage(Stage):
+    samples: Outcome[SamplesStage]
+
+    @property
+    def after(self) -> Sequence[Outcome[Stage]]:
+        return [self.samples]
+
+    def settings(self) -> dict[str, Any]:
+        return {"reward": self.samples.stage.verifier.identity()}
+
+    def inputs(self) -> dict[str, Any]:
+        samples = self.samples.stage
+        return {"samples": samples.key, "golds": golds_digest(samples.problems.frame, samples.verifier)}
+
+    def build(self, folder: Path) -> dict[str, Any]:
+        samples, parts, done = self.samples.stage, [], 0
+        health, known = Health(samples.verifier.settings), lru_cache(1)(lambda _: samples.grades(shard))
+        for shard, part in samples.read("problem_id", "index", "text", "finished", "tokens", "prompt_tokens"):
+            health.check(grades := self._grade(part, known(shard.name)))
+            verdicts = pl.Series([str(grade.verdict) for grade in grades], dtype=pl.String)
+            answers = pl.Series([grade.answer for grade in grades], dtype=pl.String)
+            parts.append(part.drop("text").with_columns(verdict=verdicts, answer=answers))
+            self.workspace.events.progress(self.name, done := done + len(part), self.samples.cost.rollouts)
+        graded = pl.concat(parts).sort("problem_id", "index")
+        graded.write_parquet(folder / GRADES)
+        return {"verdicts": dict(graded["verdict"].value_counts(sort=True).rows())} | self.summarise(graded, folder)
+
+    @abstractmethod
+    def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]: ...
+
+    def notes(self, artifact: Artifact) -> Iterator[str]:
+        timeouts, errors = (artifact.facts["verdicts"].get(verdict, 0) for verdict in ("timeout", "error"))
+        if timeouts or errors:
+            yield f"{self.name}: {timeouts} grading time-outs and {errors} errors."
+
+    def _grade(self, part: pl.DataFrame, known: dict[tuple[str, int], Grade]) -> list[Grade]:
+        samples, rows = self.samples.stage, part.select("problem_id", "index", "text", "finished").rows()
+        if known:
+            return [known[row[:2]] for row in rows]
+        problems = {problem_id: samples.problems.problem(problem_id) for problem_id in part["problem_id"].unique()}
+        attempts = (problems[problem_id].attempt(text, finished) for problem_id, _, text, finished in rows)
+        return self.workspace.grader(samples.verifier).grade(attempts)
+
+
+@dataclass(frozen=True, eq=False)
+class ProfileStage(GradesStage):
+    kind = "profile"
+
+    threshold: float
+    """For showing the table in buckets. The table does not depend on it."""
+
+    def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]:
+        difficulty_table(graded).write_parquet(folder / DIFFICULTY)
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class EvaluationStage(GradesStage):
+    kind = "evaluation"
+
+    benchmark: str
+    policy: str
+    """base, final, or step along the way. In distillation: teacher, untaught or student."""
+    step: int | None
+
+    def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]:
+        return {"score": score(graded)}
+
+
+@dataclass(frozen=True, eq=False)
+class AnswersStage(GradesStage):
+    """Keeps the shortest right answer to each problem."""
+
+    kind = "answers"
+
+    overlap: Outcome[OverlapStage] | None
+
+    def inputs(self) -> dict[str, Any]:
+        problems = table_digest(self.samples.stage.problems.frame, "problem", "history")
+        return super().inputs() | {"problems": problems, "left_out": left_out(self.overlap)}
+
+    def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]:
+        # An answer that was cut off may be graded right, but would teach the student to stop in mid-sentence.
+        allowed = ~pl.col("problem_id").is_in(left_out(self.overlap))
+        right = graded.filter("finished", pl.col("verdict") == "right", allowed)
+        if right.is_empty():
+            raise InputError(
+                "The teacher finished no right answer, so there is nothing to teach. "
+                "Raise sampling.max_tokens or distill.samples, or use easier problems."
+            )
+        shortest = right.sort("problem_id", "tokens", "index").unique("problem_id", keep="first", maintain_order=True)
+        kept = self.samples.stage.texts(shortest.select("problem_id", "index", "tokens")).rename({"text": "answer"})
+        problems = self.samples.stage.problems.frame.select("problem_id", "problem", "history", "row", "file")
+        kept.join(problems, on="problem_id").sort("problem_id").write_parquet(folder / ANSWERS)
+        # Each problem counts once on both sides, or the shortest answers could seem the longer ones.
+        typical = right.group_by("problem_id").agg(pl.mean("tokens")).sort("problem_id")
+        lengths = {"right_tokens": typical["tokens"].mean(), "kept_tokens": kept["tokens"].mean()}
+        return {"problems": len(problems), "kept": len(kept), **lengths}
+
+
+# Tables and scores are worked out from the stored grades, so that a corrected formula also reaches old artifacts.
+
+
+def read_grades(graded: Outcome[GradesStage]) -> pl.DataFrame:
+    return pl.read_parquet(graded.artifact.path / GRADES, glob=False)
+
+
+def read_difficulty(profile: Outcome[ProfileStage]) -> pl.DataFrame:
+    return difficulty_table(read_grades(profile))
+
+
+def read_score(evaluation: Outcome[EvaluationStage]) -> dict[str, Any]:
+    stage = evaluation.stage
+    return {"benchmark": stage.benchmark, "policy": stage.policy, "step": stage.step} | score(read_grades(evaluation))

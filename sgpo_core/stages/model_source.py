@@ -1,0 +1,183 @@
+"""Finds a model, in a folder or on the hub, and says what identifies it. Loads no weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sgpo_core.cost.shape import Shape, read_shape
+from sgpo_core.errors import DownloadError, InputError, SgpoError
+from sgpo_core.store.digests import digest, file_digest
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
+_NESTED = ["*/*"]
+# For models whose configuration names no limit.
+_UNLIMITED_CONTEXT = 2**17
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: Path
+    identity: str
+    """The hub's commit, or a digest of the files."""
+    trust_remote_code: bool = False
+    repository: str | None = None
+    stamps: frozenset[tuple[Any, ...]] = frozenset()
+    """Of a folder's files, from just before they were hashed."""
+
+    def require_unchanged(self) -> None:
+        """Engines and tokenizers read the files later than the key was made."""
+        if not self.repository and (changed := self.stamps ^ _stamps(self.folder)):
+            raise SgpoError(
+                f"{min(changed)[0]} of the model {self.name} changed during the run, so nothing more is stored. "
+                "Restore it to resume, or run the same command to use the model as it is now."
+            )
+
+    def prompt_room(self, max_tokens: int, setting: str, wanted: int | None) -> int:
+        """The longest prompt that leaves an answer of this length room in the context."""
+        context = self.context or _UNLIMITED_CONTEXT
+        if max_tokens + (wanted or 1) > context:
+            prompt = f"data.max_prompt_tokens = {wanted}" if wanted else "a prompt"
+            raise InputError(
+                f"{setting} = {max_tokens} and {prompt} cannot fit the context of {self.name}, "
+                f"which is {context} tokens."
+            )
+        return wanted or context - max_tokens
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._json("config.json")
+
+    @property
+    def context(self) -> int | None:
+        config = self.config.get("text_config", self.config)
+        return next((config[name] for name in _CONTEXT_FIELDS if config.get(name)), None)
+
+    @cached_property
+    def shape(self) -> Shape:
+        with self._explained("build"):
+            return read_shape(str(self.folder), self.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with self._explained("load the tokenizer of"):
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        # Without its files, transformers builds a tokenizer that knows only special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"The model {self.name} has no tokenizer files.")
+        return tokenizer
+
+    def stop_ids(self, stop: tuple[str, ...]) -> tuple[int, ...]:
+        """Every EOS id that the model's files name, and the recipe's stop tokens."""
+        ids: list[int] = []
+        generation = self._json("generation_config.json") if (self.folder / "generation_config.json").exists() else {}
+        for eos in (generation.get("eos_token_id"), self.config.get("eos_token_id"), self.tokenizer.eos_token_id):
+            ids += eos if isinstance(eos, list) else [] if eos is None else [eos]
+        for text in stop:
+            tokens = self.tokenizer.encode(text, add_special_tokens=False)
+            if len(tokens) != 1:
+                raise InputError(f"sampling.stop takes single tokens, and {text!r} is {len(tokens)} for {self.name}.")
+            ids += tokens
+        if not ids:
+            raise InputError(f"The model {self.name} names no EOS token. Give one in sampling.stop.")
+        return tuple(sorted(set(ids)))
+
+    def with_weights(self) -> str:
+        """The folder, once its weights are there."""
+        if self.repository and not _has_weights(self.folder):
+            _download(self.repository, self.identity, ["model*.safetensors"])
+        if not _has_weights(self.folder):
+            raise InputError(f"The model {self.name} has no safetensors weights. Pickled ones are never loaded.")
+        return str(self.folder)
+
+    def describe_into(self, folder: Path, stop_ids: tuple[int, ...]) -> None:
+        """Writes what trained weights need beside them to open as a model."""
+        self.tokenizer.save_pretrained(folder)
+        config = {name: value for name, value in self.config.items() if name != "torch_dtype"} | {"dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(config, indent=1))
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+        for code in self.folder.glob("*.py") if self.trust_remote_code else ():
+            (folder / code.name).write_bytes(code.read_bytes())
+
+    def _json(self, name: str) -> dict[str, Any]:
+        with self._explained(f"read {name} of"):
+            return dict(json.loads((self.folder / name).read_bytes()))
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"Cannot {action} the model {self.name}: {error}") from error
+
+
+def find_model(name: str, trust_remote_code: bool = False) -> ModelSource:
+    """A hub model that was fetched before stays at that revision, so cached runs need no network."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise InputError(f"The model folder {folder} has no config.json.")
+        stamps = _stamps(folder)
+        identity = digest({file: file_digest(folder / file) for file, *_ in stamps})
+        return ModelSource(name, folder.absolute(), identity, trust_remote_code, stamps=stamps)
+    if name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1 or folder.exists():
+        raise InputError(f"The model {name} is not a folder that exists.")
+    repository, _, revision = name.partition("@")
+    folder = _fetched(repository, revision or None) or _download(repository, revision or None, _SMALL_FILES)
+    return ModelSource(name, folder, folder.name, trust_remote_code, repository)
+
+
+def _stamps(folder: Path) -> frozenset[tuple[Any, ...]]:
+    files = (file for pattern in (*_SMALL_FILES, "*.safetensors") for file in folder.glob(pattern) if file.is_file())
+    found = {file.name: file.stat() for file in files if file.name != "manifest.json"}
+    return frozenset((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in found.items())
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return all((folder / file).is_file() for file in set(files))
+
+
+def _fetched(repository: str, revision: str | None) -> Path | None:
+    """The hub's client refuses a snapshot that it knows to be half downloaded."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):
+        folder = Path(
+            snapshot_download(
+                repository,
+                revision=revision,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=_NESTED,
+                local_files_only=True,
+            )
+        )
+        if (folder / "config.json").is_file() and any(folder.glob("tokenizer*")):
+            return folder
+    return None
+
+
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=_NESTED))
+    except Exception as error:
+        answer = next((cause for cause in (error, error.__cause__) if isinstance(cause, HfHubHTTPError)), None)
+        status = answer.response.status_code if answer else None
+        if status in (400, 401, 403, 404) or (isinstance(error, ValueError) and not isinstance(error, OSError)):
+            raise InputError(
+                f"The model {repository} is neither a folder nor open to you on the hub ({status or error}). "
+                "Check its name; a gated or private model needs HF_TOKEN."
+            ) from None
+        reason = status or type(error.__cause__ or error).__name__
+        raise DownloadError(f"The model {repository} is no folder, and could not be downloaded ({reason}).") from None

@@ -1,0 +1,169 @@
+"""A phase of reinforcement learning as a stage: its key, and the parts that it gives the loop."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from math import ceil
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.config.reward import RewardSettings
+from sgpo_core.config.settings import SamplingSettings, TrainSettings
+from sgpo_core.config.strategies import Strategy
+from sgpo_core.cost.ledger import PAPER_TRAINING, Cost
+from sgpo_core.rewards.verifier import FIRST_RULES, Verifier
+from sgpo_core.rl.environment import OneAnswer
+from sgpo_core.rl.schedule import Schedule
+from sgpo_core.rl.step import Collector, Step, sampled_steps
+from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rollout.sampler import Decoding
+from sgpo_core.stages.model_source import ModelSource
+from sgpo_core.stages.plan import Planning, read_plan
+from sgpo_core.stages.problems import Problems, golds_digest
+from sgpo_core.stages.shaping import Shaper
+from sgpo_core.stages.stage import NotMadeYet, Outcome, Stage
+from sgpo_core.stages.states import States
+from sgpo_core.stages.step_log import StepLog, step_cost
+from sgpo_core.stages.training import TrainingStage
+from sgpo_core.store.artifact import Artifact
+from sgpo_core.store.digests import table_digest
+from sgpo_core.training.options import UpdateOptions
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PhaseStage(TrainingStage):
+    problems: Problems
+    plan: Outcome[Planning]
+    planned: pl.DataFrame | None
+    """problem_id and group_size, in order. A dry run has none while there is no plan."""
+    strategy: Strategy
+    strategy_settings: dict[str, Any]
+    train: TrainSettings
+    sampling: SamplingSettings
+    reward: RewardSettings
+    verifier: Verifier
+    critic: ModelSource | None
+    reward_model: ModelSource | None
+
+    @property
+    def rows(self) -> pl.DataFrame:
+        if self.planned is None:
+            raise NotMadeYet
+        return self.planned
+
+    @property
+    def after(self) -> Sequence[Outcome[Stage]]:
+        return [self.plan, *([self.parent] if self.parent else self.start.after)] if self.plan.found else []
+
+    @cached_property
+    def most_steps(self) -> int:
+        """Of the whole run, by this phase's end. A strategy that resamples takes fewer."""
+        before = self.parent.stage if self.parent else None
+        return ceil(len(self.rows) / self.train.batch_prompts) + (
+            before.most_steps if isinstance(before, PhaseStage) else 0
+        )
+
+    @property
+    def meets_limit(self) -> bool:
+        """Whether train.max_steps is sure to end training in this phase."""
+        return bool(self.max_steps and not self.strategy.resamples and self.most_steps >= self.max_steps)
+
+    def settings(self) -> dict[str, Any]:
+        unread = {"critic"} if self.train.max_staleness else {"critic", "max_staleness"}
+        if (self.max_steps or 0) >= self.most_steps:
+            unread.add("max_steps")
+        return {
+            "seed": self.seed,
+            "train": self.train.model_dump(exclude_none=True, exclude=unread),
+            # New rules grade stored samples again, but throw no training away. The record says which rules paid.
+            "reward": self.verifier.identity() | {"rules": FIRST_RULES} | self.reward.shaping(),
+            "sampling": self.sampling.model_dump(mode="json"),
+            **({"plan": self.strategy_settings} if self.strategy_settings else {}),
+            **self.numerics,
+        }
+
+    def inputs(self) -> dict[str, Any]:
+        rows = self.rows.join(self.problems.frame, on="problem_id", maintain_order="left")
+        others = {"critic": self.critic, "reward_model": self.reward_model}
+        return {
+            "parent": self.parent.stage.key if self.parent else self.start.key,
+            "rows": table_digest(rows, "prompt_key", "group_size"),
+            "golds": golds_digest(rows, self.verifier),
+            **{role: model.identity for role, model in others.items() if model},
+        }
+
+    def steps(self, state: dict[str, Any], numbers: Iterable[int]) -> Iterator[Step]:
+        return sampled_steps(self._source(state), self.collector(), numbers)
+
+    def collector(self) -> Collector:
+        """It may be called from another thread, where nothing may start engines or graders."""
+        model, sampling, engines = self.start.model, self.sampling, self.workspace.running_workers().engines
+        environment = OneAnswer(model.tokenizer, self.workspace.grader(self.verifier).submit)
+        decoding = Decoding(sampling.max_tokens, model.stop_ids(sampling.stop), sampling.temperature)
+        shaper = Shaper(self.reward, sampling.max_tokens, self.problems, self.reward_model, engines.judge)
+        return Collector(self.problems.problem, environment, engines.sample, decoding, self.seed, shaper)
+
+    def options(self) -> UpdateOptions:
+        """Also fetches the weights that the learner loads."""
+        own = self.train.model_dump(include={field.name for field in fields(UpdateOptions)})
+        own |= {"start": self.start.folder(), "critic": self.critic and self.critic.with_weights()}
+        return UpdateOptions(**own, seed=self.seed, **self.sampling.model_dump(include={"max_tokens", "temperature"}))
+
+    def schedule(self) -> Schedule:
+        staleness = self.train.max_staleness
+        return Schedule(staleness, overlap=bool(staleness) and self.workspace.workers.reserve().separate)
+
+    def cost(self, step: Step) -> Cost:
+        critic, devices = self.critic.shape if self.critic else None, self.workspace.workers.reserve().ranks
+        return step_cost(step, self.start.model.shape, critic, devices, PAPER_TRAINING)
+
+    def show(self, log: StepLog) -> None:
+        row = log.steps[-1]
+        reward = "-" if row["reward"] is None else f"{row['reward']:.2f}"
+        note = f"step {row['step']}: reward {reward}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
+        done = len(self.rows) if log.step == self.max_steps else log.source["position"]
+        self.workspace.events.progress(self.name, done, len(self.rows), note)
+        self.workspace.trackers.steps(log.steps)
+
+    def build(self, folder: Path) -> dict[str, Any]:
+        return super().build(folder) | {"rules": self.verifier.rules}
+
+    def notes(self, artifact: Artifact) -> Iterator[str]:
+        if artifact.facts.get("rules", FIRST_RULES) != self.verifier.rules:
+            yield f"{self.name} was trained under earlier rules of the verifier. Another seed or store trains it anew."
+
+    @cached_property
+    def states(self) -> States:
+        return States(self.workspace, self.manifest, self.start.model, self.sampling.stop, bool(self.train.lora_rank))
+
+    def evict_unneeded(self) -> None:
+        """Once a later state is stored, nothing in this run needs the parent's."""
+        if self.parent:
+            self.parent.stage.states.evict("optimizer", *([] if self.parent.stage.ends_epoch else ["weights"]))
+
+    def _source(self, state: dict[str, Any]) -> FixedPlan:
+        if not state and self.parent:
+            state = StepLog.read(self.parent.artifact.path).source | {"position": 0}
+        own = {name: value for name, value in self.strategy_settings.items() if name != "strategy"}
+        source: type[FixedPlan] = resolve_name(f"sgpo_core.rl.strategies.{self.strategy.source}")
+        rows: list[Any] = self.rows.rows()
+        return source(rows, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)
+
+
+def phases_of(plan: Outcome[Planning], epoch: int) -> dict[str, pl.DataFrame | None]:
+    """Their rows, by their names."""
+    if plan.found is None:
+        return {"train": None}
+    parts = read_plan(plan).filter(epoch=epoch).partition_by("phase")
+    phases: dict[str, pl.DataFrame | None] = {}
+    for rows in parts:
+        sizes = rows["group_size"].unique()
+        name = f"g{sizes[0]}" if len(sizes) == 1 else "mixed"
+        # Without adaptive groups, the phases of an epoch share a size.
+        if sum(part["group_size"][0] == sizes[0] for part in parts) > 1:
+            name += f"-part{rows['phase'][0]}"
+        phases[f"train-epoch{epoch}-{name}"] = rows.select("problem_id", "group_size")
+    return phases

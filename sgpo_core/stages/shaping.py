@@ -1,0 +1,84 @@
+"""Turns a step's verdicts into its rewards, once the verifier is seen to be healthy."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from math import isfinite
+from typing import Any
+
+from sgpo_core.config.data import PromptSettings
+from sgpo_core.config.reward import RewardSettings
+from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.problems import messages_for
+from sgpo_core.rewards.grade import Grade
+from sgpo_core.rewards.health import Health
+from sgpo_core.rewards.shaping import rewards_of
+from sgpo_core.rl.step import Step
+from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.stages.model_source import ModelSource
+from sgpo_core.stages.problems import Problems
+
+_BARE = PromptSettings(template="{problem}")
+# The verifier's health is judged on this many of the latest answers, since one step may have only a few.
+_RECENT_GRADES = 2048
+
+
+@dataclass(frozen=True)
+class Shaper:
+    settings: RewardSettings
+    max_tokens: int
+    problems: Problems
+    judge: ModelSource | None
+    score: Callable[[str, Sequence[dict[str, list[int]]]], tuple[list[float], int]]
+    """Runs the reward model in this folder on the engines."""
+    _recent: deque[Grade] = field(default_factory=lambda: deque(maxlen=_RECENT_GRADES))
+
+    def __call__(self, groups: list[list[Trajectory]], step: Step) -> list[list[Trajectory]]:
+        drawn = [each for group in groups for each in group]
+        Health(self.settings).check([*self._recent, *(grades := [each.grade for each in drawn])])
+        self._recent.extend(grades)
+        if not (self.judge or self.settings.shaping()):
+            return groups
+        scores, earlier, shaped = iter(self._model_scores(drawn, step)), step.trajectories, []
+        for group in groups:
+            # A group may be drawn in several rounds of one step.
+            own = [each.right for each in (*earlier, *group) if each.judged and each.problem.id == group[0].problem.id]
+            shaped.append([self._rewarded(each, sum(own) / max(len(own), 1), next(scores)) for each in group])
+        return shaped
+
+    def _rewarded(self, each: Trajectory, pass_rate: float, score: float) -> Trajectory:
+        rewards = rewards_of(
+            self.settings, self.max_tokens, right=each.right, tokens=each.length, pass_rate=pass_rate, model_score=score
+        )
+        return replace(each, rewards=rewards)
+
+    def _model_scores(self, drawn: list[Trajectory], step: Step) -> list[float]:
+        if self.judge is None:
+            return [0.0] * len(drawn)
+        inputs = [_encode(self.judge, self.problems.row(each.problem.id), each.text) for each in drawn]
+        scores, flops = self.score(self.judge.with_weights(), inputs)
+        if not all(map(isfinite, scores)):
+            raise SgpoError(f"reward.model = {self.judge.name} gave a score that is not a finite number.")
+        step.reward_model_flops += flops
+        return scores
+
+
+def _encode(judge: ModelSource, problem: dict[str, Any], completion: str) -> dict[str, list[int]]:
+    """As a chat where the reward model has a template, and else as a pair of texts."""
+    tokenizer = judge.tokenizer
+    if tokenizer.chat_template:
+        chat = [
+            *messages_for(problem["problem"], problem["history"], _BARE),
+            {"role": "assistant", "content": completion},
+        ]
+        encoded = tokenizer(
+            tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False, verbose=False
+        )
+    else:
+        encoded = tokenizer(problem["problem"], completion, verbose=False)
+    if judge.context and (length := len(encoded["input_ids"])) > judge.context:
+        raise InputError(
+            f"reward.model = {judge.name} reads {judge.context} tokens, and a problem with its answer has {length}. "
+            "Lower sampling.max_tokens or data.max_prompt_tokens."
+        )
+    return {name: encoded[name] for name in ("input_ids", "token_type_ids") if name in encoded}

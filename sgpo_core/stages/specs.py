@@ -1,0 +1,114 @@
+"""Gives each stage its own part of the settings. No stage sees the rest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.config.data import PromptSettings, Source
+from sgpo_core.config.settings import Settings
+from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.stages.grades import AnswersStage
+from sgpo_core.stages.model_source import ModelSource
+from sgpo_core.stages.pairs import FilePairsStage, PairsStage, StudentPairsStage
+from sgpo_core.stages.phase import PhaseStage
+from sgpo_core.stages.plan import Planning
+from sgpo_core.stages.policy import Policy, numerics
+from sgpo_core.stages.problems import Problems, ProblemsStage
+from sgpo_core.stages.samples import SamplesStage, Sampling
+from sgpo_core.stages.stage import Executor, Outcome
+from sgpo_core.stages.supervised import SupervisedStage
+from sgpo_core.stages.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Specs:
+    settings: Settings
+    workspace: Workspace
+    execute: Executor
+
+    @property
+    def model(self) -> ModelSource:
+        return self.workspace.files.model(self.settings)
+
+    @property
+    def verifier(self) -> Verifier:
+        return self.workspace.files.verifier(self.settings.reward.verifier_only())
+
+    def base(self) -> Policy:
+        return Policy(self.workspace, self.model)
+
+    def problems(self, name: str, source: Source, *, benchmark: bool) -> ProblemsStage:
+        settings = self.settings
+        setting = "eval.max_tokens" if benchmark and settings.eval.max_tokens else "sampling.max_tokens"
+        max_tokens = settings.eval_max_tokens if benchmark else settings.sampling.max_tokens
+        room = self.model.prompt_room(max_tokens, setting, settings.data.max_prompt_tokens)
+        spec = source, settings.data.seed, settings.prompt, self.model, self.verifier, room
+        return ProblemsStage(self.workspace, name, *spec, f"{setting} = {max_tokens}")
+
+    def samples(
+        self, name: str, purpose: str, problems: Problems, policy: Policy, commands: tuple[str, ...]
+    ) -> SamplesStage:
+        settings, training = self.settings, self.settings.sampling.model_dump(exclude={"stop"})
+        own = {
+            "profile": settings.profile.model_dump() | training,
+            "distill": {"samples": settings.distill.samples, "seed": 0} | training,
+            "evaluate": settings.eval.model_dump(exclude={"every", "limit"}) | {"max_tokens": settings.eval_max_tokens},
+        }
+        spec = Sampling(**own[purpose]), settings.sampling.stop, numerics(settings.resources, sampling=True)
+        return SamplesStage(self.workspace, name, purpose, *spec, policy, problems, self.verifier, commands=commands)
+
+    def phase(
+        self, name: str, problems: Problems, plan: Outcome[Planning], rows: pl.DataFrame | None, **place: Any
+    ) -> PhaseStage:
+        """`place` is where it stands among the other stages."""
+        settings, files, strategy = self.settings, self.workspace.files, self.settings.plan.method
+        return PhaseStage(
+            self.workspace,
+            name,
+            commands=("train",),
+            seed=settings.seed,
+            numerics=numerics(settings.resources, sampling=True),
+            execute=self.execute,
+            max_steps=settings.train.max_steps,
+            problems=problems,
+            plan=plan,
+            planned=rows,
+            strategy=strategy,
+            strategy_settings=settings.plan.model_dump(include=set(strategy.keyed)),
+            train=settings.train,
+            sampling=settings.sampling,
+            reward=settings.reward,
+            verifier=self.verifier,
+            critic=files.critic(settings),
+            reward_model=files.reward_model(settings),
+            **place,
+        )
+
+    def file_pairs(self, when: str, source: Source, held_out: Sequence[Outcome[ProblemsStage]]) -> FilePairsStage:
+        # Instructions are not problems, so they get no template that asks for a boxed answer.
+        prompt = self.settings.prompt if when == "before" else PromptSettings(template="{problem}")
+        return FilePairsStage(self.workspace, f"problems-pairs-{when}", *self._pairs(prompt), source, held_out)
+
+    def student_pairs(self, answers: Outcome[AnswersStage]) -> StudentPairsStage:
+        return StudentPairsStage(self.workspace, "problems-pairs-student", *self._pairs(self.settings.prompt), answers)
+
+    def supervised(self, when: str, pairs: Outcome[PairsStage], start: Policy) -> SupervisedStage:
+        settings = self.settings
+        return SupervisedStage(
+            self.workspace,
+            f"train-sft-{when}",
+            commands=("train", "profile") if when == "before" else ("train",),
+            start=start,
+            seed=settings.seed,
+            numerics=numerics(settings.resources, sampling=False),
+            execute=self.execute,
+            pairs=pairs,
+            sft=settings.sft,
+            stop=settings.sampling.stop,
+        )
+
+    def _pairs(self, prompt: PromptSettings) -> tuple[ModelSource, PromptSettings, tuple[str, ...], int]:
+        room = self.model.prompt_room(0, "a pair", self.settings.data.max_prompt_tokens)
+        return self.model, prompt, self.settings.sampling.stop, room

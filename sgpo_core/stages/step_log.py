@@ -1,0 +1,98 @@
+"""A phase's record: one row for each step, and a few rollouts for reading."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.cost.ledger import Cost, total
+from sgpo_core.cost.shape import Shape
+from sgpo_core.cost.work import Work
+from sgpo_core.rewards.grade import Verdict
+from sgpo_core.rl.step import Step
+from sgpo_core.rl.trajectory import group_of
+
+STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
+
+# Null on a step with no signal, which runs no forward pass.
+_LEARNER_COLUMNS = ("entropy", "grad_norm", "clip_fraction", "logprob_gap", "effective_sample_size", "loss", "lr")
+_FLOAT_COLUMNS = (*_LEARNER_COLUMNS, "step", "seconds", "reward")
+_KEPT_ROLLOUTS = 8
+
+
+@dataclass
+class StepLog:
+    step: int = 0
+    """The last step taken, counted over the whole run."""
+    source: dict[str, Any] = field(default_factory=dict)
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    rollouts: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path) -> "StepLog":
+        steps, rollouts = (pl.read_parquet(folder / name, glob=False).to_dicts() for name in (STEPS, ROLLOUTS))
+        return cls(steps=steps, rollouts=rollouts, **json.loads((folder / _STATE).read_bytes()))
+
+    def write(self, folder: Path) -> None:
+        types = dict.fromkeys(_FLOAT_COLUMNS, pl.Float64) | {"step": pl.Int64}
+        steps = pl.DataFrame(self.steps, infer_schema_length=None) if self.steps else pl.DataFrame(schema=types)
+        steps.cast(pl.Schema(types)).write_parquet(folder / STEPS)
+        pl.DataFrame(self.rollouts or {"step": []}).write_parquet(folder / ROLLOUTS)
+        (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
+
+    def add(self, step: Step, cost: Cost) -> None:
+        groups, drawn = step.sampled, step.trajectories
+        judged, mixed = [each for each in drawn if each.judged], [group_of(group).mixed for group in groups]
+        row = {
+            "step": step.number,
+            "seconds": step.elapsed,
+            "reward": fmean(each.reward for each in judged) if judged else None,
+            "accuracy": fmean(each.right for each in judged) if judged else None,
+            "mixed_groups": fmean(mixed),
+            "length": cost.tokens / cost.rollouts,
+            "cut_offs": fmean(not each.finished for each in drawn),
+            "grading_failures": sum(each.grade.verdict in (Verdict.TIMEOUT, Verdict.ERROR) for each in drawn),
+            "staleness": max(step.staleness),
+            "prompts": len(groups),
+            "rollouts": cost.rollouts,
+            "tokens": cost.tokens,
+            **dict.fromkeys(_LEARNER_COLUMNS),
+            **step.update.metrics,
+            **{f"seconds_{part}": seconds for part, seconds in step.seconds.items()},
+            "flops_paper": float(cost.paper),
+            "flops_executed": float(cost.executed),
+            "device_seconds": cost.device_seconds,
+        }
+        self.rollouts += [
+            {"step": step.number, "problem_id": each.problem.id, "reward": each.reward, "finished": each.finished}
+            | {"text": each.text}
+            for each in groups[mixed.index(max(mixed))][:_KEPT_ROLLOUTS]
+        ]
+        self.step, self.source = step.number, step.source_state
+        self.steps.append(row)
+
+    def facts(self) -> dict[str, Any]:
+        cost = total(
+            Cost(
+                int(row["flops_paper"]),
+                int(row["flops_executed"]),
+                row["rollouts"],
+                row["tokens"],
+                row["device_seconds"],
+            )
+            for row in self.steps
+        )
+        return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(cost)}
+
+
+def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int, paper_flops: int) -> Cost:
+    rollouts = step.trajectories
+    tokens = sum(rollout.length for rollout in rollouts)
+    executed = policy.flops(sum((rollout.work for rollout in rollouts), Work()) + step.update.work)
+    executed += critic.flops(step.update.critic_work) if critic else 0
+    executed += step.reward_model_flops
+    seconds = devices * step.elapsed
+    return Cost(paper_flops * policy.parameters * tokens, executed, len(rollouts), tokens, seconds)

@@ -1,0 +1,36 @@
+"""The user's models and verifier, each identified once for all the stages of a command."""
+
+from functools import cache
+
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.config.settings import Settings
+from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.stages.model_source import ModelSource, find_model
+
+
+class UserFiles:
+    def __init__(self) -> None:
+        self._found: list[ModelSource | Verifier] = []
+        self._model, self.verifier = cache(self._find_model), cache(self._find_verifier)
+
+    def model(self, settings: Settings) -> ModelSource:
+        return self._model(settings.model, settings.trust_remote_code)
+
+    def critic(self, settings: Settings) -> ModelSource | None:
+        return self._model(settings.train.critic, settings.trust_remote_code) if settings.train.critic else None
+
+    def reward_model(self, settings: Settings) -> ModelSource | None:
+        return self._model(settings.reward.model, settings.trust_remote_code) if settings.reward.model else None
+
+    def require_unchanged(self) -> None:
+        """Comes before anything is stored, since its key describes the files as they were found."""
+        for found in self._found:
+            found.require_unchanged()
+
+    def _find_model(self, name: str, trust_remote_code: bool) -> ModelSource:
+        self._found.append(model := find_model(name, trust_remote_code))
+        return model
+
+    def _find_verifier(self, settings: VerifierSettings) -> Verifier:
+        self._found.append(verifier := Verifier.find(settings))
+        return verifier

@@ -1,0 +1,125 @@
+"""Where stages work: the store, the workers and the grader. Nothing here can change a stage's result."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Protocol
+
+from sgpo_core.cluster.group import WorkerGroup
+from sgpo_core.cluster.layout import Base
+from sgpo_core.config.settings import Settings
+from sgpo_core.cost.ledger import Cost
+from sgpo_core.report.trackers import Trackers
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.stages.preflight import check_before_loading
+from sgpo_core.stages.user_files import UserFiles
+from sgpo_core.store.artifact import Artifact, Manifest
+from sgpo_core.store.runs import Lease
+from sgpo_core.store.store import Store
+
+_TRACKED = ("run", "train", "evaluate", "compare", "distill")
+
+
+class Events(Protocol):
+    def say(self, message: str) -> None: ...
+
+    def progress(self, stage: str, done: int, total: int, note: str = "") -> None: ...
+
+
+class Workspace:
+    def __init__(
+        self, settings: Settings, store: Store, events: Events, files: UserFiles, workers: WorkerGroup | None
+    ) -> None:
+        self._settings, self.store, self.events, self.files = settings, store, events, files
+        self.checkpoints, self.shard_problems = settings.checkpoints, settings.resources.shard_problems
+        self.workers = workers or WorkerGroup(settings.resources, events.say, settings.train.max_staleness > 0)
+        self.spent: dict[str, Cost] = defaultdict(Cost)
+        """What this run computed itself, by the ledger's part."""
+        self.trackers = Trackers()
+        self.grader = cache(self._start_grader)
+        self._require_fit: Callable[[], None] | None = None
+        self._lease: Lease | None = None
+        self._background: Future[None] | None = None
+        self._cleanup = ExitStack()
+        self._cleanup.callback(workers.end_run if workers else self.workers.close)
+
+    @contextmanager
+    def opened(self, command: str | None) -> Iterator[None]:
+        """With no command it is a dry run, which writes nothing."""
+        with self.store.explaining_disk_errors(), ExitStack() as stack:
+            finished = False
+            if command is not None:
+                settings = self._settings.model_dump(mode="json")
+                self._lease = lease = Lease(self.store, command, settings)
+                stack.callback(lambda: lease.close(finished))
+                if command in _TRACKED:
+                    stack.enter_context(self.trackers.opened(self._settings.log, settings, self.store.root))
+            with self._cleanup:
+                try:
+                    yield
+                finally:
+                    self.settle()
+            finished = True
+
+    @property
+    def lease(self) -> Lease:
+        assert self._lease is not None, "a dry run builds nothing"
+        return self._lease
+
+    def find(self, kind: str, key: str) -> Artifact | None:
+        if self._lease:
+            self._lease.claim(kind, key)
+        return self.store.find(kind, key)
+
+    def publish(self, draft: Path, manifest: Manifest) -> Artifact:
+        self.files.require_unchanged()
+        return self.store.publish(draft, manifest)
+
+    def will_train(self, require_fit: Callable[[], None]) -> None:
+        """What would stop training is then looked for when the engines start, before hours of profiling."""
+        self._require_fit = require_fit
+
+    def running_workers(self) -> WorkerGroup:
+        if self.workers.start(self._base, self.lease.logs, self.lease.draft) and self._require_fit:
+            self.workers.engines.rehearse_sync()
+        return self.workers
+
+    def base_folder(self) -> str:
+        """A server has its own copy of the weights, so sampling on one downloads none."""
+        model = self.files.model(self._settings)
+        return str(model.folder) if self._settings.resources.server else model.with_weights()
+
+    def in_background(self, job: Callable[[], None]) -> None:
+        """One job at a time. `settle` waits for it, and raises its error."""
+        self.settle()
+        self._background = self._thread.submit(job)
+
+    def settle(self) -> None:
+        if self._background is not None:
+            self._background.exception()
+            job, self._background = self._background, None
+            job.result()
+
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        return self._cleanup.enter_context(ThreadPoolExecutor(1, "publishing"))
+
+    def _start_grader(self, verifier: Verifier) -> Grader:
+        return self._cleanup.enter_context(Grader(verifier, self._settings.resources.grading_workers))
+
+    @cached_property
+    def _base(self) -> Base:
+        settings, model = self._settings, self.files.model(self._settings)
+        check_before_loading(settings, self.files, self.events.say)
+        if self._require_fit:
+            self._require_fit()
+        longest = max(
+            model.prompt_room(tokens, "the answer limit", settings.data.max_prompt_tokens) + tokens
+            for tokens in (settings.sampling.max_tokens, settings.eval_max_tokens)
+        )
+        lora_rank = max(settings.train.lora_rank or 0, settings.sft.lora_rank or 0) or None
+        return Base(self.base_folder(), longest, settings.trust_remote_code, model.repository or "", lora_rank)

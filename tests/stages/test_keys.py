@@ -1,0 +1,184 @@
+"""A key describes all that its result depends on."""
+
+import shutil
+
+import pytest
+
+from sgpo_core.cluster.engines import Engines
+from sgpo_core.commands.distill import run_distillation
+from sgpo_core.config.load import load_settings, setting_fields
+from sgpo_core.errors import SgpoError
+from sgpo_core.problems import fingerprint
+from sgpo_core.rollout.torch_sampler import TorchSampler
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.stage import look_up, make
+from sgpo_core.store.digests import digest
+from sgpo_core.store.store import Store
+from support.runs import Heard, final_weights, made, run
+from support.tiny import save_model, save_problems
+
+WATCHED = {
+    "problems": "problems-train",
+    "profile": "profile-samples",
+    "table": "profile-table",
+    "plan": "plan",
+    "train": "train",
+    "base": "evaluate-base-test-samples",
+    "sft": "train-sft-after",
+}
+PPO, GRPO, SFT = "train.objective=ppo", "plan.strategy=grpo", "sft.after=PAIRS"
+# For each set of stages, the changes that alter exactly their keys. A tuple ends with a change to what it begins with.
+CHANGES = {
+    "problems profile table plan train base": [
+        "model=OTHER", "prompt.template=?{problem}", "prompt.system=1", "sampling.max_tokens=4",
+        'prompt.examples=[{problem="?1", answer="1"}]',
+    ],
+    "problems profile table plan train": ["data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}'],
+    "problems": ["data.strip=true", "data.problem_column=problem", "data.answer_column=answer", "data.max_prompt_tokens=9"],
+    "profile table plan train": [
+        "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4", "profile.seed=1",
+    ],
+    "profile table plan train base": [
+        "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
+        'resources.vllm={load_format="dummy"}', "sft.before=PAIRS",
+    ],
+    "problems table train": ["reward.verifier=JUDGE"],
+    "table train": ["reward.grade_cut_off=true", "reward.timeout_seconds=9", "reward.memory_mb=99"],
+    "table plan train": ["reward.extract=boxed"],
+    "plan train": [
+        "seed=1", GRPO, (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
+        "plan.curriculum=false", "plan.adaptive_groups=false", "plan.filter=false",
+        ("plan.epochs=2", "plan.redraw_unsolved=true"), ("data.eval=LEAK", "data.keep_overlap=true"),
+    ],
+    "train": [
+        PPO, "train.lr=1e-3", "train.batch_prompts=4", "train.max_steps=2", "train.max_staleness=1", "train.kl=0.1",
+        "train.warmup_steps=2", "train.weight_decay=0.1", "train.max_grad_norm=2", "train.clip_low=0.1",
+        "train.clip_high=0.4", "train.importance_cap=3", "train.updates_per_batch=2", "train.entropy=0.1",
+        "train.lora_rank=2", ("train.lora_rank=2", "train.lora_alpha=4"), (PPO, "train.critic=OTHER"),
+        (PPO, "train.critic_lr=0.1"), (PPO, "train.gae_lambda=0.5"), (PPO, "train.value_weight=1"),
+        (PPO, "train.value_clip=1"), ("plan.strategy=dapo", "plan.max_rounds=2"), ("plan.epochs=2", "plan.reprofile=true"),
+        "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
+        "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"), "reward.length_weight=0.1",
+        ("reward.length_weight=0.1", "reward.length_by_ease=true"),
+    ],
+    "base": [
+        "data.eval=LATER", "eval.samples=4", "eval.limit=5", "eval.max_tokens=5", "eval.temperature=0.5", "eval.top_p=0.5",
+        "eval.seed=1",
+    ],
+    "sft": [SFT, (SFT, "sft.lr=0.1"), (SFT, "sft.epochs=2"), (SFT, "sft.batch_pairs=2"), (SFT, "sft.lora_rank=2")],
+    # These decide whether and where something is computed, or how fast. At most the rounding differs.
+    "": [
+        "trust_remote_code=true", "reward.max_failure_share=0.5", "eval.every=2", "resources.gpus=none",
+        "resources.cpu_ranks=2", "resources.sampler=vllm", "resources.learner=deepspeed", "resources.samplers=0",
+        "resources.server=http://127.0.0.1:9", "resources.server_timeout_seconds=9", "resources.server_retries=9",
+        "resources.transfer=files", "resources.precision=float32", "resources.tensor_parallel=2",
+        "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
+        "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
+        "resources.shard_problems=9", "resources.grading_workers=1", "resources.check_memory=false",
+        "checkpoints.every_seconds=0", "checkpoints.keep=all", "log.tensorboard=logs", "log.wandb=p",
+        ("log.wandb=p", "log.wandb_entity=e"), ("log.wandb=p", "log.wandb_offline=true"),
+    ],
+}  # fmt: skip
+CASES = [(stages, (own,) if isinstance(own, str) else own) for stages, changes in CHANGES.items() for own in changes]
+TESTED_BELOW = {"data.config", "data.split", "distill.student", "distill.teacher", "distill.samples"}
+
+
+@pytest.fixture(scope="module")
+def keys(recipe, _finished_store, tmp_path_factory):
+    """Builds only the stages that need no model. A key that depends on an unbuilt result is None."""
+    folder = tmp_path_factory.mktemp("keys")
+    store = Store(shutil.copytree(_finished_store, folder / "store"))
+    (folder / "judge.py").write_text("def judge(completion, gold):\n    return completion == gold\n")
+    for name in ("leak", "later"):
+        (folder / name).mkdir()
+    files = {
+        "OTHER": save_model(folder / "other", seed=5),
+        "PAIRS": save_problems(folder / "pairs.jsonl", range(101, 200, 11)),
+        "LEAK": save_problems(folder / "leak" / "test.jsonl", range(100, 500, 11)),
+        "LATER": save_problems(folder / "later" / "test.jsonl", range(106, 1000, 33)),
+        "JUDGE": f"{folder / 'judge.py'}:judge",
+    }
+
+    def cheap(stage):
+        known = look_up(stage)
+        builds = stage.kind in ("problems", "pairs", "overlap", "profile", "plan") and known.key
+        try:
+            return make(stage) if builds and all(before.found for before in stage.after) else known
+        except SgpoError:
+            return known
+
+    def keys(*overrides):
+        named = (override.partition("=") for override in overrides)
+        settings = load_settings(str(recipe), [f"{name}={files.get(value, value)}" for name, _, value in named])
+        pipeline = Pipeline(settings, store, Heard(), cheap)
+        with pipeline.workspace.opened("check"):
+            pipeline.everything()
+        found = {name: outcome.key for name, outcome in pipeline.outcomes.items()} | {"train": pipeline.phases[-1].key}
+        return {stage: found.get(name) for stage, name in WATCHED.items()}
+
+    return keys
+
+
+def test_every_setting_has_a_case_here():
+    assert {own[-1].partition("=")[0] for _, own in CASES} | TESTED_BELOW == {key for key, _ in setting_fields()}
+
+
+@pytest.mark.parametrize(("stages", "overrides"), CASES, ids=[" ".join(own) for _, own in CASES])
+def test_a_setting_changes_exactly_the_keys_that_depend_on_it(keys, stages, overrides):
+    before, after = keys(*overrides[:-1]), keys(*overrides)
+    assert {stage for stage in WATCHED if before[stage] != after[stage]} == set(stages.split())
+
+
+def test_how_samples_are_batched_and_when_states_are_saved_changes_no_result(recipe, finished, tmp_path):
+    unkeyed = ["resources.shard_problems=9", "resources.max_samples=3", "checkpoints.every_seconds=0", "eval.every=2"]
+    fresh, stored = run(recipe, tmp_path / "fresh", *unkeyed), run(recipe, finished)
+    assert final_weights(fresh) == final_weights(stored)
+    assert fresh["scores"] == stored["scores"]
+
+
+@pytest.mark.parametrize(("owner", "method"), [(TorchSampler, "sample"), (Engines, "update")])
+@pytest.mark.parametrize("edited", ["judge.py", "rule.py", "model/model.safetensors", "model/tokenizer.json"])
+def test_a_file_that_changes_during_a_run_stops_it_and_spoils_nothing(
+    recipe, tmp_path, monkeypatch, owner, method, edited
+):
+    shutil.copytree(recipe.with_name("model"), tmp_path / "model")
+    (tmp_path / "judge.py").write_text("from rule import judge\n")
+    (tmp_path / "rule.py").write_text("def judge(completion, gold):\n    return completion == gold\n")
+    overrides = [f"model={tmp_path / 'model'}", f"reward.verifier={tmp_path / 'judge.py'}:judge", "train.max_steps=1"]
+    file, real = tmp_path / edited, getattr(owner, method)
+    original = file.read_bytes()
+
+    def edit_first(*arguments):
+        (tmp_path / "draft").write_bytes(original + b"\n")
+        (tmp_path / "draft").replace(file)
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SgpoError, match="changed during the run"):
+        patch.setattr(owner, method, edit_first)
+        run(recipe, tmp_path / "store", *overrides)
+    file.write_bytes(original)
+    redone = made(run(recipe, tmp_path / "store", *overrides))
+    assert "train-epoch1-g2" in redone
+    assert ("profile-samples" in redone) == (method == "sample")
+
+
+@pytest.mark.parametrize("override", ["data.config=other", "data.split=other"])
+def test_the_part_of_a_data_set_that_is_read_is_in_the_key(tmp_path, override):
+    for part in ("main/train", "main/other", "other/train"):
+        (tmp_path / part).parent.mkdir(exist_ok=True)
+        save_problems(tmp_path / f"{part}.jsonl", [len(part), 7 * part.count("other")])
+    chosen = [f"data.train={tmp_path}", "data.config=main", "data.split=train"]
+    sources = (load_settings(None, own).data.train_source() for own in (chosen, [*chosen, override]))
+    assert len({digest(fingerprint(source, 0)) for source in sources}) == 2
+
+
+def test_the_settings_of_distillation_change_what_follows_from_them(recipe, finished, tiny):
+    def redone(*overrides):
+        settings = load_settings(str(recipe), ["eval.limit=2", "eval.samples=2", *overrides])
+        return made(run_distillation(Pipeline(settings, Store(finished), Heard())))
+
+    assert "train-sft-student" in redone()
+    for override in ("distill.samples=4", "distill.teacher=base"):
+        assert redone(override) >= {"distill-samples", "distill-answers", "problems-pairs-student"}
+    another = redone(f"distill.student={tiny('qwen3')}")
+    assert "train-sft-student" in another and not another & {"distill-samples", "distill-answers"}

@@ -1,5 +1,6 @@
 """`sgpo data FILE`: how a problem file is read."""
 
+import json
 from typing import Any
 
 from rich.console import Console
@@ -9,7 +10,8 @@ from rich.text import Text
 
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.problems import load_problems, messages_for, take
-from sgpo_core.problems.loading import AcceptsGolds
+from sgpo_core.problems.chat import Chat
+from sgpo_core.problems.loading import AcceptsGolds, EqualGolds
 from sgpo_core.problems.prompts.instructions import has_instruction
 from sgpo_core.text import printable
 
@@ -17,9 +19,15 @@ _PROMPTS_SHOWN = 3
 _DROPPED_SHOWN = 10
 
 
-def inspect(file: str, data: DataSettings, prompt: PromptSettings, accepts_golds: AcceptsGolds) -> dict[str, Any]:
+def inspect(
+    file: str,
+    data: DataSettings,
+    prompt: PromptSettings,
+    accepts_golds: AcceptsGolds,
+    equal_golds: EqualGolds | None = None,
+) -> dict[str, Any]:
     """Read the file as the training source would be read. No model is loaded, so no tokens are counted."""
-    found = load_problems(data.model_copy(update={"train": file}).train_source(), data.seed, accepts_golds)
+    found = load_problems(data.model_copy(update={"train": file}).train_source(), data.seed, accepts_golds, equal_golds)
     problems = take(found.problems, data.limit, data.seed)
     notes = list(found.notes)
     if any(map(has_instruction, problems["problem"].head(_PROMPTS_SHOWN))):
@@ -27,7 +35,7 @@ def inspect(file: str, data: DataSettings, prompt: PromptSettings, accepts_golds
     return {
         "file": file,
         "columns": found.columns,
-        "notes": notes,
+        "notes": [*found.warnings, *notes],
         "read": found.read,
         "duplicates": found.duplicates,
         "filtered": found.filtered,
@@ -39,6 +47,7 @@ def inspect(file: str, data: DataSettings, prompt: PromptSettings, accepts_golds
             {
                 "row": row["row"],
                 "messages": messages_for(row["problem"], row["history"], prompt),
+                "tools": Chat.load(row["history"]).tools,
                 "answer": row["answer"],
             }
             for row in problems.head(_PROMPTS_SHOWN).to_dicts()
@@ -79,7 +88,11 @@ def show(result: dict[str, Any], console: Console) -> None:
         console.print(table)
 
     for each in result["prompts"]:
-        parts = [(message["role"], message["content"]) for message in each["messages"]] + [("gold", each["answer"])]
+        parts = [("tools", json.dumps(each["tools"]))] if each["tools"] else []
+        for message in each["messages"]:
+            calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
+            parts.append((message["role"], message["content"] + calls))
+        parts.append(("gold", each["answer"]))
         body = Text("\n").join(Text.assemble((f"{_plain(role)}: ", "bold"), _plain(text, 2000)) for role, text in parts)
         console.print(Panel(body, title=f"Row {each['row']}", title_align="left"))
 

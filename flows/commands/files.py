@@ -16,7 +16,7 @@ def run(arguments: Namespace) -> dict[str, Any]:
     if arguments.command == "grade":
         return grade.grade_file(arguments.file, settings.reward)
     with Grader(Verifier.find(settings.reward)) as grader:
-        return data.inspect(arguments.file, settings.data, settings.prompt, grader.accepts_golds)
+        return data.inspect(arguments.file, settings.data, settings.prompt, grader.accepts_golds, grader.equal_golds)
 
 
 def show(result: dict[str, Any], console: Console) -> None:

@@ -43,6 +43,10 @@ class Reading(Section):
     """The column that holds the problem, or several to join. Dots reach nested columns."""
     answer_column: Text | None = None
     """The column that holds the gold answer, or a solution that ends in it."""
+    choices_column: Texts = ()
+    """The column that holds a list of options, or a column for each option."""
+    encoding: Text | None = None
+    """The encoding of text files, such as `cp1251` or `gbk`. UTF-8, UTF-16 and Windows-1252 need none."""
     where: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)
     """Keep the rows whose columns have these values, as in `{"details.level" = "L3", domain = ["Biology"]}`."""
     include: Text | None = None
@@ -51,6 +55,15 @@ class Reading(Section):
     """Leave out the problems that match this regular expression."""
     strip: bool | Texts = False
     """`true` removes the problems' own answer instructions; regular expressions remove what they match."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"Python knows no text encoding {encoding!r}") from None
+        return encoding
 
     @field_validator("where", mode="before")
     @classmethod

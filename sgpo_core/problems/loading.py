@@ -10,29 +10,34 @@ import polars as pl
 from sgpo_core.config.data import Source, TrainSource
 from sgpo_core.errors import InputError
 from sgpo_core.problems.cleaning.collector import Collector
+from sgpo_core.problems.cleaning.golds import is_object
 from sgpo_core.problems.cleaning.holdout import held_out
 from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
+from sgpo_core.problems.cleaning.unused import telling_apart, warning
 from sgpo_core.problems.formats import read_rows, reading
 from sgpo_core.problems.problem_set import DROPPED, PROBLEMS, ProblemSet, drop, problem_id
 from sgpo_core.problems.sources import builtin, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files
 
 AcceptsGolds = Callable[[Sequence[str]], list[bool]]
+EqualGolds = Callable[[Sequence[tuple[str, str]]], list[bool]]
 
 # A list or a decimal comma? An option's number, an ion's charge, or an accountant's negative?
-_UNCLEAR = r"^(?:-?\d+,\d+|\([\d.]+\)|[\d.]+-)$"
+_UNCLEAR = r"^(?:-?[\d.]+,\d+|-?\d+(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-)$"
 
 
-def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> ProblemSet:
-    """Read, filter and clean. `accepts_golds` says which golds the verifier would accept as their own answer.
+def load_problems(
+    source: Source, seed: int, accepts_golds: AcceptsGolds, equal_golds: EqualGolds | None = None
+) -> ProblemSet:
+    """Read, filter and clean. The verifier says which golds it accepts as their own answer, and which pairs are equal.
 
     A source that leaves no problem at all is an InputError.
     """
     notes: list[str] = []
     collector = Collector(source, notes)
     _read_into(collector, seed)
-    problems, dropped = _cleaned(collector.candidates(), accepts_golds)
+    problems, dropped = _cleaned(collector, accepts_golds, equal_golds)
     for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
         notes.append(f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus.")
     found = _as_set(collector, problems, dropped)
@@ -41,7 +46,7 @@ def load_problems(source: Source, seed: int, accepts_golds: AcceptsGolds) -> Pro
     kept = problems.filter(held_out(problems, source.holdout, seed) == source.is_holdout)
     if source.is_holdout:
         # The rows that were dropped belong to the training source, which reports them.
-        return replace(found, problems=kept, dropped=dropped.clear(), read=len(kept), filtered=0, notes=())
+        return replace(found, problems=kept, dropped=dropped.clear(), read=len(kept), filtered=0, notes=(), warnings=())
     note = f"{len(problems) - len(kept):,} problems are held out as the benchmark, each with its variations."
     filtered = found.filtered + len(problems) - len(kept)
     return replace(found, problems=kept, filtered=filtered, notes=(*found.notes, note))
@@ -80,28 +85,46 @@ def _read_into(collector: Collector, seed: int) -> None:
 def _as_set(collector: Collector, problems: pl.DataFrame, dropped: pl.DataFrame) -> ProblemSet:
     source, notes = collector.source, collector.notes
     columns = {role: list(names) for role, names in collector.columns.items() if names}
-    result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(dict.fromkeys(notes)))
+    warnings = tuple(dict.fromkeys(warning(name, columns.get("problem", [])) for name in collector.unused))
+    notes = list(dict.fromkeys(notes))
+    result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(notes), warnings)
     if problems.is_empty():
         counts = result.reasons | ({"filtered out": result.filtered} if result.filtered else {})
         causes = "".join(f"; {reason}: {count}" for reason, count in counts.items())
-        raise InputError(
-            f"{source.path} has no usable problem (rows: {result.read}{causes}).{collector.selection.explain()}"
-        )
+        hints = collector.selection.explain() + "".join(f" {each}" for each in warnings)
+        raise InputError(f"{source.path} has no usable problem (rows: {result.read}{causes}).{hints}")
     return result
 
 
-def _cleaned(rows: pl.DataFrame, accepts_golds: AcceptsGolds) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _cleaned(
+    collector: Collector, accepts_golds: AcceptsGolds, equal_golds: EqualGolds | None
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    rows = collector.candidates()
     dropped = rows.filter(pl.col("reason").is_not_null()).select(DROPPED.names())
     rows = rows.filter(pl.col("reason").is_null())
     rows, dropped = drop(rows, dropped, rows["problem"] == "", "empty problem")
     rows = rows.with_columns(
-        problem_id=pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String),
-        gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String),
+        problem_id=_ids(rows), gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String)
     ).unique(["problem_id", "gold"], keep="first", maintain_order=True)
-    rows, dropped = drop(rows, dropped, rows["problem_id"].is_duplicated(), "conflicting golds")
+    if equal_golds:
+        first = pl.col("answer").first().over("problem_id")
+        later = rows.with_row_index().with_columns(first=first).filter(pl.col("answer") != pl.col("first"))
+        equal = pl.Series(equal_golds(later.select("first", "answer").rows()), dtype=pl.Boolean)
+        rows = rows.filter(~pl.int_range(pl.len()).is_in(later["index"].filter(equal).to_list()))
+    conflicts = rows["problem_id"].is_duplicated()
+    collector.unused |= dict.fromkeys(telling_apart(rows.filter(conflicts)))
+    rows, dropped = drop(rows, dropped, conflicts, "conflicting golds")
     golds = rows["answer"].unique(maintain_order=True).to_list()
-    refused = [
-        gold for gold, accepted in zip(golds, accepts_golds(golds) if golds else [], strict=True) if not accepted
-    ]
+    refused = [gold for gold, accepted in zip(golds, accepts_golds(golds), strict=True) if not accepted]
+    objects = list(filter(is_object, refused))
+    reason = "gold is an object, which needs a reward.verifier of your own, or data.answer_column to name one key"
+    rows, dropped = drop(rows, dropped, rows["answer"].is_in(objects), reason)
     rows, dropped = drop(rows, dropped, rows["answer"].is_in(refused), "gold does not accept itself")
     return rows.select(PROBLEMS.names()), dropped
+
+
+def _ids(rows: pl.DataFrame) -> pl.Series:
+    """By the text alone, unless it ends several chats: then the rest of each chat counts too."""
+    rows = rows.with_columns(id=pl.Series(map(problem_id, rows["problem"]), dtype=pl.String))
+    chats = rows.select("id", pl.when(pl.col("history").n_unique().over("id") > 1).then("history")).rows()
+    return pl.Series([problem_id(own + chat) if chat else own for own, chat in chats], dtype=pl.String)

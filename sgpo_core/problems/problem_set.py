@@ -21,7 +21,7 @@ PROBLEMS = pl.Schema(
         "columns": pl.String,  # the row's other columns, as a JSON object
         "row": pl.Int64,
         "file": pl.String,
-        "history": pl.String,  # the messages before the problem in a chat list, as JSON, or null
+        "history": pl.String,  # the chat around the problem, as `Chat.dump` writes it, or null
     }
 )
 
@@ -38,6 +38,8 @@ class ProblemSet:
     """The columns that gave the `problem`, the `answer` and the `choices`."""
     notes: tuple[str, ...] = ()
     """What was assumed along the way, such as a split or an encoding."""
+    warnings: tuple[str, ...] = ()
+    """What may be missing from the prompts."""
 
     @property
     def duplicates(self) -> int:
@@ -49,7 +51,8 @@ class ProblemSet:
         return dict(self.dropped.group_by("reason").len().sort("len", "reason", descending=[True, False]).rows())
 
     def facts(self) -> dict[str, Any]:
-        counts = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
+        counts: dict[str, Any] = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
+        counts |= {"warnings": list(self.warnings)} if self.warnings else {}
         return counts | {"filtered": self.filtered, "dropped": self.reasons, "notes": list(self.notes)}
 
 

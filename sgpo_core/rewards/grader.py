@@ -1,6 +1,6 @@
 """Grades completions: at once where exact rules decide, and in worker processes otherwise."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 from typing import Self
@@ -63,10 +63,18 @@ class Grader:
             return [True for _ in golds]
         golds = list(golds)
         # Most files hold few distinct golds.
-        distinct = list(dict.fromkeys(golds))
+        distinct = [gold for gold in dict.fromkeys(golds) if not gold.startswith(('{"', '[{"'))]  # no JSON objects
         grades = self.grade(Attempt(f"\\boxed{{{gold}}}", gold) for gold in distinct)
         accepted = {gold for gold, grade in zip(distinct, grades, strict=True) if grade.verdict is Verdict.RIGHT}
         return [gold in accepted for gold in golds]
+
+    def equal_golds(self, pairs: Sequence[tuple[str, str]]) -> list[bool]:
+        """Whether each of two golds is a right answer to the other. A user's function is not asked."""
+        if self._function:
+            return [False for _ in pairs]
+        grades = self.grade(Attempt(f"\\boxed{{{one}}}", other) for pair in pairs for one, other in (pair, pair[::-1]))
+        right = [grade.verdict is Verdict.RIGHT for grade in grades]
+        return [one and other for one, other in zip(right[::2], right[1::2], strict=True)]
 
     def _compare(self, gold: str, answer: str) -> Future[Grade]:
         right = decide(gold, answer)

@@ -47,7 +47,8 @@ class ProblemsStage(Stage):
         return {"data": fingerprint(self.source, self.seed), "model": self.model.identity}
 
     def build(self, folder: Path) -> dict[str, Any]:
-        read = load_problems(self.source, self.seed, self.workspace.grader(self.verifier).accepts_golds)
+        grader = self.workspace.grader(self.verifier)
+        read = load_problems(self.source, self.seed, grader.accepts_golds, grader.equal_golds)
         tokenizer = self.model.tokenizer
         try:
             found = with_prompts(read, tokenizer, self.prompt, self.max_prompt_tokens)
@@ -139,4 +140,4 @@ def reading_notes(stage: str, artifact: Artifact) -> Iterator[str]:
         counts = ", ".join(f"{reason}: {count}" for reason, count in reasons.items() if count)
         where = f" See {artifact.path / DROPPED}" if facts["dropped"] else ""
         yield f"{stage}: kept {facts['problems']} of {facts['read']} rows ({counts}).{where}"
-    yield from (f"{stage}: {note}" for note in facts["notes"])
+    yield from (f"{stage}: {note}" for note in (*facts.get("warnings", ()), *facts["notes"]))

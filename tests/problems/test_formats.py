@@ -99,6 +99,47 @@ def test_encodings_and_line_ends(name, newline, encoding, save, pairs):
     assert pairs(save(WRITERS[name](ROWS).replace("\n", newline).encode(encoding), name)) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Сколько будет?", "cp1251"), ("三加四等于多少？", "gbk"), ("Janet’s ducks", "mac-roman")]
+)
+def test_other_encodings_need_the_setting_and_say_so(text, encoding, save, load, pairs):
+    file = save(table([("1 + 3", "4"), (text, "4")]).encode(encoding), "a.csv")
+    assert pairs(file, encoding=encoding)[1] == (text, "4")
+    with pytest.raises(InputError, match=r"line 3.*data\.encoding"):
+        load(file)
+
+
+def test_an_unknown_encoding_is_refused():
+    with pytest.raises(ValueError, match="no text encoding 'hex'"):
+        DataSettings(encoding="hex")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["A cube holds 8 cm³. How long is its edge?", "3 · 4", "É par?", "It costs £5", "½ of 8", "Größe", "“Two” – one"],
+)
+def test_windows_1252_is_read_and_never_without_a_note(text, save, load):
+    file = save(table([(text, "4")]).encode("cp1252"), "a.csv")
+    found = load(file)
+    assert found.problems["problem"].to_list() == [text]
+    assert "data.encoding" in found.notes[0]
+    assert load(file, encoding="cp1252").notes == ()
+
+
+def test_a_utf_8_file_with_lines_in_another_encoding_is_refused(save, load):
+    content = b"problem,answer\n" + b"".join("Un café?,1\n".encode(each) for each in ("utf-8", "cp1252"))
+    with pytest.raises(InputError, match=r"line 3.*data\.encoding"):
+        load(save(content, "a.csv"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("start", [2**17 - 1, 2**17, 2**19])
+def test_the_first_accent_may_come_late(start, encoding, save, pairs):
+    top = table([("a" * 999, "1")] * (start // 1002 - 1))
+    text = "Janet".rjust(start - len(top), "a") + "’s ducks"
+    assert pairs(save(f"{top}{text},2\n".encode(encoding), "a.csv"))[-1] == (text, "2")
+
+
 SAVED = {
     "title.csv": 'My "best" problems, 2024\n\n' + table(ROWS),
     "bracket-title.csv": "[Draft];\n;\n" + table(ROWS, ";") + ";\n\n",

@@ -122,3 +122,109 @@ def test_the_data_command_shows_text_as_text(save):
     show(result, Console(file=(screen := io.StringIO()), width=120))
     for shown in ("[bold]Hi[/red] \\x1b[2J :smile:", "[/x]", "1 empty gold", "reason step by step"):
         assert shown in screen.getvalue()
+
+
+SYSTEM, USER = {"role": "system", "content": "brief"}, {"role": "user", "content": "one"}
+CALL = {"type": "function", "function": {"name": "stock", "arguments": {"item": "jar"}}}
+TOOLS = [{"type": "function", "function": {"name": "stock", "parameters": {}}}]
+WITH_TOOLS = (
+    "{% for t in tools or [] %}has {{ t.function.name }}; {% endfor %}"
+    "{% for m in messages %}{{ m.role }} {{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments.item }}){% endfor %}; {% endfor %}go:"
+)
+
+
+def said(content, role="assistant"):
+    return {"role": role, "content": content}
+
+
+@pytest.fixture
+def render(save, load):
+    def render(row, template=WITH_TOOLS, **options):
+        found = load(save([row if isinstance(row, list) else {"answer": 42} | row] * 2), **options)
+        return with_prompts(found, tokenizer(template), PromptSettings(template="{problem}!"), 99)
+
+    return render
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": [USER, said("Let me see.\n<think>\n")]}, "user one!; go:Let me see.\n<think>\n"),
+        ({"prompt": [USER, said("Let me see.")]}, "user one!; go:Let me see."),
+        ({"prompt": [USER, said("Step 42. Add")]}, "user one!; go:Step 42. Add"),
+        ({"prompt": [USER, said("In <answer></answer>. <think>")]}, "user one!; go:In <answer></answer>. <think>"),
+        ({"messages": [USER, said("So \\boxed{")]}, "user one!; go:So \\boxed{"),
+        ({"prompt": [USER, said("It makes 42")]}, "user one!; go:"),
+        ({"prompt": [USER, said("The answer is 41.")]}, "user one!; go:"),
+        ({"messages": [USER, said("It makes forty-two.")]}, "user one!; go:"),
+        ([{"from": "human", "value": "one"}, {"from": "assistant", "ground_truth": {"value": "8"}}], "user one!; go:"),
+        ({"question": "one", "history": [["a", "b"]]}, "user a; assistant b; user one!; go:"),
+        ({"question": "one", "context": [said("a", "user"), said("b")]}, "user a; assistant b; user one!; go:"),
+    ],
+)
+def test_a_prefill_ends_the_prompt_and_a_reply_never_does(row, prompt, render):
+    assert render(row).problems["prompt"][0] == prompt
+
+
+def test_thinking_is_opened_once(render):
+    assert render({"prompt": [USER, said("<think>")]}, "go:<think>\n").problems["prompt"][0] == "go:<think>"
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [said(None) | {"tool_calls": [CALL]}, said("17", "tool")],
+        [said("") | {"function_call": {"name": "stock", "arguments": '{"item": "jar"}'}}, said(17, "function")],
+        [{"from": "function_call", "value": json.dumps(CALL["function"])}, {"from": "observation", "value": "17"}],
+    ],
+)
+@pytest.mark.parametrize("tools", [TOOLS, json.dumps(TOOLS)])
+def test_tools_calls_and_results_reach_the_chat_template(turns, tools, render):
+    calls = "has stock; user one%s; assistant stock(jar); tool 17; "
+    found = render({"prompt": [USER, *turns], "tools": tools})
+    assert (found.problems["prompt"][0], found.warnings) == (calls % "!" + "go:", ())
+    later = render({"prompt": [USER, *turns, said("two", "user")], "tools": tools})
+    assert later.problems["prompt"][0] == calls % "" + "user two!; go:"
+    assert "leaves the rows' tools" in render({"prompt": [USER, *turns], "tools": tools}, CHAT).warnings[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>user\none<|im_end|>\n<|im_start|>assistant\n",
+        "<|start_header_id|>user<|end_header_id|>\n\none<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+        "<｜User｜>one<｜Assistant｜><think>",
+        "Be brief.<｜User｜>one<｜Assistant｜>",
+        "<start_of_turn>user\none<end_of_turn>\n<start_of_turn>model\n",
+        "<s> [INST] one [/INST]",
+        "A conversation.\nUser: one\nAssistant: Let me solve this.\n<think>",
+    ],
+)
+def test_a_chat_template_is_not_applied_twice(text, render):
+    for cell in (text, [said(text, "user")]):
+        problems = render({"prompt": cell}).problems
+        assert (problems["prompt"][0], problems["prompt_ids"][0].to_list().count(1)) == (text, 1)
+
+
+def test_a_problem_may_speak_of_chat_templates(render):
+    text = "How long is <|im_start|>assistant?"
+    assert render({"prompt": text}).problems["prompt"][0] == f"user {text}!; go:"
+    assert "another model's" in render({"prompt": "<|im_start|>user one <|im_start|>assistant"}).warnings[0]
+
+
+def test_settings_keep_earlier_turns(render):
+    stripped = render({"prompt": [SYSTEM, said("a", "user"), said("b"), USER]}, strip=True)
+    assert stripped.problems["prompt"][0] == "user a; assistant b; user one!; go:"
+    row = {"system": "Be brief.", "question": "one"}
+    assert 'data.problem_column=["system", "question"]' in render(row).warnings[0]
+    assert render(row, problem_column=list(row)).problems["prompt"][0] == "system Be brief.; user one!; go:"
+
+
+def test_chats_that_differ_before_their_last_message_are_not_duplicates(save, load):
+    rows = [{"prompt": [said(first, "user"), said("Yes."), USER], "answer": 1} for first in ("a", "b", "a ")]
+    rows += [{"prompt": [USER], "answer": 2}, {"prompt": [SYSTEM, said("abc", "user")], "answer": 3}]
+    found = load(save(rows))
+    ids = found.problems["problem_id"].to_list()
+    assert (len(set(ids)), found.duplicates, ids[-1]) == (4, 1, "ba7816bf8f01cfea")
+    assert set(load(save(rows[::-1])).problems["problem_id"]) == set(ids)

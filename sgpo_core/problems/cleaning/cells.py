@@ -11,7 +11,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-_LISTED = re.compile(r"""\[\s*[{"']|\{\s*["']""")
+_LISTED = re.compile(r"""\[[\s\[]*[{"']|\{\s*["']""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_EXPONENT = 10_000
 _MAX_LISTED = 200_000
@@ -74,15 +74,34 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(_jsonable(value))
-
-
-def _jsonable(value: Any) -> Any:
+def as_lines(value: Any, *, table: bool = False) -> str:
+    """Any value as text: an item or a key a line. A table's cells are parted by bars."""
     if isinstance(value, dict):
-        return {str(name): _jsonable(each) for name, each in value.items()}
+        return "\n".join(f"{name}: {as_lines(each, table=table)}" for name, each in value.items() if each is not None)
+    if not isinstance(value, list):
+        return as_text(value)
+    if table and all(isinstance(row, list) for row in value):
+        return "\n".join(" | ".join(map(as_text, row)) for row in value)
+    return "\n".join(as_text(jsonable(each) if isinstance(each, list | dict) else each) for each in value)
+
+
+def is_content(value: Any) -> bool:
+    """Whether it is more than a number, a name or a link."""
+    if isinstance(value, str):
+        return not re.fullmatch(r"[\w./:#?%@-]*", value.strip(), re.ASCII)
+    return isinstance(value, list | dict) and bool(value)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(jsonable(value))
+
+
+def jsonable(value: Any, *, nulls: bool = True) -> Any:
+    """Without `nulls`, the keys go that Parquet adds to give every row's object the same ones."""
+    if isinstance(value, dict):
+        return {str(name): jsonable(each, nulls=nulls) for name, each in value.items() if nulls or each is not None}
     if isinstance(value, list | tuple):
-        return [_jsonable(each) for each in value]
+        return [jsonable(each, nulls=nulls) for each in value]
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, bytes):  # images and the like

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from sgpo_core.problems.cleaning.cells import as_text, lookup, structured
+from sgpo_core.problems.cleaning.cells import as_text, jsonable, lookup, structured
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.problem_set import Unusable
 
@@ -29,7 +29,23 @@ class Options:
     def letter_of_text(self, text: str) -> str:
         return ascii_uppercase[self.texts.index(text)]
 
-    def letter(self, gold: str, *, is_number: bool) -> str:
+    def letters(self, cell: Any, gold: str) -> str:
+        """The right option's letter, or several in order, as in "AD"."""
+        items = structured(cell)
+        items = items if isinstance(items, list) else [cell]
+        if len(items) == 1 or gold in self.texts:
+            try:
+                return self._letter(gold, is_number=isinstance(items[0], int))
+            except Unusable:
+                items = re.split(r"(?:[\s,;&、，()\[\]]|\band\b)+|(?<=[A-Z])(?=[A-Z])", gold)
+                items = list(filter(None, items))
+                if not items or len(set(items)) < len(items) or not all(len(i) == 1 and i.isalpha() for i in items):
+                    raise
+        if len(items) == len(self.texts) and all(each in (0, 1) for each in items) and any(items):
+            items = [index for index, is_right in enumerate(items) if is_right]
+        return "".join(sorted({self._letter(as_text(each), is_number=isinstance(each, int)) for each in items}))
+
+    def _letter(self, gold: str, *, is_number: bool) -> str:
         """The letter that a gold stands for: by label, by position from 0, or by the option's text."""
         letters = list(ascii_uppercase[: len(self.texts)])
         label = gold.strip("(). ").upper()
@@ -70,9 +86,11 @@ def options_of(cells: list[Any]) -> Options | None:
             labels, value = list(value), list(value.values())
     if not isinstance(value, list) or not isinstance(labels, list):
         return None
-    if value and all(isinstance(each, dict) for each in value):
-        labels, value = [lookup(each, "label") for each in value], [lookup(each, "text") for each in value]
-    texts = [as_text(each) for each in value]
+    if value and all(isinstance(each, dict | list) for each in value) and all(pairs := list(map(_labelled, value))):
+        labels, value = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    if any(isinstance(each, dict) for each in value):
+        raise Unusable("options are objects without a text")
+    texts = [as_text(jsonable(each) if isinstance(each, list) else each) for each in value]
     while texts and not texts[-1]:
         texts.pop()
     if len(texts) < 2:
@@ -83,6 +101,18 @@ def options_of(cells: list[Any]) -> Options | None:
     if "".join(found[1] for found in prefixed).upper() == ascii_uppercase[: len(texts)]:
         texts = [found[2] for found in prefixed]
     return Options(texts, [as_text(label).upper() for label in labels[: len(texts)]])
+
+
+def _labelled(option: Any) -> tuple[Any, ...]:
+    """The label and the text of {"A": "Iron"}, {"label": "A", "text": "Iron"} or ["A", "Iron"]."""
+    if isinstance(option, list):
+        return tuple(option) if len(option) == 2 and re.fullmatch("[A-Z]", str(option[0])) else ()
+    label, text = (
+        next((each for name in names if (each := lookup(option, name)) is not None), None)
+        for names in (("label", "key", "letter", "option", "id"), ("text", "value", "content", "choice", "option"))
+    )
+    filled = [pair for pair in option.items() if pair[1] is not None]
+    return (label, text) if text is not None else filled[0] if len(filled) == 1 else ()
 
 
 def _split(text: str) -> list[str]:

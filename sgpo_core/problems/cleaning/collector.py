@@ -1,22 +1,29 @@
 """One pass over a source's rows, keeping one candidate problem for each distinct row."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import polars as pl
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems.cleaning.cells import as_json, as_text, lookup
-from sgpo_core.problems.cleaning.columns import Layout, layout_of, top_columns
-from sgpo_core.problems.cleaning.fields import gold_in, options_in, question_in
+from sgpo_core.problems.chat import Chat, is_templated
+from sgpo_core.problems.cleaning.answers import gold_in, options_in
+from sgpo_core.problems.cleaning.cells import as_json, as_text, lookup, plain_name
+from sgpo_core.problems.cleaning.columns import Layout, holds_working, is_picture_column, layout_of, top_columns
+from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, states
+from sgpo_core.problems.cleaning.messages import tidied
+from sgpo_core.problems.cleaning.questions import Question, question_in
 from sgpo_core.problems.cleaning.selection import Selection
+from sgpo_core.problems.cleaning.unused import is_picture, unused_parts
 from sgpo_core.problems.formats.rows import TOO_DEEP, Malformed, Repeats, Request, Row, Values, check_limits
 from sgpo_core.problems.problem_set import PROBLEMS, Unusable
 
 MAX_PROBLEM_CHARACTERS = 200_000
 # A file is refused when this many rows have gone by without the columns we need.
 _PATIENCE = 1000
+_SPARE = "gold from a spare column"
 _CANDIDATES = pl.Schema(
     {name: kind for name, kind in PROBLEMS.items() if name != "problem_id"} | {"reason": pl.String()}
 )
@@ -32,6 +39,7 @@ class Collector:
         self.read = 0
         self.filtered = 0
         self.columns: dict[str, dict[str, None]] = {"problem": {}, "answer": {}, "choices": {}}
+        self.unused: dict[str, None] = {}
         self._layout = lru_cache(maxsize=1024)(self._find_layout)
         self._repeats = Repeats()
         self._candidates: list[tuple[Any, ...]] = []
@@ -44,7 +52,7 @@ class Collector:
             return bool(layout.problem) + bool(layout.answer)
 
         source = self.source.model_copy(update={"split": split})
-        return Request(source, lambda names: self._layout(tuple(names)).used, header_score, self.notes)
+        return Request(source, lambda names: self._layout(tuple(names)).used, self._compared, header_score, self.notes)
 
     def add(self, rows: Iterable[Row], request: Request, file: str | None) -> None:
         names: dict[str, None] = {}
@@ -71,14 +79,20 @@ class Collector:
         """The rows that pass the filters; `reason` is set on those that cannot be used."""
         rows = self.selection.apply(pl.DataFrame(self._candidates, schema=_CANDIDATES, orient="row"))
         self.filtered += len(self._candidates) - rows.height
-        return rows
+        # A `label` stands in for an `answer` that the whole file leaves empty, and not for one that a row lacks.
+        spare = pl.lit("empty gold" if rows["reason"].has_nulls() else None, pl.String)
+        return rows.with_columns(reason=pl.when(pl.col("reason") == _SPARE).then(spare).otherwise("reason"))
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
         return layout_of(names, self.source)
 
+    def _compared(self, names: Sequence[str]) -> Sequence[str]:
+        layout = self._layout(tuple(names))
+        return tuple(dict.fromkeys(layout.used + layout.optional)) if layout.used else names
+
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
         layout = self._layout(tuple(values))
-        if self._repeats.seen(values, layout.used or tuple(values)):
+        if self._repeats.seen(values, self._compared(tuple(values))):
             return
         check_limits(values)
         if self.selection.keeps(values):
@@ -98,27 +112,65 @@ class Collector:
                 raise Unusable("prompt too long")
             if not text:
                 raise Unusable("empty problem")
+            self._require_text(values, layout)
             options = options_in(values, layout, question)
             text = options.after(text) if options else text
-            gold, gold_column = gold_in(values, layout, options, decimal_comma=request.decimal_comma)
+            gold, gold_column = gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
         except Unusable as error:
             reason = str(error)
             gold = next(filter(None, (as_text(lookup(values, path)) for path in layout.answer)), "")[:1000]
         else:
-            if question.history and self.source.strip is not True:
-                history = as_json(question.history)
+            reason = None if options or gold_column in layout.answer else _SPARE
+            history = self._chat(question, gold, gold_column).dump()
+            cell = as_text(values.get(gold_column))
             # A column that held more than the gold, such as a worked solution, is still of use to a verifier.
-            spent = {*question.columns, *([gold_column] if as_text(values.get(gold_column)) == gold else [])}
+            spent = {*question.columns, *([gold_column] if cell == gold else [])}
+            spent -= {layout.tools, layout.history, layout.code}
             others = as_json({name: value for name, value in values.items() if name not in spent})
-            self.columns["problem"] |= dict.fromkeys(question.columns)
-            self.columns["answer"][gold_column] = None
-            self.columns["choices"] |= dict.fromkeys((*layout.choices, *layout.distractors) if options else ())
+            if has_other_boxes(cell, gold):
+                self._note(
+                    "Some solutions box several results. The last is the gold; data.answer_column names another."
+                )
+            choices = (*layout.choices, *layout.distractors) if options else ()
+            self._record(values, layout, question, gold_column, choices)
         return text, gold, others, number, file, history, reason
+
+    def _record(self, values: Values, layout: Layout, question: Question, answer: str, choices: Sequence[str]) -> None:
+        """Which columns this row used, and which it left out."""
+        for role, names in (("problem", question.columns), ("answer", [answer]), ("choices", choices)):
+            self.columns[role] |= dict.fromkeys(names)
+        used = {*question.columns, *layout.problem, *layout.answer, *choices, *self.source.where}
+        said = "\n".join([*(message["content"] for message in question.chat.before), question.text])
+        self.unused |= dict.fromkeys(unused_parts(values, set(map(plain_name, used)), said))
+        if is_templated(question.text):
+            self._note("Problems that are in a chat template already are used as written, without the prompt settings.")
+
+    def _chat(self, question: Question, gold: str, gold_column: str) -> Chat:
+        """What the prompt keeps of a chat. The assistant's last message stays if it only begins an answer."""
+        chat = question.chat
+        if self.source.strip is True:
+            chat = replace(chat, before=[message for message in chat.before if message["role"] != "system"])
+        if not (after := tidied(chat.after)) or after[-1]["role"] != "assistant":
+            return replace(chat, after=after)
+        last, whole_chat = after[-1]["content"], any(map(holds_working, question.columns))
+        if "tool_calls" not in after[-1] and (is_unfinished(last) or not (whole_chat or states(last, gold))):
+            return replace(chat, after=[*after[:-1], chat.after[-1]])
+        if gold_column not in question.columns:
+            self._note("The assistant's replies that end some chats are left out of the prompts.")
+        return replace(chat, after=[])
+
+    def _require_text(self, values: Values, layout: Layout) -> None:
+        if not layout.joined and any(is_picture(values[name]) for name in filter(is_picture_column, layout.optional)):
+            raise Unusable("problem needs a picture or a recording")
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _require_columns(self, names: tuple[str, ...]) -> None:
         source, layout = self.source, self._layout(names)
         has = f"Its columns are: {', '.join(repr(name[:40]) for name in names[:40])}."
-        for path in filter(None, (*source.problem_column, source.answer_column, *source.where)):
+        for path in filter(None, (*source.problem_column, source.answer_column, *source.choices_column, *source.where)):
             if not top_columns(path, names):
                 raise Malformed(f"there is no column {path!r}. {has}")
         for role, found in (("problem", layout.problem), ("answer", layout.answer)):

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from string import ascii_uppercase
+from string import ascii_lowercase
 
 from sgpo_core.config.data import Source
 from sgpo_core.problems.cleaning.cells import plain_name
+from sgpo_core.problems.formats.rows import Malformed
 
 # Names in one tuple are rivals, which have to agree. A later tuple counts only where the earlier ones are absent.
 _PROBLEM = (
@@ -32,10 +33,19 @@ _ANSWER = (
     ("solution", "solutions"),
     ("label", "result", "expected", "output", "response", "completion", "reference"),
 )
-_BEFORE_THE_QUESTION = ("body", "context", "passage", "story", "premise")
+PASSAGES = ("instruction", "body", "context", "passage", "story", "premise", "tabletitle")
+_BEFORE_THE_QUESTION = (
+    *PASSAGES[1:-1],
+    *("passages", "paragraph", "paragraphs", "article", "pretext", "tabletitle", "table", "tables", "posttext"),
+)
+SYSTEM = ("system", "systemprompt", "systemmessage")
 _CHOICES = ("choices", "options", "answerchoices")
 _OPTION = re.compile(r"(?:option|choice)[a-j\d]")
 _DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer|wronganswer)\d")
+_PICTURE = re.compile(
+    r"(?:has|decoded|question|problem)?(?:image|img|picture|photo|figure|fig|diagram|audio|video)s?"
+    r"(?:\d+|(?:file)?(?:path|name)s?|urls?|files?|base64|bytes|data|links?)?"
+)
 _CHATS = ("messages", "conversations", "conversation")
 _WORKED = {"solution", "solutions", "output", "response", "completion", *_CHATS}
 
@@ -49,50 +59,76 @@ class Layout:
     joined: bool
     context: tuple[str, ...]
     """What goes before the question."""
+    code: str
+    """The program whose output is asked for, with the problem column as its input."""
+    history: str
+    tools: str
     answer: tuple[str, ...]
+    spare_answers: tuple[tuple[str, ...], ...]
+    """The ranks below `answer`, for a file that leaves it empty."""
     answer_named: bool
     choices: tuple[str, ...]
     """One column with a list of options, or a column an option."""
+    may_be_parameters: bool
+    """Columns a, b and c are options only where the gold is their letters, or the words in one."""
     distractors: tuple[str, ...]
     """Wrong options, which make a list together with the gold."""
     used: tuple[str, ...]
     """The top-level columns that these paths and the filters go through."""
+    optional: tuple[str, ...]
+    """Other columns that tell rows apart, and that a short line of CSV may lack."""
 
 
 def layout_of(names: Sequence[str], source: Source) -> Layout:
     def named(*wanted: str) -> tuple[str, ...]:
         return tuple(name for each in wanted for name in names if plain_name(name) == each)
 
-    def first(ranks: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
-        return next(filter(None, (named(*rivals) for rivals in ranks)), ())
+    def present(*paths: str) -> tuple[str, ...]:
+        return paths if all(top_columns(path, names) for path in paths) else ()
 
     context: tuple[str, ...] = ()
     if source.problem_column:
-        problem = source.problem_column if all(top_columns(path, names) for path in source.problem_column) else ()
+        problem = present(*source.problem_column)
     else:
-        problem = first(_PROBLEM)
-        if problem == named("input"):
-            context = named("instruction")
+        problem = next(filter(None, (named(*rivals) for rivals in _PROBLEM)), ())
+        context = named("instruction") if problem == named("input") else ()
         context = tuple(name for name in context or named(*_BEFORE_THE_QUESTION) if name not in problem)
 
-    answer: tuple[str, ...]
     if source.answer_column:
-        answer = (source.answer_column,) if top_columns(source.answer_column, names) else ()
+        ranks = [present(source.answer_column)]
     else:
-        found = first(_ANSWER) or named(*_CHATS) or (named("a") if named("q") else ())
-        answer = tuple(f"{name}.ground_truth" if plain_name(name) == "rewardmodel" else name for name in found)
+        ranks = [found for rivals in (*_ANSWER, _CHATS, ("a",) if named("q") else ()) if (found := named(*rivals))]
+        ranks = [tuple(name + ".ground_truth" * (name in named("rewardmodel")) for name in rank) for rank in ranks]
+    answer, *spare = ranks or [()]
+    # Beside a question, `code` is usually a solution.
+    runs = problem and answer and not context and (problem, answer) == (named("input"), named("output"))
+    programs = named("code", "program", "function") if runs and not source.problem_column else ()
+    code, history, tools = ("".join(found[:1]) for found in (programs, named("history"), named("tools", "functions")))
 
-    choices = named(*_CHOICES)[:1]
-    # Only in capitals: columns a, b and c are more likely a problem's parameters.
-    if not choices and {"A", "B", "C"} <= set(names):
-        choices = tuple(takewhile(names.__contains__, ascii_uppercase))
-    choices = choices or tuple(sorted((name for name in names if _OPTION.fullmatch(plain_name(name))), key=plain_name))
+    choices = present(*source.choices_column) if source.choices_column else named(*_CHOICES)[:1]
+    lettered = named(*takewhile(named, ascii_lowercase))
+    lettered = tuple(filter(str.isupper, lettered)) or lettered
+    numbered = tuple(sorted((name for name in names if _OPTION.fullmatch(plain_name(name))), key=plain_name))
+    choices = choices or (lettered if lettered[2:3] == ("C",) else numbered or (lettered if lettered[1:] else ()))
     distractors = tuple(name for name in names if _DISTRACTOR.fullmatch(plain_name(name)))
 
-    paths = (*problem, *context, *answer, *choices, *distractors, *source.where)
-    used = tuple(dict.fromkeys(name for path in paths for name in top_columns(path, names)))
+    paths = (*problem, *context, code, *answer, *choices, *distractors, *source.where)
+    labels = (path for rank in spare for path in rank if not holds_working(path))
     return Layout(
-        problem, bool(source.problem_column), context, answer, bool(source.answer_column), choices, distractors, used
+        problem=problem,
+        joined=bool(source.problem_column),
+        context=context,
+        code=code,
+        history=history,
+        tools=tools,
+        answer=answer,
+        spare_answers=tuple(spare),
+        answer_named=bool(source.answer_column),
+        choices=choices,
+        may_be_parameters=not source.choices_column and choices == lettered != () and "C" not in choices,
+        distractors=distractors,
+        used=tuple(dict.fromkeys(name for path in paths if path for name in top_columns(path, names))),
+        optional=(*filter(None, (history, tools)), *labels, *filter(is_picture_column, names)),
     )
 
 
@@ -108,3 +144,12 @@ def top_columns(path: str, names: Sequence[str]) -> list[str]:
 def holds_working(path: str) -> bool:
     """Whether such a column usually has a worked solution, not only its result."""
     return plain_name(path) in _WORKED
+
+
+def is_picture_column(name: str) -> bool:
+    return bool(_PICTURE.fullmatch(plain_name(name)))
+
+
+def competing(role: str, found: dict[str, str]) -> Malformed:
+    shown = " and ".join(f"{path!r} ({text[:40]!r})" for path, text in found.items())
+    return Malformed(f"the columns {shown} compete for the {role}. Name one with data.{role}_column.")

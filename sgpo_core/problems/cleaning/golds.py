@@ -1,11 +1,12 @@
 """The gold answer within a cell."""
 
 import datetime
+import json
 import math
 import re
 from typing import Any
 
-from sgpo_core.problems.cleaning.cells import as_json, as_text, lookup, structured
+from sgpo_core.problems.cleaning.cells import as_json, as_text, jsonable, plain_name, structured
 from sgpo_core.problems.cleaning.numerals import LOST_DIGITS, comparable, respelled, without_separators
 from sgpo_core.problems.problem_set import Unusable
 
@@ -13,30 +14,42 @@ MAX_GOLD_CHARACTERS = 10_000
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
 _BRACE = re.compile(r"\\.|[{}]")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[(),]|\\text\{|\}|\\quad|and){1,20}")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[(),]|\\text\{|\}|\\quad|and|\b[a-z](?:_\w)? ?=){1,20}")
 _HASHES = re.compile(r"####[ \t]*([^\n#]*)\Z")
 _SAID = re.compile(r"(?:\bthe (?:final )?answer is:?|^(?:final )?answer:|^A:)[ \t]*(\S[^\n]{0,200}?)\.?\Z", re.I | re.M)
-_PROSE = re.compile(r"\n|(?:\b[A-Za-z]{2,}[,.]? ){4}")
+_UNFINISHED = re.compile(r"(?:<(\w+)>(?:(?!</\1>).){0,200}|:)\Z", re.DOTALL)
+_PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
+_LAYOUT = re.compile(r"\\begin\{(\w?matrix|array|cases)\}.{0,10000}?\\end\{\1\}|\\[A-Za-z]+|^\W*\w+\s*=", re.DOTALL)
+_STEP = re.compile(r"=|[^\W\d_]{3}")
+_VALUE = re.compile(r"\d|\\|^(?:.|true|false)$", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"^(-?[\d.,/]+) \([a-z][a-z ]{2,}\)$")  # "9 (apples)"
-_MISSING = {"nan", "n/a", "#n/a", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!"}
+_MISSING = {"nan", "n/a", "#n/a", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "<na>"}
+_PLACEHOLDER = re.compile(
+    r"(?:proof|proved?|not[ _-]?(?:found|available|applicable|given|provided)|no[ _]answer|missing|omitted|tbd|todo"
+    r"|to be determined|answers (?:will|may) vary|\[invalid\]|<unk>|--+|\?+"
+    r"|(?:see|as in) (?:the )?(?:proof|solution|explanation)s?|(?:证明|答案)?(?:略|详?见解[析答]))[.。]?",
+    re.IGNORECASE,
+)
+_GOLD_KEYS = ("groundtruth", "answer", "target", "value", "text")
+# Keys beside these that say something about a gold, and are no part of it.
+_ABOUT_A_GOLD = re.compile(
+    r"(?:style|type|kind|format|source|method|confidence|score|tolerance|aliases|span|solution|explanation|rationale"
+    r"|reasoning|comment|note|difficulty|category|subject|topic)s?$"
+    r"|^(?:normalized|matched|(?:answer|question)?u?id$|answer(?:start|end))"
+)
 # In JSON, "\frac" with a single backslash is a form feed and "rac".
 _EATEN_ESCAPES = {"\frac": r"\frac", "\boxed": r"\boxed", "\text": r"\text", "\times": r"\times", "\theta": r"\theta"}
 
 
-def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False) -> str:
+def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False, ordered: bool = False) -> str:
     """The gold as text, empty if there is none. In a `worked` solution, prose without a marked result is no gold."""
-    value = structured(value)
-    if isinstance(value, dict):
-        inner = (lookup(value, name) for name in ("ground_truth", "answer", "target", "value", "text"))
-        value = next((each for each in inner if each is not None), None)
-        if value is None or isinstance(value, dict):
-            raise Unusable("gold is an object")
+    value = _unwrapped(value)
+    if isinstance(value, dict | list | tuple) and len(as_json(value)) > MAX_GOLD_CHARACTERS and len(value) > 1:
+        raise Unusable("gold too long")
+    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(_unwrapped(i), dict) for i in value)):
+        return json.dumps(jsonable(value), ensure_ascii=False) if value else ""
     if isinstance(value, list | tuple):
-        if len(as_json(value)) > MAX_GOLD_CHARACTERS and len(value) > 1:
-            raise Unusable("gold too long")
-        parts = [_part(each, worked) for each in value]
-        distinct = len({comparable(part) for part in parts if part})
-        return ", ".join(filter(None, parts)) if distinct > 1 else next(filter(None, parts), "")
+        return _listed(value, worked, ordered)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         raise Unusable("gold is a date or time (a spreadsheet turns 1/2 into one)")
     if isinstance(value, str):
@@ -50,14 +63,67 @@ def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False) ->
     if gold.count("$") == 2 and gold[0] == gold[-1] == "$":
         gold = gold[1:-1].strip()
     gold = _WITH_UNIT.sub(r"\1", gold)
+    if _PLACEHOLDER.fullmatch(gold.removeprefix("\\text{").removesuffix("}")):
+        raise Unusable("gold is a placeholder, such as 'proof'")
     return "" if gold.casefold() in _MISSING else respelled(gold, decimal_comma=decimal_comma)
+
+
+def is_object(gold: str) -> bool:
+    return gold.startswith(('{"', '[{"'))
+
+
+def is_unfinished(reply: str) -> bool:
+    """Whether it ends in an opening tag or brace, or has no result yet and ends within a tag or in a colon."""
+    opens = re.search(r"(?:<\w+>|\{)\Z", reply[-300:])
+    return bool(opens or (_UNFINISHED.search(reply[-300:]) and not _has_result(reply)))
+
+
+def states(reply: str, gold: str) -> bool:
+    """Whether it marks a result, or gives the gold away anywhere but as the number of a step."""
+    return _has_result(reply) or bool(re.search(rf"(?<!\w)(?<![Ss]tep ){re.escape(gold)}(?!\w)", reply))
+
+
+def _has_result(text: str) -> bool:
+    return bool(_BOX.search(text) or _HASHES.search(text) or _SAID.search(text[-300:]) or "</answer>" in text)
+
+
+def has_other_boxes(solution: str, gold: str) -> bool:
+    """Whether it boxes something that is not in its gold."""
+    ends = ((box.end(), solution.find("}", box.end())) for box in _BOX.finditer(solution) if not box[1])
+    boxes = [comparable(solution[start + 1 : end].partition("{")[0]).rstrip(".") for start, end in ends]
+    return len(boxes) > 1 and any(box not in comparable(gold) for box in boxes)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The gold in an object such as {"style": "rule", "ground_truth": 7}. An object that holds more stays whole."""
+    value = structured(value)
+    if not isinstance(value, dict):
+        return value
+    filled = {plain_name(str(name)): each for name, each in value.items() if each is not None}
+    key = next((name for name in _GOLD_KEYS if name in filled), None)
+    if key and all(name == key or each == filled[key] or _ABOUT_A_GOLD.search(name) for name, each in filled.items()):
+        return _unwrapped(filled[key])
+    return value if filled else None
+
+
+def _listed(items: list[Any] | tuple[Any, ...], worked: bool, ordered: bool) -> str:
+    """One answer in several parts, in brackets where their order or their repeats count."""
+    parts = [_part(each, worked) for each in items]
+    filled, distinct = list(filter(None, parts)), {comparable(part) for part in parts if part}
+    if "" in parts[: len(filled)]:
+        raise Unusable("gold has an empty part")
+    # ["7", "7.0"] and ["Paris", "Paris"] say one thing twice, and [3, 3] does not.
+    respelt = len(distinct) == 1 and not ordered and all(isinstance(each, str) for each in items)
+    if len(filled) < 2 or (respelt and (len(set(items)) > 1 or not _VALUE.search(filled[0]))):
+        return "".join(filled[:1])
+    return f"[{', '.join(filled)}]" if ordered or len(distinct) < len(filled) else ", ".join(filled)
 
 
 def _part(value: Any, worked: bool) -> str:
     """An inner list is a tuple, as in [[1, 2], [3, 4]]."""
     if isinstance(value, list | tuple) and len(value) > 1:
         return f"({', '.join(_part(each, worked) for each in value)})"
-    return gold_of(value, worked=worked)
+    return without_separators(gold_of(value, worked=worked))
 
 
 def _final_answer(text: str, worked: bool) -> str:
@@ -68,7 +134,10 @@ def _final_answer(text: str, worked: bool) -> str:
         return boxed
     if said := _SAID.search(text[-300:]):
         return without_separators(said[1])
-    if worked and _PROSE.search(text):
+    # Line breaks part a solution's steps, but also a matrix's rows.
+    if worked and (
+        _PROSE.search(text) or ("\n" in text and _STEP.search(_LAYOUT.sub(" ", text[:MAX_GOLD_CHARACTERS])))
+    ):
         raise Unusable("no final answer in the solution")
     return text
 
@@ -82,7 +151,7 @@ def _last_boxes(text: str) -> str | None:
             contents = []
         end = box.end() if box[1] else _group_end(text, box.end())
         contents.append(box[1].rstrip(".,") if box[1] else text[box.end() + 1 : end - 1].strip())
-    return ", ".join(dict.fromkeys(contents)) if contents else None
+    return ", ".join(contents) if contents else None
 
 
 def _group_end(text: str, start: int) -> int:

@@ -1,22 +1,19 @@
 """Rows as prompts with whole answers, where the problem reader would keep only the gold."""
 
-import json
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sgpo_core.problems.cleaning.cells import as_json, as_text, lookup, plain_name, structured
-from sgpo_core.problems.cleaning.chat import Chat, chat_of
+from sgpo_core.problems.cleaning.answers import gold_in, options_in
+from sgpo_core.problems.cleaning.cells import as_text, lookup, plain_name
 from sgpo_core.problems.cleaning.collector import Collector
-from sgpo_core.problems.cleaning.columns import Layout, holds_working
-from sgpo_core.problems.cleaning.fields import Question, gold_in, options_in, question_in
+from sgpo_core.problems.cleaning.columns import SYSTEM, Layout, holds_working
+from sgpo_core.problems.cleaning.messages import messages_in, tidied
+from sgpo_core.problems.cleaning.questions import asked, question_in
 from sgpo_core.problems.formats.rows import Malformed, Request, Values
 from sgpo_core.problems.problem_set import Unusable
 
 # A written-out answer comes before a bare result.
 _WRITTEN = (("completion", "response", "output"), ("solution",))
-_EARLIER = ("system", "systemprompt", "history")
-_TOOLS = {"tool", "function", "function_call", "observation", "ipython"}
 
 
 class PairCollector(Collector):
@@ -28,73 +25,52 @@ class PairCollector(Collector):
             if found := tuple(name for name in names if plain_name(name) in rivals):
                 layout = replace(layout, answer=found)
                 break
-        more = (name for name in names if name in layout.answer or plain_name(name) in _EARLIER)
+        more = (name for name in names if name in layout.answer or plain_name(name) in SYSTEM)
         return replace(layout, used=tuple(dict.fromkeys((*layout.used, *more))))
 
     def _candidate(
         self, values: Values, layout: Layout, number: int, request: Request, file: str | None
     ) -> tuple[Any, ...]:
         try:
+            self._require_text(values, layout)
             question = question_in(values, layout)
-            replies = {path: chat for path in layout.answer if (chat := _reply(lookup(values, path))).reply}
-            if len({chat.reply for chat in replies.values()}) > 1:
+            replies = {path: reply for path in layout.answer if (reply := _reply(lookup(values, path)))}
+            if len(set(replies.values())) > 1:
                 raise Malformed(f"{' and '.join(replies)} compete as the answer. Name one with answer_column.")
-            column, chat = next(iter(replies.items()), ("", Chat([], "", "")))
-            if chat.question:
+            column, answer = next(iter(replies.items()), ("", ""))
+            if messages_in(cell := lookup(values, column)) and (own := asked(cell)).text:
                 # A reply answers its own chat's last question, whatever another column asks.
-                question = Question(chat.question, chat.history, [column])
-            text, answer = question.text, chat.reply
+                chat = replace(question.chat, before=own.chat.before or question.chat.before)
+                question = replace(own, chat=chat, columns=(column,))
+            text, options = question.text, None
             if text and answer and (options := options_in(values, layout, question)):
                 text = options.after(text)
                 if not holds_working(column):
-                    answer, _ = gold_in(values, layout, options, decimal_comma=request.decimal_comma)
-            history = question.history or _earlier_turns(values)
+                    answer, _ = gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
+            if not text or not answer:
+                return text, answer, None, number, file, None, "empty answer" if text else "empty problem"
+            before = question.chat.before
+            if as_text(values.get(layout.history)) not in ("", "[]") and not before:
+                raise Unusable("history is not a list of turns")
         except Unusable as error:
             return "", "", None, number, file, None, str(error)
-        reason = "empty problem" if not text else "empty answer" if not answer else None
-        if reason is None:
-            self.columns["problem"] |= dict.fromkeys(question.columns)
-            self.columns["answer"][column] = None
-        return text, answer, None, number, file, as_json(history) if history else None, reason
+        if not any(message["role"] == "system" for message in before):
+            before = [*tidied([{"role": "system", "content": lookup(values, name)} for name in SYSTEM])[:1], *before]
+        # The results of tools belong to the prompt, unless the answer is the same chat's own reply.
+        after = tidied(question.chat.after) if column not in question.columns else []
+        chat = replace(question.chat, before=before, after=after if after and after[-1]["role"] == "tool" else [])
+        self._record(values, layout, replace(question, chat=chat), column, layout.choices if options else ())
+        return text, answer, None, number, file, chat.dump(), None
 
 
-def _reply(value: Any) -> Chat:
-    if messages := _messages(value):
-        # A chat that holds only the assistant's turn has no question to come after.
-        chat = chat_of([{"role": "user", "content": ""}, *messages])
-        assert chat is not None
-        if _TOOLS & set(chat.replying):
+def _reply(value: Any) -> str:
+    if messages_in(value):
+        replying = asked(value).chat.after
+        if any(message["role"] == "tool" or "tool_calls" in message for message in replying):
             raise Unusable("answer calls a tool")
-        return chat
+        return as_text(replying[-1]["content"]) if replying else ""
     if isinstance(value, list | dict):
         raise Unusable("answer is not text")
     text = as_text(value)
     # The indentation of code, or the space before a sentence's next word, is part of the answer.
-    indentation = value[: len(value) - len(value.lstrip(" \t"))] if text and isinstance(value, str) else ""
-    return Chat([], "", indentation + text)
-
-
-def _messages(value: Any) -> list[Any]:
-    """Empty unless each item names its speaker, so that an answer which is JSON stays text."""
-    items = structured(value)
-    if not isinstance(items, list):
-        return []
-    return items if all(isinstance(i, dict) and (lookup(i, "role") or lookup(i, "from")) for i in items) else []
-
-
-def _earlier_turns(values: Values) -> list[dict[str, str]]:
-    """From the columns `system` and `history`. A history is a chat, or a list of questions with their answers."""
-    system = as_text(lookup(values, "system") or lookup(values, "system_prompt"))
-    turns = [{"role": "system", "content": system}] if system else []
-    history = lookup(values, "history")
-    if isinstance(history, str):
-        with suppress(ValueError):
-            history = json.loads(history)
-    if messages := _messages(history):
-        chat = chat_of([*messages, {"role": "user", "content": ""}])
-        return turns + (chat.history if chat else [])
-    for turn in history if isinstance(history, list) else filter(None, [as_text(history)]):
-        if not isinstance(turn, list) or len(turn) != 2:
-            raise Unusable("history is not a list of turns")
-        turns += [{"role": "user", "content": as_text(turn[0])}, {"role": "assistant", "content": as_text(turn[1])}]
-    return turns
+    return value[: len(value) - len(value.lstrip(" \t"))] + text if text and isinstance(value, str) else text

@@ -31,6 +31,8 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except Malformed as error:
         raise InputError(f"{file}{f', {error.place}' if error.place else ''}: {error}") from error
+    except UnicodeError as error:
+        raise InputError(f"Cannot read {file}: {error}. Check data.encoding.") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -47,9 +49,13 @@ def read_rows(file: Path, request: Request) -> Iterator[Row]:
         if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\x03\x04")):
             yield from _binary_rows(_unpacked(stream) if packed else stream, start, request)
             return
-        text = decoded(stream, request.notes)
+        text = decoded(stream, request.notes, request.source.encoding)
         opening = text.read(4096).lstrip("\ufeff \t\r\n")
         text.seek(0)
+        if "\0" in opening[:32]:
+            raise Malformed(
+                "this is not a JSON Lines, JSON, Parquet, Arrow, CSV, TSV or xlsx file. Or set data.encoding."
+            )
         suffixes = {suffix.lower() for suffix in file.suffixes[-2 if packed else -1 :]}
         # A table's title may start with a bracket, and broken JSON may start with anything.
         if opening.startswith('{"') or suffixes & {".json", ".jsonl", ".ndjson"}:

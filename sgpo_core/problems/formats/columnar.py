@@ -27,7 +27,7 @@ def columnar_rows(stream: IO[bytes], start: bytes, request: Request) -> Iterator
     number = 0
     try:
         for batch in _batches(stream, start):
-            used = request.used_columns(batch.schema.names) or batch.schema.names
+            used = request.compared_columns(batch.schema.names)
             digests = pl.DataFrame(batch.select(list(used))).hash_rows().to_list()
             offset = 0
             for fresh, run in groupby(digests, key=is_new):

@@ -60,7 +60,7 @@ def _line_rows(text: IO[str], request: Request) -> Iterator[Row]:
             quick = from_json(line)
         except ValueError:
             quick = None
-        if isinstance(quick, dict) and repeats.seen(quick, request.used_columns(tuple(quick)) or tuple(quick)):
+        if isinstance(quick, dict) and repeats.seen(quick, request.compared_columns(tuple(quick))):
             yield number, None
         elif line := line.strip():
             value, end = _decode(line, 0, number)
@@ -70,11 +70,11 @@ def _line_rows(text: IO[str], request: Request) -> Iterator[Row]:
 
 
 def _is_one_row_a_line(text: IO[str]) -> bool:
-    """True if the first line is a whole object and more follows."""
+    """True if the first line is a whole row and more follows."""
     filled = (line for line in iter(lambda: text.readline(MAX_ROW_SIZE + 1), "") if line.strip("\ufeff \t\n"))
     first, second = next(filled, "").strip("\ufeff \t\n"), next(filled, "")
     text.seek(0)
-    return first.startswith("{") and first.endswith("}") and second.lstrip("\ufeff \t").startswith("{")
+    return first[:1] + first[-1:] in ("{}", "[]") and second.lstrip("\ufeff \t").startswith(first[0])
 
 
 def _document_rows(document: str, request: Request) -> Iterator[Row]:
@@ -151,6 +151,12 @@ def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
 
 
 def _row(value: Any, number: int, unit: str = "line") -> Values:
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(each, dict) and {"role", "from"} & {*each} for each in value)
+    ):
+        return {"messages": value}
     if not isinstance(value, dict):
         raise Malformed('a row must be a JSON object, such as {"problem": "…", "answer": "…"}.', number, unit)
     return value

@@ -38,6 +38,8 @@ class Request:
     source: Source
     used_columns: Callable[[Sequence[str]], Sequence[str]]
     """Of these columns, the ones that reading looks at."""
+    compared_columns: Callable[[Sequence[str]], Sequence[str]]
+    """The ones in which a row has to equal an earlier one, to be a repeat."""
     header_score: Callable[[Sequence[str]], int]
     """How many of a problem column and an answer column these names have: 0, 1 or 2."""
     notes: list[str] = field(default_factory=list)

@@ -1,27 +1,32 @@
 """From a problem's text to the token ids that the model sees."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 from jinja2 import TemplateError
 
 from sgpo_core.config.data import PromptSettings
 from sgpo_core.errors import InputError
+from sgpo_core.problems.chat import Chat, Message, is_templated
 from sgpo_core.problems.problem_set import ProblemSet, drop
 from sgpo_core.problems.prompts.instructions import has_instruction, without_instruction
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Message = dict[str, str]
 _BATCH = 1024
 
 
 def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> list[Message]:
     """The chat that asks a problem. If the row says how to write the answer, our settings do not say it again."""
-    earlier: list[Message] = json.loads(history) if history else []
+    chat = Chat.load(history)
+    earlier = chat.before
+    if is_templated(problem):
+        return [*earlier, {"role": "user", "content": problem}, *chat.after]
     if prompt.system is not None:
         earlier = [message for message in earlier if message["role"] != "system"]
     around, system = prompt.template.split("{problem}"), prompt.system
@@ -35,7 +40,7 @@ def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> l
     for example in reversed(prompt.examples or ()):
         asked = {"role": "user", "content": example.problem.join(around)}
         earlier[first_turn:first_turn] = asked, {"role": "assistant", "content": example.answer}
-    return [*opening, *earlier, {"role": "user", "content": problem.join(around)}]
+    return [*opening, *earlier, {"role": "user", "content": problem.join(around)}, *chat.after]
 
 
 def with_prompts(
@@ -43,14 +48,16 @@ def with_prompts(
 ) -> ProblemSet:
     """Add `prompt` and `prompt_ids`, and drop the problems whose prompt is too long. Dropping all is an InputError."""
     problems = problem_set.problems
-    histories = problems.get_column("history", default=None)
-    texts = [
-        _render(messages_for(problem, None if histories is None else histories[index], prompt), tokenizer)
-        for index, problem in enumerate(problems["problem"])
-    ]
+    histories = problems.get_column("history", default=pl.repeat(None, len(problems), eager=True))
+    texts, warnings = [], dict.fromkeys(problem_set.warnings)
+    for problem, history in zip(problems["problem"], histories, strict=True):
+        messages, tools = messages_for(problem, history, prompt), Chat.load(history).tools
+        texts.append(_render(messages, tools, tokenizer, as_written=is_templated(problem)))
+        warnings |= dict.fromkeys(_mismatches(problem, messages, tools, texts[-1], tokenizer))
     ids = pl.Series([], dtype=pl.List(pl.Int32))
     for start in range(0, len(texts), _BATCH):
-        ids.append(pl.Series(_encode(texts[start : start + _BATCH], tokenizer), dtype=pl.List(pl.Int32)))
+        as_written = map(is_templated, problems["problem"][start : start + _BATCH])
+        ids.append(pl.Series(_encode(texts[start : start + _BATCH], as_written, tokenizer), dtype=pl.List(pl.Int32)))
     problems = problems.with_columns(prompt=pl.Series(texts, dtype=pl.String), prompt_ids=ids)
     problems, dropped = drop(problems, problem_set.dropped, ids.list.len() > max_prompt_tokens, "prompt too long")
     if texts and problems.is_empty():
@@ -58,27 +65,49 @@ def with_prompts(
             f"Every prompt is longer than the limit of {max_prompt_tokens} tokens; the shortest has "
             f"{min(ids.list.len())}. Raise data.max_prompt_tokens, or leave the prompt more of the model's context."
         )
-    return replace(problem_set, problems=problems, dropped=dropped)
+    return replace(problem_set, problems=problems, dropped=dropped, warnings=tuple(warnings))
 
 
-def _render(messages: list[Message], tokenizer: "PreTrainedTokenizerBase") -> str:
+def _render(
+    messages: list[Message], tools: list[Any], tokenizer: "PreTrainedTokenizerBase", *, as_written: bool
+) -> str:
+    prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+    if as_written:
+        return "".join(message["content"] for message in messages) + prefill
     if not tokenizer.chat_template:
-        return "\n\n".join(message["content"] for message in messages)
+        parts = [tools, *(each.get(key) for each in messages for key in ("content", "tool_calls")), prefill]
+        return "\n\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-    except TemplateError as error:
+        text = tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, add_generation_prompt=True)
+    except (TemplateError, TypeError) as error:
         roles = ", ".join(message["role"] for message in messages)
         raise InputError(
             f"The model's chat template refuses a prompt with the roles {roles}: {error}. "
             'If it takes no system message, set prompt.system="" and put the text in prompt.template.'
         ) from error
+    # Some templates open the thinking themselves.
+    return (re.sub(r"<think>\s*\Z", "", str(text)) if "<think>" in prefill else str(text)) + prefill
 
 
-def _encode(texts: list[str], tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:
+def _mismatches(
+    problem: str, messages: list[Message], tools: list[Any], text: str, tokenizer: "PreTrainedTokenizerBase"
+) -> Iterator[str]:
+    """Where the row and the model's chat template do not fit."""
+    schemas = [*tools, *(call for message in messages for call in message.get("tool_calls", ()))]
+    names = [each.get("function", each) for each in schemas]
+    if any(str(each.get("name", "")) not in text for each in names if isinstance(each, dict)):
+        yield "The model's chat template leaves the rows' tools or their calls out of the prompts."
+    marker = is_templated(problem) and re.search(r"<[|｜]\S+?[|｜]>|<start_of_turn>", problem)
+    if marker and marker[0] not in tokenizer.added_tokens_encoder and marker[0] not in str(tokenizer.chat_template):
+        yield f"The problems are in another model's chat template: this model does not know {marker[0]}."
+
+
+def _encode(texts: list[str], as_written: Iterable[bool], tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:
     encoded: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    # A chat template writes its own special tokens. A base model gets the BOS that its tokenizer would add,
-    # unless the template spelled it out, and never the EOS that some tokenizers append.
+    # A chat template writes its own special tokens. Other prompts get the BOS that the tokenizer would add,
+    # unless they spell it out, and never the EOS that some tokenizers append.
     bos = tokenizer.bos_token_id
-    if tokenizer.chat_template or tokenizer("a")["input_ids"][:1] != [bos]:
+    if tokenizer("a")["input_ids"][:1] != [bos]:
         return encoded
-    return [ids if ids[:1] == [bos] else [bos, *ids] for ids in encoded]
+    plain = (is_plain or not tokenizer.chat_template for is_plain in as_written)
+    return [[bos, *ids] if own and ids[:1] != [bos] else ids for ids, own in zip(encoded, plain, strict=True)]

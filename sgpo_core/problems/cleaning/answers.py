@@ -1,0 +1,79 @@
+"""From one row to its options and its gold."""
+
+import re
+from typing import Any
+
+from sgpo_core.problems.cleaning.cells import as_text, lookup, plain_name, structured
+from sgpo_core.problems.cleaning.choices import Options, options_of, shuffled
+from sgpo_core.problems.cleaning.columns import Layout, competing, holds_working
+from sgpo_core.problems.cleaning.golds import gold_of
+from sgpo_core.problems.cleaning.messages import messages_in
+from sgpo_core.problems.cleaning.numerals import comparable
+from sgpo_core.problems.cleaning.questions import Question
+from sgpo_core.problems.formats.rows import Values
+from sgpo_core.problems.problem_set import Unusable
+
+_LONGEST_PLAIN_GOLD = 200
+_ASKS_FOR_ORDER = re.compile(
+    r"\b(?:(?:as|in|return|output) (?:a|the) (?:\w+ )?list|sort|(?:\w+ing|in|what) order|ordered"
+    r"|(?:give|find|is) the (?:\w+ )?(?:point|pair|matrix)|vector|(?<!-)coordinates|tuple|array|permutation)\b",
+    re.IGNORECASE,
+)
+
+
+def options_in(values: Values, layout: Layout, question: Question) -> Options | None:
+    gold = next(filter(None, (as_text(lookup(values, path)) for path in layout.answer)), "")
+    if wrong := [text for name in layout.distractors if (text := as_text(values[name]))]:
+        return shuffled(question.text, [*wrong, gold])
+    if layout.may_be_parameters:
+        letters = set(re.findall(r"\w", gold.upper())) if gold.isupper() else {gold.strip("(). ").upper()}
+        is_an_option = gold[:2].isalpha() and gold in (as_text(values[name]) for name in layout.choices)
+        if not (is_an_option or letters <= set(map(str.upper, layout.choices))):
+            return None
+    objects = (cell for path in layout.problem[-1:] if isinstance(cell := structured(lookup(values, path)), dict))
+    nested = [lookup(cell, "choices") or lookup(cell, "options") for cell in objects]
+    return options_of([lookup(values, name) for name in layout.choices] or nested)
+
+
+def gold_in(
+    values: Values, layout: Layout, question: Question, options: Options | None, *, decimal_comma: bool
+) -> tuple[str, str]:
+    """The gold, and the column that gave it."""
+    if layout.code and (output := as_text(values[layout.answer[0]])):
+        return output, layout.answer[0]
+    golds: dict[str, str] = {}
+    failure = Unusable("empty gold")
+    filled = (rank for rank in (layout.answer, *layout.spare_answers) if any(_is_filled(values, each) for each in rank))
+    for path in next(filled, ()):
+        value = lookup(values, path)
+        try:
+            if holds_working(path) and (messages := messages_in(value)):
+                reply = messages[-1]["content"] if messages[-1]["role"] != "user" else ""
+                given = (lookup(each, key) for each in structured(value) for key in ("ground_truth", "answer"))
+                value = next((each for each in given if each is not None), reply)
+            worked = not options and _may_be_working(path, value, layout)
+            ordered = isinstance(value, list) and bool(_ASKS_FOR_ORDER.search(question.text))
+            # The cell may repeat an option's text, with the dollar signs that a gold loses.
+            if options and (gold := as_text(value)) in options.texts and gold:
+                golds[path] = options.letter_of_text(gold) if layout.distractors else options.letters(value, gold)
+            elif gold := gold_of(value, worked=worked, decimal_comma=decimal_comma, ordered=ordered):
+                golds[path] = options.letters(value, gold) if options else gold
+        except Unusable as error:
+            failure = error
+    if not golds:
+        raise failure
+    if len(golds) > 1 and len(set(map(comparable, golds.values()))) > 1:
+        raise competing("answer", golds)
+    return next((gold, path) for path, gold in golds.items())
+
+
+def _is_filled(values: Values, path: str) -> bool:
+    return as_text(lookup(values, path)).casefold() not in ("", "[]", "null", "nan")
+
+
+def _may_be_working(path: str, value: Any, layout: Layout) -> bool:
+    """An `answer` may be the working too: when it is long, or stands next to a `final_answer`."""
+    if holds_working(path):
+        return True
+    rivalled = len(layout.answer) > 1 and plain_name(path) == "answer"
+    return not layout.answer_named and isinstance(value, str) and (rivalled or len(value) > _LONGEST_PLAIN_GOLD)

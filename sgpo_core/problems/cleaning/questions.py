@@ -1,0 +1,111 @@
+"""From one row to a problem's text and the chat around it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sgpo_core.problems.chat import Chat, Message, is_templated
+from sgpo_core.problems.cleaning.cells import as_lines, as_text, is_content, lookup, plain_name, structured
+from sgpo_core.problems.cleaning.columns import PASSAGES, SYSTEM, Layout, competing
+from sgpo_core.problems.cleaning.messages import messages_in, schemas_in, tidied, turns_in
+from sgpo_core.problems.formats.rows import Values
+from sgpo_core.problems.prompts.instructions import unwrapped
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    chat: Chat
+    """`after` holds all that follows the question, which may be a whole reply."""
+    columns: tuple[str, ...] = ()
+
+
+def question_in(values: Values, layout: Layout) -> Question:
+    if layout.code:
+        code, given = (as_text(values[name]) for name in (layout.code, layout.problem[0]))
+        text = f"{code}\n\nInput: {given}\nWhat is the output?" if code else ""
+        return Question(text, Chat(), (layout.code, layout.problem[0]))
+    question = _joined_columns(values, layout) if layout.joined else _found_columns(values, layout)
+    history = turns_in(values[layout.history]) if layout.history and not question.chat.before else []
+    tools = schemas_in(values[layout.tools]) if layout.tools else []
+    if not history and not tools:
+        return question
+    more = [name for name, found in ((layout.history, history), (layout.tools, tools)) if found]
+    return Question(
+        question.text, Chat(question.chat.before or history, question.chat.after, tools), (*question.columns, *more)
+    )
+
+
+def asked(value: Any, name: str = "") -> Question:
+    """What one cell asks. In a chat, that is the user's last message."""
+    chat = Chat()
+    if messages := messages_in(value):
+        last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=-1)
+        chat = Chat(tidied(messages[: max(last, 0)]), messages[last + 1 :])
+        value = messages[last]["content"] if last >= 0 else ""
+    elif isinstance(inner := structured(value), dict) and plain_name(name) in ("question", "prompt", "problem"):
+        # ARC's own files nest the text. SciKnowEval's `prompt` is an object too, but holds no problem.
+        value = next(filter(None, (lookup(inner, key) for key in ("stem", "text", "content", "question"))), None)
+    text = as_lines(value, table="table" in plain_name(name))
+    # The line break after a template's "assistant" is part of the prompt.
+    return Question(
+        text + value[len(value.rstrip()) :] if isinstance(value, str) and is_templated(text) else text, chat
+    )
+
+
+def _found_columns(values: Values, layout: Layout) -> Question:
+    found = {path: each for path in layout.problem if (each := asked(values[path], path)).text}
+    if not found:
+        # Alpaca's rows leave `input` empty when the instruction says it all.
+        paths = tuple(path for path in layout.context if path.lower() == "instruction")
+        return Question(_joined([as_text(values[path]) for path in paths]), Chat(), paths)
+    path = min(found, key=lambda each: len(found[each].text))
+    text = found[path].text
+    if len(found) > 1 and not all(_only_wraps(name, each.text, text) for name, each in found.items()):
+        raise competing("problem", {name: each.text for name, each in found.items()})
+    # A `table` or an `article` may only name where the row came from.
+    names = (name for name in layout.context if plain_name(name) in PASSAGES or is_content(values[name]))
+    parts = {name: asked(values[name], name) for name in names}
+    turns = {
+        name: turns for name in parts if len(turns := turns_in(values[name]) if parts[name].chat.after else []) > 1
+    }
+    before = {name: part.text for name, part in parts.items() if name not in turns and part.text not in text}
+    chat = replace(
+        found[path].chat, before=[*(each for own in turns.values() for each in own), *found[path].chat.before]
+    )
+    return Question(_joined([*before.values(), text]), chat, (*turns, *before, path))
+
+
+def _joined_columns(values: Values, layout: Layout) -> Question:
+    """The columns that the user named. A system message, or a chat before the last column, gives earlier turns."""
+    before: list[Message] = []
+    found: dict[str, Question] = {}
+    for path in layout.problem:
+        value, is_last = lookup(values, path), path == layout.problem[-1]
+        each = asked(value, path)
+        if not is_last and plain_name(path) in SYSTEM:
+            each = Question("", Chat(tidied([{"role": "system", "content": each.text}])))
+        elif not is_last and (each.chat.after or path == layout.history):
+            each = Question("", Chat(turns)) if (turns := turns_in(value)) else each
+        if each.text or each.chat.before:
+            before += each.chat.before
+            found[path] = each
+    return Question(
+        _joined([one.text for one in found.values() if one.text]), Chat(before, each.chat.after), tuple(found)
+    )
+
+
+def _only_wraps(path: str, text: str, problem: str) -> bool:
+    """Whether a rival column says the same, as a `prompt` that was made from the `problem` does."""
+    if _squeezed(text) == _squeezed(problem):
+        return True
+    before, found, after = _squeezed(unwrapped(text)).partition(_squeezed(unwrapped(problem)) or problem)
+    around = before + after
+    return bool(found) and (not around or (plain_name(path) == "prompt" and not any(map(str.isdigit, around))))
+
+
+def _joined(parts: list[str]) -> str:
+    return ("\n\n" if any("\n" in part for part in parts) else " ").join(parts)
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,103 @@
+"""Columns that look like part of the problem, and that reading leaves out."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.problems.cleaning.cells import as_lines, as_text, is_content, plain_name, structured
+from sgpo_core.problems.cleaning.columns import is_picture_column
+from sgpo_core.problems.formats.rows import Values
+
+_PART = re.compile(
+    r"(?:table|code|snippet|program|function|passage|paragraph|article|document|context|background|scenario|story"
+    r"|premise|hypothesis|fact|rule|clue|evidence|sentence|schema|description|constraint|hint|instruction|history"
+    r"|dialog|dialogue|figure|diagram|caption|grid|puzzle|body|stem|input|tool|prefill)s?"
+    r"(?:\d|text|markdown|md|html|csv|str)?$|^(?:(?:pre|post)?text|system(?:prompt|message)?|nums|numbers)$"
+)
+_OPTIONS = re.compile(
+    r"(?:option|choice|candidate|ending|alternative|targetscore)s?$|^(?:op|ans|answer|ending|sol)[a-e\d]$|^mc\d"
+)
+_ANSWERS = re.compile(
+    r"solution|answer|response(?!screate)|explanation|rationale|reason|output|proof|test|reference|generat|completion"
+    r"|truth|gold|target|label|reward|thought|thinking|analysis|steps|equation|formula|rubric|chosen|rejected|^cot"
+)
+# What describes a problem, or says it again.
+_ABOUT = re.compile(
+    r"source|topic|subject|categor|domain|skill|tag|type|title|name|author|licen[cs]e|note|comment|original|raw"
+    r"|problem|question|prompt|query|messages|conversation|^task$"
+)
+_PROSE = re.compile(r"\S\s*\n\s*\S|(?:\S+ +){4}\S|[\u4e00-\u9fff]{8}")
+_MEDIA = re.compile(r"\.(?:png|jpe?g|gif|svg|webp|bmp|tiff?|wav|mp[34])$", re.IGNORECASE)
+_NOTHING = {"", "none", "null", "nan", "n/a", "na", "no", "false", "0", "-", "[]", "[none]"}
+
+
+def is_picture(value: Any) -> bool:
+    """A file, a link or the bytes themselves. Not a description, a drawing's source or a container's `name:tag`."""
+    if isinstance(value := structured(value), dict | list):
+        return any(map(is_picture, value.values() if isinstance(value, dict) else value))
+    text = as_text(value[:300] if isinstance(value, bytes) else value).casefold()
+    if isinstance(value, bytes) or _MEDIA.search(text[-6:]):
+        return bool(text)
+    return text not in _NOTHING and not re.search(r"\s|^[\w./-]+:[\w.-]+$", text[:300])
+
+
+def unused_parts(values: Values, used: set[str], prompt: str, prefix: str = "") -> Iterator[str]:
+    """Those of a row's columns that seem to belong in its prompt, and are not there."""
+    for name, value in values.items():
+        kind = _kind(name)
+        if value is None or kind == "answer" or plain_name(prefix + name) in used:
+            continue
+        text = value if isinstance(value, str) else ""
+        if (kind == "picture" and is_picture(value)) or _MEDIA.search(text[-6:]):
+            yield prefix + name
+        elif kind == "options" or (kind != "about" and is_content(value) and _belongs(name, text, prompt)):
+            lines = as_lines(value).split("\n")
+            if as_text(value).casefold() not in _NOTHING and not all(line.strip() in prompt for line in lines):
+                yield prefix + name
+        elif isinstance(value, dict) and not prefix:
+            yield from unused_parts({str(key): each for key, each in value.items()}, used, prompt, f"{name}.")
+
+
+def telling_apart(conflicts: pl.DataFrame) -> list[str]:
+    """The columns of text that differ wherever one problem has several golds."""
+    groups = [[json.loads(row) for row in rows] for rows in conflicts.group_by("problem_id").agg("columns")["columns"]]
+    return [
+        name
+        for name, value in (min(groups, key=str)[0] if groups else {}).items()
+        if is_content(value) and not isinstance(value, dict) and _kind(name) not in ("answer", "about")
+        if all(len({str(row.get(name)) for row in rows}) > 1 for rows in groups)
+    ]
+
+
+def warning(column: str, problem_columns: list[str]) -> str:
+    """What is left out, and the setting that would use it."""
+    kind = _kind(column.rpartition(".")[2])
+    advice = f"To use it, set data.problem_column={json.dumps([column, *problem_columns], ensure_ascii=False)}."
+    if kind == "picture":
+        advice = f"The model sees only text, never a picture. {advice}"
+    elif kind == "options":
+        advice = "To list them below the question, name the options' columns in data.choices_column."
+    return f"The column {column!r} looks like part of the problem, and is not used. {advice}"
+
+
+@lru_cache(maxsize=4096)
+def _kind(name: str) -> str | None:
+    """What a column holds, going by its name."""
+    if is_picture_column(name):
+        return "picture"
+    kinds = {"options": _OPTIONS, "answer": _ANSWERS, "part": _PART, "about": _ABOUT}
+    return next((kind for kind, names in kinds.items() if names.search(plain_name(name))), None)
+
+
+def _belongs(name: str, text: str, prompt: str) -> bool:
+    """Whether it is named like a part of a problem, is running text, or is pointed to by the prompt."""
+    if _kind(name) or _PROSE.search(text[:300]):
+        return True
+    if (word := name.casefold().replace("_", " ")) not in prompt.casefold():
+        return False
+    word = re.escape(word)
+    return bool(re.search(rf"\b(?:this|these|following|given|above) {word}\b|\b{word} (?:above|below)", prompt, re.I))

@@ -4,6 +4,7 @@ The model runs on one row of packed tokens and never sees a mask or a cache: an 
 as a keyword argument, knows which tokens belong together.
 """
 
+from inspect import signature
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,24 +57,22 @@ class TreeAttention:
 
     def _variable_length(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         q, k, v = (x.index_select(0, self._flat) for x in (q, k, v))
-        output = varlen_attn(
-            q,
-            k,
-            v,
-            self._offsets,
-            self._offsets,
-            self._longest,
-            self._longest,
-            scale=scale,
-            window_size=(-1 if window is None else window - 1, 0),
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
+        if "enable_gqa" in signature(varlen_attn).parameters:
+            options["enable_gqa"] = q.shape[1] != k.shape[1]
+        else:  # torch 2.11
+            k, v = _ungrouped(q, k), _ungrouped(q, v)
+        output = varlen_attn(q, k, v, self._offsets, self._offsets, self._longest, self._longest, **options)
         assert isinstance(output, Tensor)
         return output.index_select(0, self._from_flat)
 
 
 def _has_flash_kernel(q: Tensor) -> bool:
     return q.is_cuda and q.dtype == torch.bfloat16 and torch.cuda.get_device_capability(q.device)[0] >= 8
+
+
+def _ungrouped(q: Tensor, shared: Tensor) -> Tensor:
+    return shared.repeat_interleave(q.shape[1] // shared.shape[1], dim=1)
 
 
 def _window_mask(length: int, window: int, device: torch.device) -> Tensor:
@@ -84,7 +83,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float |
     """On [batch, tokens, heads, head_dim]; causal where there is no mask."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if q.is_cuda:  # CUDA's float32 kernel has no grouped heads, and its fallback takes quadratic memory.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        k, v = _ungrouped(q, k), _ungrouped(q, v)
     output = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output.transpose(1, 2)
 

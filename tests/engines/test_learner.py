@@ -70,20 +70,24 @@ def test_on_cuda(tiny, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "mistral-window"])
-def test_the_variable_length_kernel_gets_the_right_sequences(tiny, monkeypatch, architecture):
+@pytest.mark.parametrize("torch_version", ["2.11", "2.13"])
+def test_the_variable_length_kernel_gets_the_right_sequences(tiny, monkeypatch, architecture, torch_version):
     """The kernel itself is CUDA's alone. This stands in for it, by its documented meaning."""
 
-    def kernel(q, k, v, offsets, _, longest, __, *, scale, window_size, enable_gqa):
+    def kernel(q, k, v, offsets, _, longest, __, *, scale, window_size, enable_gqa=False):
         assert longest == offsets.diff().max()
-        assert enable_gqa
+        assert enable_gqa == (q.shape != k.shape)
         place = torch.arange(len(q))
         sequence, behind = torch.bucketize(place, offsets, right=True), place[:, None] - place
         left, right = (len(q) if size < 0 else size for size in window_size)
         visible = (sequence[:, None] == sequence) & (behind <= left) & (behind >= -right)
         return attention._attend(q[None], k[None], v[None], visible, scale)[0]
 
+    def older_kernel(*arguments, scale, window_size):
+        return kernel(*arguments, scale=scale, window_size=window_size)
+
     monkeypatch.setattr(attention, "_has_flash_kernel", lambda q: True)
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "varlen_attn", older_kernel if torch_version == "2.11" else kernel)
     assert_plain_gradient(tiny(architecture), MemoryOptions())
 
 

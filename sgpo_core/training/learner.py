@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sgpo_core.cost.work import Work
-from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model
 from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.training.backend import MOMENTS, Backend, not_finite
 from sgpo_core.training.groups import Group, Update
@@ -66,7 +66,8 @@ class Learner:
         if not examples:
             return Update({"trained_tokens": 0})
         backend, passes, lr = self._backend, self._options.updates_per_batch, self._options.lr_at(step)
-        batches = micro_batches(examples, self._memory.micro_batch_tokens, backend.ranks)[backend.rank :: backend.ranks]
+        budget, padded = self._memory.micro_batch_tokens, not is_packed(self._policy.model)
+        batches = micro_batches(examples, budget, backend.ranks, padded)[backend.rank :: backend.ranks]
         losses: dict[int, MicroBatchLoss] = {}
         tally, norm = _Tally(), 0.0
         for _ in range(passes):

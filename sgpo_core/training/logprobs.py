@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sgpo_core.config.defaults import CHUNK_LOGITS
+from sgpo_core.modeling.head import LogitRule
 
 
 def chunk_rows(vocabulary: int) -> int:
@@ -15,19 +16,22 @@ def chunk_rows(vocabulary: int) -> int:
 class LogProbHead(nn.Module):
     """Shares the output head's weight. It is one module call however many chunks there are, as ZeRO-3 needs."""
 
-    def __init__(self, head: nn.Linear, temperature: float) -> None:
+    def __init__(self, head: nn.Linear, rule: LogitRule, temperature: float) -> None:
         super().__init__()
-        self.weight = head.weight
+        self.weight, self.bias = head.weight, head.bias
         self.vocabulary = head.out_features
-        self._temperature = temperature
+        self._divisor, self._cap = temperature / rule.scale, rule.cap and rule.cap / temperature
 
     def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For `hidden` [positions, width]: log p(targets[i] | hidden[rows[i]]), and the entropy there."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         with torch.autocast(device, enabled=False):
-            scaled = (hidden / self._temperature).to(dtype)
-            logprobs, entropy = _ChunkedLogProbs.apply(scaled, self.weight, rows, targets)  # type: ignore[no-untyped-call]
+            weight: Tensor = self.weight
+            if self.bias is not None:
+                hidden, weight = nn.functional.pad(hidden, (0, 1), value=1), torch.column_stack([weight, self.bias])
+            scaled = (hidden / self._divisor).to(dtype)
+            logprobs, entropy = _ChunkedLogProbs.apply(scaled, weight, rows, targets, self._cap)  # type: ignore[no-untyped-call]
         return logprobs, entropy.index_select(0, rows)
 
 
@@ -35,12 +39,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
     """Keeps the last chunk for the backward pass, and computes the others again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        matrix = weight.to(hidden.dtype)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, cap: float | None
+    ) -> tuple[Tensor, Tensor]:
+        matrix, ctx.cap = weight.to(hidden.dtype), cap
         logprobs = hidden.new_empty(len(rows), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
         for chunk, picked in _chunks(len(hidden), len(matrix), rows):
-            ctx.last = table = _log_softmax(hidden[chunk], matrix)
+            ctx.last = table, _ = _log_softmax(hidden[chunk], matrix, cap)
             logprobs[picked] = table[rows[picked] - chunk.start, targets[picked]]
             # On a CPU, slices that fit the cache spare a second table.
             slices = table.split(16 if table.is_cpu else len(table))
@@ -50,25 +56,25 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, rows, targets, entropy = ctx.saved_tensors
         matrix = weight.to(hidden.dtype)
         d_hidden, d_weight = torch.empty_like(hidden), None
         pull = torch.zeros_like(entropy).index_add_(0, rows, d_logprobs)[:, None]
         for chunk, picked in reversed(_chunks(len(hidden), len(matrix), rows)):
-            table = _log_softmax(hidden[chunk], matrix) if ctx.last is None else ctx.last
+            table, slope = ctx.last or _log_softmax(hidden[chunk], matrix, ctx.cap)
             ctx.last = None
             factor = pull[chunk]
             if d_entropy is not None:
                 factor = factor + d_entropy[chunk, None] * (table + entropy[chunk, None])
             d_logits = table.exp_().mul_(-factor)
             d_logits.index_put_((rows[picked] - chunk.start, targets[picked]), d_logprobs[picked], accumulate=True)
-            d_logits = d_logits.to(hidden.dtype)
+            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
             d_hidden[chunk] = d_logits @ matrix
             if ctx.needs_input_grad[1]:
                 part = d_logits.T @ hidden[chunk]
                 d_weight = part.float() if d_weight is None else d_weight.add_(part)
-        return d_hidden, d_weight, None, None
+        return d_hidden, d_weight, None, None, None
 
 
 def _chunks(positions: int, vocabulary: int, rows: Tensor) -> list[tuple[slice, Tensor]]:
@@ -79,6 +85,10 @@ def _chunks(positions: int, vocabulary: int, rows: Tensor) -> list[tuple[slice, 
     ]
 
 
-def _log_softmax(hidden: Tensor, matrix: Tensor) -> Tensor:
-    logits = (hidden @ matrix.T).float()
-    return torch.log_softmax(logits, -1, out=logits)
+def _log_softmax(hidden: Tensor, matrix: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
+    """And the cap's derivative, if there is one."""
+    logits, slope = (hidden @ matrix.T).float(), None
+    if cap:
+        slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+        logits.mul_(cap)
+    return torch.log_softmax(logits, -1, out=logits), slope

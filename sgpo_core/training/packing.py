@@ -68,20 +68,27 @@ def _masked(values: Sequence[T], mask: Sequence[bool] | None) -> Sequence[T]:
     return values if mask is None else list(compress(values, mask))
 
 
-def micro_batches(examples: Sequence[Example], budget: int, ranks: int = 1) -> list[list[Example]]:
-    """A multiple of `ranks` micro-batches, of at most `budget` distinct tokens unless one example has more.
+def micro_batches(
+    examples: Sequence[Example], budget: int, ranks: int = 1, padded: bool = False
+) -> list[list[Example]]:
+    """A multiple of `ranks` micro-batches, of at most `budget` tokens unless one example has more.
 
-    Examples are sorted, so those that share a prefix land together.
+    Packed, distinct tokens count, and examples that share a prefix land together. Padded, the padding counts too, and
+    examples of similar length land together.
     """
-    ordered = sorted(examples, key=lambda example: example.inputs)
+    ordered = sorted(examples, key=lambda example: [-len(example.inputs)] if padded else example.inputs)
     inputs = [example.inputs for example in ordered]
     fresh = [len(tokens) - common_prefix(previous, tokens) for previous, tokens in pairwise([[], *inputs])]
     before = [0, *accumulate(fresh)]
 
+    def size(first: int, last: int) -> int:
+        rest = (last - first) * len(inputs[first]) if padded else before[last + 1] - before[first + 1]
+        return len(inputs[first]) + rest
+
     def cut(limit: int) -> list[int]:
         starts = [0]
         for index in range(1, len(ordered)):
-            if len(inputs[starts[-1]]) + before[index + 1] - before[starts[-1] + 1] > limit:
+            if size(starts[-1], index) > limit:
                 starts.append(index)
         return starts
 

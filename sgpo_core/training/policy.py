@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from sgpo_core.cost.work import Work, causal_pairs
 from sgpo_core.modeling.attention import TreeAttention
+from sgpo_core.modeling.head import LogitRule, logit_rule
 from sgpo_core.modeling.model import is_packed, output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.training.logprobs import LogProbHead, chunk_rows
@@ -29,7 +30,8 @@ class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel, temperature: float) -> None:
         super().__init__()
         self.model = model
-        self.head = LogProbHead(output_head(model), temperature)
+        rule = LogitRule() if is_packed(model) else logit_rule(model)
+        self.head = rule and LogProbHead(output_head(model), rule, temperature)
         self.critic: PreTrainedModel | None = None
         self.value_head: nn.Linear | None = None
         self._temperature = temperature
@@ -49,16 +51,19 @@ class Policy(nn.Module):
 
     def forward(self, examples: Sequence[Example], device: torch.device) -> Scores:
         targets = torch.tensor([token for example in examples for token in example.targets], device=device)
-        if is_packed(self.model):
-            hidden, rows, self.work = _packed_hidden(self.model, examples, device)
+        if self.head is not None:
+            hidden_states = _packed_hidden if is_packed(self.model) else _padded_hidden
+            hidden, rows, self.work = hidden_states(self.model, examples, device)
             logprobs, entropy = self.head(hidden, rows, targets)
             size = chunk_rows(self.head.vocabulary)
             self.recomputed_logits = (len(hidden) - 1) // size * size
-        else:
-            hidden, logits, self.work = _padded_outputs(self.model, examples, device)
-            rows = torch.arange(len(hidden), device=device)
-            table = (logits.float() / self._temperature).log_softmax(-1)
+        else:  # Only the model's own forward pass knows its logits, and it holds them whole.
+            inputs, predicting, work = _padded(examples, device)
+            output = self.model(**inputs, output_hidden_states=True)
+            hidden, rows = output.hidden_states[-1][predicting], torch.arange(len(targets), device=device)
+            table = (output.logits[predicting].float() / self._temperature).log_softmax(-1)
             logprobs, entropy = table[rows, targets], -(table.exp() * table).sum(-1)
+            self.work = work + Work(logits=work.tokens)
         if self.value_head is None:
             return Scores(logprobs, entropy, None)
         if self.critic is not None:
@@ -80,10 +85,16 @@ def _packed_hidden(
     return hidden.index_select(0, nodes), rows, Work(len(tokens), attention.pairs, len(nodes))
 
 
-def _padded_outputs(
+def _padded_hidden(
     model: PreTrainedModel, examples: Sequence[Example], device: torch.device
 ) -> tuple[Tensor, Tensor, Work]:
-    """Hidden states and logits by the model's own forward pass."""
+    inputs, predicting, work = _padded(examples, device)
+    hidden = model.base_model(**inputs).last_hidden_state[predicting]
+    return hidden, torch.arange(len(hidden), device=device), work + Work(logits=len(hidden))
+
+
+def _padded(examples: Sequence[Example], device: torch.device) -> tuple[dict[str, object], Tensor, Work]:
+    """The model's inputs, which of their places predict a target, and the layers' work."""
     tokens = pad_sequence([torch.tensor(example.inputs) for example in examples], batch_first=True).to(device)
     count, width = tokens.shape
     columns = torch.arange(width, device=device)
@@ -91,6 +102,5 @@ def _padded_outputs(
     predicting = torch.zeros_like(real)
     for row, example in enumerate(examples):
         predicting[row, example.predicting] = True
-    output = model(input_ids=tokens, attention_mask=real.long(), use_cache=False, output_hidden_states=True)
-    work = Work(count * width, count * causal_pairs(width), count * width)
-    return output.hidden_states[-1][predicting], output.logits[predicting], work
+    inputs = {"input_ids": tokens, "attention_mask": real.long(), "use_cache": False}
+    return inputs, predicting, Work(count * width, count * causal_pairs(width))

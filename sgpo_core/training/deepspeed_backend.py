@@ -83,6 +83,9 @@ class DeepSpeedBackend:
 
     def close(self) -> None:
         self._engine.destroy()
+        for parameter in self._engine.module.parameters():
+            if hasattr(parameter, "ds_tensor"):  # ZeRO-3's shard, which would outlive the engine.
+                parameter.ds_tensor.data = parameter.ds_tensor.new_empty(0)
 
     def _partition(self, value: Tensor) -> Tensor:
         """This rank's part under ZeRO-3. DeepSpeed's own setter fails where the ranks do not divide a tensor."""

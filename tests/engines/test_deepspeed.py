@@ -2,12 +2,16 @@
 
 import os
 import signal
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from sgpo_core.cluster.network import LOOPBACK, interface_of
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
@@ -90,6 +94,28 @@ def test_bfloat16_ranks_keep_float32_master_weights(tiny, tmp_path, stage):
         torch.testing.assert_close(saved(two, tmp_path / "again"), first, atol=0, rtol=0)
         with pytest.raises(SgpoError, match="not finite"):
             two.update([group([1], [[2], [3]], [1, 0], [[torch.nan], [-1.0]])], 2)
+
+
+def test_zero_3_releases_parameters_between_uses_and_its_shards_at_the_end(tiny, tmp_path):
+    lora, ppo = replace(OPTIONS, lora_rank=2), replace(OPTIONS, objective="ppo", kl=0.1)
+    variants = [("llama", OPTIONS), ("llama", lora), ("qwen2", ppo), ("gemma2", OPTIONS)]
+    cases = [(str(tiny(architecture)), "float32", options, STEPS) for architecture, options in variants]
+    torch.save([*cases, (str(tiny()), "bfloat16", OPTIONS, STEPS[:1])], tmp_path / "cases.pt")
+    shared = {"WORLD_SIZE": "2", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": interface_of(LOOPBACK)}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("zero3_rank.py"), rank, tmp_path],
+            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
+        )
+        for rank in "01"
+    ]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+    results = torch.load(tmp_path / "0.pt")
+    assert [(result["whole"], result["shards_alive"]) for result in results] == [([], 0)] * 5
+    for number, (folder, _, options, steps) in enumerate(cases):
+        with engines_for(folder, tmp_path) as one:
+            train(one, options, steps)
+            assert_same(results[number]["state"], saved(one, tmp_path / f"one-{number}"))
 
 
 def test_a_dead_rank_fails_the_call_with_its_own_error_and_leaves_no_process(tiny, tmp_path):

@@ -1,0 +1,47 @@
+"""A ZeRO-3 rank whose thresholds are scaled down, so that it treats a tiny model as it would a large one."""
+
+import gc
+import sys
+from functools import partial
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from sgpo_core.modeling.model import ModelSpec, load_model
+from sgpo_core.training import deepspeed_backend
+from sgpo_core.training.learner import Learner
+from sgpo_core.training.options import MemoryOptions
+
+THRESHOLDS = ("param_persistence_threshold", "max_reuse_distance", "max_live_parameters", "prefetch_bucket_size")
+own_config = deepspeed_backend._config
+
+
+def scaled_down(*arguments):
+    config = own_config(*arguments)
+    config["zero_optimization"] |= {f"stage3_{name}": 100 for name in THRESHOLDS}
+    return config
+
+
+def train(folder, precision, options, steps):
+    spec, memory = ModelSpec(folder, precision=precision), MemoryOptions(30, True, zero_stage=3)
+    backend = partial(deepspeed_backend.DeepSpeedBackend, spec=spec, memory=memory)
+    learner = Learner(load_model(spec), spec, options, memory, backend)
+    for number, groups in enumerate(steps, 1):
+        learner.update(groups, number)
+    result = {
+        "state": {name: tensor.clone() for name, tensor in (*learner.master_weights(), *learner.optimizer_state())},
+        "whole": [name for name, p in learner._policy.named_parameters() if p.ds_numel > 100 and p.numel()],
+    }
+    shards = [StorageWeakRef(parameter.ds_tensor.untyped_storage()) for parameter in learner._policy.parameters()]
+    learner.close()
+    del learner
+    gc.collect()
+    return result | {"shards_alive": sum(not shard.expired() for shard in shards)}
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), sys.argv[2]
+    deepspeed_backend._config = scaled_down
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+    cases = torch.load(f"{folder}/cases.pt", weights_only=False)
+    torch.save([train(*case) for case in cases], f"{folder}/{rank}.pt")

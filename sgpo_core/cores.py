@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from math import ceil
 from pathlib import Path
+from typing import NamedTuple
 
 _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -14,11 +15,16 @@ def usable_cores() -> int:
     return min([cores, *(ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
 
 
-def available_memory() -> int:
+class Memory(NamedTuple):
+    total: int
+    available: int
     """The bytes that can be taken without swapping or being killed."""
+
+
+def usable_memory() -> Memory:
     import psutil  # Only here, since the engines run without it.
 
-    rooms = [psutil.virtual_memory().available]
+    total, available = psutil.virtual_memory().total, psutil.virtual_memory().available
     for controller, files, cache in (
         ("", ("memory.max", "memory.current"), "inactive_file"),
         ("memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_inactive_file"),
@@ -27,8 +33,12 @@ def available_memory() -> int:
             if limit.isdigit():
                 # Use includes cached files, which the kernel drops before it kills.
                 cached = dict(zip(stat[::2], stat[1::2], strict=True)).get(cache, 0)
-                rooms.append(int(limit) - int(used) + int(cached))
-    return max(0, min(rooms))
+                total, available = min(total, int(limit)), min(available, int(limit) - int(used) + int(cached))
+    return Memory(total, max(0, available))
+
+
+def available_memory() -> int:
+    return usable_memory().available
 
 
 def _cgroups(controller: str, *files: str) -> Iterator[list[str]]:

@@ -17,7 +17,7 @@ from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.config.defaults import VLLM_SHARE_ALONE
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.adapter_files import write_adapter
-from sgpo_core.modeling.cpu import reuse_freed_memory
+from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
 from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, Sampler
@@ -63,6 +63,7 @@ class Engines:
         if not Path(base.folder).is_dir():
             raise InputError(f"A node does not see {base.folder}. The model, or HF_HOME, must be on a shared disk.")
         if device == "cpu":
+            limit_threads()
             reuse_freed_memory()
         self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]))
         if layout.sampler is None:

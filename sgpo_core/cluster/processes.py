@@ -70,11 +70,12 @@ class LocalProcess:
 def _environment(launch: Launch, address: str) -> dict[str, str]:
     interface = interface_of(address)
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, usable_cores() // launch.neighbours)),
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
         "VLLM_HOST_IP": address,
     }
+    if launch.device != "cuda":  # On CUDA, vLLM chooses its own threads unless this is set.
+        defaults["OMP_NUM_THREADS"] = str(max(1, usable_cores() // launch.neighbours))
     fixed = {
         "RANK": str(launch.rank),
         "LOCAL_RANK": str(launch.local_rank),

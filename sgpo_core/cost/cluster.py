@@ -5,9 +5,7 @@ import subprocess
 from dataclasses import dataclass, replace
 from math import ceil, log2
 
-import psutil
-
-from sgpo_core.cores import usable_cores
+from sgpo_core.cores import usable_cores, usable_memory
 from sgpo_core.errors import InputError
 
 GIB = 2**30
@@ -98,7 +96,7 @@ def local_cpu() -> Device:
     cores = usable_cores()
     flops, bandwidth = 40e9 * min(cores, 16), 8e9 * min(cores, 6)
     rates = flops, flops, bandwidth, 4e-4, 28 / bandwidth
-    return Device("CPU", psutil.virtual_memory().total, *rates, 0.6 * GIB, 1e9, 1e9, 8 / bandwidth, is_gpu=False)
+    return Device("CPU", usable_memory().total, *rates, 0.6 * GIB, 1e9, 1e9, 8 / bandwidth, is_gpu=False)
 
 
 def local_gpus() -> list[Device]:

@@ -1,6 +1,7 @@
 """All tuning that is specific to the CPU."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from sgpo_core.cores import usable_cores
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 # Below this many weights a layer stays in the cache, and oneDNN's cost per call outweighs its gain.
 _SMALLEST_REORDERED = 2**16
+
+
+def limit_threads() -> None:
+    """torch counts the host's cores, and under a container's quota its threads would wait on each other."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > usable_cores():
+        torch.set_num_threads(usable_cores())
 
 
 def reuse_freed_memory() -> None:

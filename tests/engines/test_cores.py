@@ -1,10 +1,16 @@
 import os
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 from sgpo_core import cores
+from sgpo_core.cluster import processes
+from sgpo_core.cost.cluster import local_cpu
+from sgpo_core.modeling import cpu
+from support.ranks import engines_for
 
 V1, V2 = "4:memory:/job/step\n2:cpu,cpuacct:/job/step\n0::/\n", "0::/job/step\n"
 
@@ -40,5 +46,23 @@ def test_cores_and_memory_are_the_containers(tmp_path, monkeypatch, membership, 
     monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "cgroup")
     monkeypatch.setattr(cores, "_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=9000))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10_000, available=9000))
     assert (cores.usable_cores(), cores.available_memory()) == expected
+    assert local_cpu().memory == {9000: 10_000, 600: 1000, 300: 700}[expected[1]]
+
+
+@pytest.mark.parametrize(("device", "threads"), [("cpu", "3"), ("cuda", None)])
+def test_ranks_share_the_cores_only_on_a_cpu(tmp_path, monkeypatch, device, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(processes, "usable_cores", lambda: 6)
+    launch = processes.Launch(0, 2, 0, [], device, 2, tmp_path)
+    assert processes._environment(launch, "127.0.0.1").get("OMP_NUM_THREADS") == threads
+
+
+def test_engines_in_this_process_keep_to_the_quota(tiny, tmp_path, monkeypatch, request):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: 2)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(8)
+    with engines_for(tiny(), tmp_path):
+        assert torch.get_num_threads() == 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from math import log2, pow
 from typing import Any
 
@@ -66,8 +67,7 @@ class Architecture:
 
 def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_code: bool = False) -> Architecture:
     """`folder` holds the config. It is needed only for a family that transformers must count."""
-    fields = _Fields(config.get("text_config") or config)
-    architecture = _count(fields)
+    architecture = _count(config.get("text_config") or config)
     if config.get("model_type") in _COUNTED and not config.get("auto_map"):
         return architecture
     try:
@@ -77,25 +77,20 @@ def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_
     return replace(architecture, shape=shape, expert_parameters=min(architecture.expert_parameters, shape.parameters))
 
 
-@dataclass(frozen=True)
-class _Fields:
-    config: Mapping[str, Any]
-
-    def size(self, *names: str, default: int | None = None) -> int:
-        """Families have their own names for the same size."""
-        for name in names:
-            if value := self.config.get(name):
-                if type(value) is not int or value < 0:
-                    raise InputError(f"The model's config.json has {name} = {value!r}, which is not a count.")
-                return value
-        if default is None:
-            raise InputError(f"The model's config.json has no {names[0]}, which an estimate needs.")
-        return default
+def _size(config: Mapping[str, Any], *names: str, default: int | None = None) -> int:
+    """Families have their own names for the same size."""
+    for name in names:
+        if value := config.get(name):
+            if type(value) is not int or value < 0:
+                raise InputError(f"The model's config.json has {name} = {value!r}, which is not a count.")
+            return value
+    if default is None:
+        raise InputError(f"The model's config.json has no {names[0]}, which an estimate needs.")
+    return default
 
 
-def _count(fields: _Fields) -> Architecture:
-    config, size = fields.config, fields.size
-    family = str(config.get("model_type"))
+def _count(config: Mapping[str, Any]) -> Architecture:
+    family, size = str(config.get("model_type")), partial(_size, config)
     gated, qwen3 = family != "gpt2", family.startswith("qwen3")
     layers, width = size("num_hidden_layers", "n_layer", "n_layers"), size("hidden_size", "n_embd", "d_model")
     heads, vocabulary = size("num_attention_heads", "n_head", "n_heads"), size("vocab_size")

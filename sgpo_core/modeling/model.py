@@ -34,19 +34,19 @@ class ModelSpec:
 
 def load_model(spec: ModelSpec, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """Without dropout, and set up for packed tokens where the architecture allows."""
-    transformers_logging.disable_progress_bar()
     config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        spec.folder,
-        dtype=dtype or spec.dtype,
-        attn_implementation=None if packing_obstacle(config.to_dict()) else IMPLEMENTATION,
-        trust_remote_code=spec.trust_remote_code,
-        use_safetensors=True,
-        output_loading_info=True,
+    attention = None if packing_obstacle(config.to_dict()) else IMPLEMENTATION
+    return load_whole(AutoModelForCausalLM, "model", spec, dtype=dtype or spec.dtype, attn_implementation=attention)
+
+
+def load_whole(kind: Any, called: str, spec: ModelSpec, **options: Any) -> PreTrainedModel:
+    """Refuses a folder that lacks weights, which transformers would make up."""
+    transformers_logging.disable_progress_bar()
+    model, report = kind.from_pretrained(
+        spec.folder, trust_remote_code=spec.trust_remote_code, use_safetensors=True, output_loading_info=True, **options
     )
-    model, report = loaded
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"The model in {spec.folder} has no weights for {', '.join(missing[:5])}.")
+        raise InputError(f"The {called} in {spec.folder} has no weights for {', '.join(missing[:5])}.")
     ready: PreTrainedModel = model.to(spec.device).eval()
     return ready
 

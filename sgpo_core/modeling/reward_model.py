@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from inspect import signature
-from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification
 
-from sgpo_core.errors import InputError
-from sgpo_core.modeling.model import ModelSpec
+from sgpo_core.modeling.model import ModelSpec, load_whole
 
 Encoding = dict[str, list[int]]
 
@@ -18,17 +16,7 @@ Encoding = dict[str, list[int]]
 class RewardModel:
     def __init__(self, spec: ModelSpec, batch_tokens: int) -> None:
         self.folder, self._batch_tokens = spec.folder, batch_tokens
-        loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-            spec.folder,
-            dtype=spec.dtype,
-            trust_remote_code=spec.trust_remote_code,
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"The reward model in {spec.folder} has no weights for {', '.join(missing[:5])}.")
-        self._model = model.to(spec.device).eval()
+        self._model = model = load_whole(AutoModelForSequenceClassification, "reward model", spec, dtype=spec.dtype)
         self._arguments = set(signature(model.forward).parameters)
         config = model.config.get_text_config()
         self._pad_id: int | None = config.pad_token_id

@@ -10,22 +10,22 @@ from deepspeed import utils as fragments
 from torch import Tensor, distributed, nn
 
 from sgpo_core.modeling.model import ModelSpec
-from sgpo_core.training.backend import adamw, not_finite, set_rate
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import FILLER
+from sgpo_core.training.torch_backend import TorchBackend, not_finite
 
 
-class DeepSpeedBackend:
+class DeepSpeedBackend(TorchBackend):
     def __init__(self, policy: nn.Module, options: UpdateOptions, *, spec: ModelSpec, memory: MemoryOptions) -> None:
         self.rank, self.ranks = distributed.get_rank(), distributed.get_world_size()
         self._device = torch.device(spec.device)
         # Its shared-memory collectives for CPUs would need a compiler, and gloo serves as well.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self._adamw = adamw(policy, options)
-        self._adamw.register_step_pre_hook(_refuse_non_finite)
+        super().__init__(policy, options)
+        self._optimizer.register_step_pre_hook(_refuse_non_finite)
         config = _config(options, spec, memory)
-        self._engine: Any = deepspeed.initialize(model=policy, optimizer=self._adamw, config=config)[0]
-        self.module: nn.Module = self._engine
+        self._engine: Any = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=config)[0]
+        self.module = self._engine
         self._idle_step()
         if memory.zero_stage < 3:
             # DeepSpeed looks for all moments as soon as the first group has stepped, and so misses the critic's.
@@ -37,7 +37,7 @@ class DeepSpeedBackend:
         self._engine.backward(loss * self.ranks, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float:
-        set_rate(self._adamw, lr)
+        self._set_rate(lr)
         self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
         # DeepSpeed reports a norm that overflowed as -1.
@@ -98,7 +98,7 @@ class DeepSpeedBackend:
         self.step(lr=0.0)
 
     def _set_updates(self, updates: int) -> None:
-        for state in self._adamw.state.values():
+        for state in self._optimizer.state.values():
             state["step"].fill_(updates)
 
 

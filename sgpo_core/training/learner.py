@@ -13,7 +13,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sgpo_core.cost.work import Work
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model
 from sgpo_core.modeling.tensor_files import TensorReader
-from sgpo_core.training.backend import MOMENTS, Backend, not_finite
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.lora import add_adapters, merged_weights
 from sgpo_core.training.loss import MicroBatchLoss
@@ -21,7 +20,9 @@ from sgpo_core.training.objectives import OBJECTIVES
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import Example, examples_with_signal, micro_batches
 from sgpo_core.training.policy import Policy, Scores
+from sgpo_core.training.torch_backend import TorchBackend, not_finite
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 _TOKEN_MEANS = ("entropy", "clip_fraction", "logprob_gap", "kl", "value_loss")
 
 
@@ -39,9 +40,9 @@ class Learner:
         spec: ModelSpec,
         options: UpdateOptions,
         memory: MemoryOptions,
-        backend: Callable[[Policy, UpdateOptions], Backend],
+        backend: Callable[[Policy, UpdateOptions], TorchBackend],
     ) -> None:
-        self._options, self._memory, self._device = options, memory, torch.device(spec.device)
+        self.options, self._memory, self._device = options, memory, torch.device(spec.device)
         self._policy = Policy(model, options.temperature)
         if options.lora_rank:
             add_adapters(model, options)
@@ -54,18 +55,15 @@ class Learner:
         self._backend = backend(self._policy, options)
         # DeepSpeed keeps a bfloat16 copy to compute with; otherwise autocast makes one.
         self._autocast = any(parameter.dtype != spec.dtype for parameter in self._policy.parameters())
-        self._updates = 0
-
-    @property
-    def writes(self) -> bool:
+        self.updates = 0
+        self.writes = self._backend.rank == 0
         """Whether this is the rank that writes files."""
-        return self._backend.rank == 0
 
     def update(self, groups: Sequence[Group], step: int) -> Update:
-        examples = examples_with_signal(groups, self._options)
+        examples = examples_with_signal(groups, self.options)
         if not examples:
             return Update({"trained_tokens": 0})
-        backend, passes, lr = self._backend, self._options.updates_per_batch, self._options.lr_at(step)
+        backend, passes, lr = self._backend, self.options.updates_per_batch, self.options.lr_at(step)
         budget, padded = self._memory.micro_batch_tokens, not is_packed(self._policy.model)
         batches = micro_batches(examples, budget, backend.ranks, padded)[backend.rank :: backend.ranks]
         losses: dict[int, MicroBatchLoss] = {}
@@ -74,16 +72,14 @@ class Learner:
             for number, batch in enumerate(batches):
                 scores = self._score(batch, tally)
                 if number not in losses:
-                    losses[number] = MicroBatchLoss(
-                        batch, scores, self._reference_logprobs(batch, tally), self._options
-                    )
+                    losses[number] = MicroBatchLoss(batch, scores, self._reference_logprobs(batch, tally), self.options)
                 loss, sums = losses[number](scores)
                 backend.backward(loss)
                 tally.sums.update(sums)
             if not backend.total(torch.as_tensor(tally.sums["loss"]).clone()).isfinite():
                 raise not_finite("loss")
             norm += backend.step(lr) / passes
-            self._updates += 1
+            self.updates += 1
         return self._summarise(tally, {"lr": lr, "grad_norm": norm})
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -105,29 +101,21 @@ class Learner:
         for name, parameter in self._trained():
             if not _in_plain_model(name):
                 yield name, self._backend.master(parameter)
-            for moment in MOMENTS:
+            for moment in _MOMENTS:
                 yield f"{name}:{moment}", self._backend.moment(parameter, moment)
-
-    @property
-    def options(self) -> UpdateOptions:
-        return self._options
-
-    @property
-    def updates(self) -> int:
-        return self._updates
 
     def load(self, weights: Path | None, optimizer: Path) -> None:
         """Adapters are kept with the optimizer state, so LoRA needs no weights."""
         state = TensorReader(optimizer, "optimizer")
         model = TensorReader(weights, "model") if weights else state
-        self._updates = state.metadata["updates"]
+        self.updates = state.metadata["updates"]
         trained = self._trained()
         self._backend.set_masters(
             (parameter, model[name.removeprefix("model.")] if _in_plain_model(name) else state[name])
             for name, parameter in trained
         )
-        moments = ((parameter, moment, state[f"{name}:{moment}"]) for name, parameter in trained for moment in MOMENTS)
-        self._backend.set_moments(moments, self._updates)
+        moments = ((parameter, moment, state[f"{name}:{moment}"]) for name, parameter in trained for moment in _MOMENTS)
+        self._backend.set_moments(moments, self.updates)
 
     def close(self) -> None:
         self._backend.close()
@@ -140,7 +128,7 @@ class Learner:
             scores: Scores = self._backend.module(batch, self._device)
         policy, again = self._policy, self._memory.activation_checkpointing
         # A frozen weight needs no gradient of its own, which halves its backward pass.
-        passes = 2 if self._options.lora_rank else 3
+        passes = 2 if self.options.lora_rank else 3
         tally.work += Work(
             policy.work.tokens * (passes + again),
             policy.work.pairs * (3 + again),
@@ -162,7 +150,7 @@ class Learner:
         sums = dict(zip(tally.sums, totals.tolist(), strict=True))
         counts = torch.tensor([astuple(tally.work), astuple(tally.critic_work)], device=self._device)
         work, critic_work = (Work(*row) for row in self._backend.total(counts).tolist())
-        tokens, passes = sums["tokens"], self._options.updates_per_batch
+        tokens, passes = sums["tokens"], self.options.updates_per_batch
         metrics |= {name: sums[name] / tokens for name in _TOKEN_MEANS if name in sums}
         metrics |= {
             "loss": sums["loss"] / passes,

@@ -1,4 +1,4 @@
-"""One process, with float32 weights and AdamW."""
+"""Where a learner's parameters live, and how a gradient becomes a step: here in one process, with AdamW."""
 
 import math
 from collections.abc import Iterable
@@ -6,40 +6,51 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from sgpo_core.training.backend import adamw, not_finite, set_rate
+from sgpo_core.errors import SgpoError
 from sgpo_core.training.options import UpdateOptions
 
 
 class TorchBackend:
+    """In a subclass with several ranks, all of them make every call, in the same order."""
+
     rank, ranks = 0, 1
 
     def __init__(self, policy: nn.Module, options: UpdateOptions) -> None:
-        self.module = policy
-        self._optimizer = adamw(policy, options)
-        self._max_norm = options.max_grad_norm
+        self.module, self._max_norm = policy, options.max_grad_norm
+        trained = [(name, parameter) for name, parameter in policy.named_parameters() if parameter.requires_grad]
+        groups = [{"params": [parameter for name, parameter in trained if name.startswith("model.")], "scale": 1.0}]
+        if critic := [parameter for name, parameter in trained if not name.startswith("model.")]:
+            # The value head starts at zero, and would hardly leave it at a rate that is meant for fine-tuning.
+            groups.append({"params": critic, "scale": options.critic_lr / options.lr if options.critic_lr else 10.0})
+        self._optimizer = torch.optim.AdamW(groups, options.lr, weight_decay=options.weight_decay, fused=True)
 
     def backward(self, loss: Tensor) -> None:
+        """Adds to the gradient, which is summed over micro-batches and ranks."""
         loss.backward()
 
     def step(self, lr: float) -> float:
+        """Applies the gradient and clears it. Returns its norm before clipping, and raises if that is not finite."""
         trained = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         try:
             norm = float(nn.utils.clip_grad_norm_(trained, self._max_norm))
             if not math.isfinite(norm):
                 raise not_finite("gradient")
-            set_rate(self._optimizer, lr)
+            self._set_rate(lr)
             self._optimizer.step()
         finally:
             self._optimizer.zero_grad()
         return norm
 
     def total(self, values: Tensor) -> Tensor:
+        """The sum over ranks."""
         return values
 
     def live(self, parameter: nn.Parameter) -> Tensor:
+        """The whole parameter, as the forward pass sees it."""
         return parameter.detach()
 
     def master(self, parameter: nn.Parameter) -> Tensor:
+        """The whole parameter, in full precision."""
         return parameter.detach()
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
@@ -48,6 +59,7 @@ class TorchBackend:
 
     @torch.no_grad()
     def set_masters(self, values: Iterable[tuple[nn.Parameter, Tensor]]) -> None:
+        """Comes before `set_moments`."""
         for parameter, value in values:
             parameter.copy_(value)
 
@@ -59,3 +71,14 @@ class TorchBackend:
 
     def close(self) -> None:
         self._optimizer.state.clear()
+
+    def _set_rate(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr * group["scale"]
+
+
+def not_finite(what: str) -> SgpoError:
+    return SgpoError(
+        f"The {what} is not finite, so training stopped before it reached the weights. "
+        "Earlier checkpoints are sound. Try a lower train.lr."
+    )

@@ -11,9 +11,6 @@ from sgpo_core.problems.formats import reading
 from sgpo_core.problems.sources import builtin, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files, without_suffixes
 
-# Raise it when the same file must give other problems. Samples are found by their prompt, so unchanged ones are kept.
-READER_VERSION = 2
-
 
 def source_name(source: Source) -> str:
     """A short name for reports."""
@@ -34,13 +31,12 @@ def fingerprint(source: Source, seed: int) -> dict[str, JsonValue]:
         return builtin.describe(source.path) | {"seed": seed, "options": options}
     if isinstance(source, TrainSource) and source.holdout:
         options = [options, {"seed": seed}]
-    how: dict[str, JsonValue] = {"options": options, "reader": READER_VERSION}
     if is_hub_name(source.path):
         snapshot = hub.resolve(source)
-        return {"revision": snapshot.revision, "shards": list(snapshot.files), **how}
+        return {"revision": snapshot.revision, "shards": list(snapshot.files), "options": options}
     files = local_files(source, notes=[])
     # A workbook may give its "train" sheet to training and its "test" sheet to evaluation.
-    return {"sha256": [_digest(file) for file in files], "prefers": list(source.default_splits), **how}
+    return {"sha256": [_digest(file) for file in files], "prefers": list(source.default_splits), "options": options}
 
 
 def _digest(file: Path) -> str:

@@ -1,7 +1,7 @@
 """The stages that turn prompts and answers into a model's own tokens, for supervised training."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,15 @@ from sgpo_core.problems import ProblemSet, find_overlap, fingerprint, load_pairs
 from sgpo_core.problems.problem_set import drop
 from sgpo_core.stages.grades import ANSWERS, AnswersStage
 from sgpo_core.stages.model_source import ModelSource
-from sgpo_core.stages.problems import DROPPED, ProblemsStage, all_texts, reading_notes
+from sgpo_core.stages.problems import DROPPED, READER_VERSION, ProblemsStage, ReadingStage, all_texts
 from sgpo_core.stages.stage import Outcome, Stage
-from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
 
 PAIRS = "pairs.parquet"
 
 
 @dataclass(frozen=True, eq=False)
-class PairsStage(Stage):
+class PairsStage(ReadingStage):
     kind = "pairs"
 
     model: ModelSource
@@ -37,9 +36,6 @@ class PairsStage(Stage):
     def settings(self) -> dict[str, Any]:
         prompt = self.prompt.model_dump(mode="json", exclude_none=True)
         return {"prompt": prompt, "stop": self.stop[:1], "data": {"max_prompt_tokens": self.max_prompt_tokens}}
-
-    def notes(self, artifact: Artifact) -> Iterator[str]:
-        return reading_notes(self.name, artifact)
 
     def build(self, folder: Path) -> dict[str, Any]:
         model = self.model
@@ -56,7 +52,8 @@ class PairsStage(Stage):
         found = replace(found, problems=pairs.sort("problem_id", "answer", "history"), dropped=dropped)
         found.problems.write_parquet(folder / PAIRS)
         dropped.write_parquet(folder / DROPPED)
-        return found.facts() | {"pairs": table_digest(found.problems, "prompt_ids", "answer_ids")}
+        pairs_digest = table_digest(found.problems, "prompt_ids", "answer_ids")
+        return found.facts() | {"pairs": pairs_digest, "reader": READER_VERSION}
 
     def _end_of_answer(self) -> int:
         """The recipe's own stop token, where a base model's EOS is not the end of a chat's turn."""
@@ -78,7 +75,8 @@ class FilePairsStage(PairsStage):
 
     def inputs(self) -> dict[str, Any]:
         benchmarks = sorted(benchmark.facts["texts"] for benchmark in self.held_out)
-        return {"data": fingerprint(self.source, 0), "model": self.model.identity, "benchmarks": benchmarks}
+        own = {"data": fingerprint(self.source, 0), "model": self.model.identity, "benchmarks": benchmarks}
+        return super().inputs() | own
 
     def read(self) -> ProblemSet:
         found = load_pairs(self.source)
@@ -102,7 +100,7 @@ class StudentPairsStage(PairsStage):
         return [self.answers]
 
     def inputs(self) -> dict[str, Any]:
-        return {"answers": self.answers.key, "model": self.model.identity}
+        return super().inputs() | {"answers": self.answers.key, "model": self.model.identity}
 
     def read(self) -> ProblemSet:
         answers = pl.read_parquet(self.answers.artifact.path / ANSWERS, glob=False)

@@ -1,10 +1,10 @@
 """The stages that read problems, and find those that a benchmark also has."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
@@ -19,10 +19,40 @@ from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import digest, table_digest
 
 PROBLEMS, DROPPED = "problems.parquet", "dropped.parquet"
+# Raise it when the same file must give other problems. Samples are found by their prompt, so unchanged ones are kept.
+READER_VERSION = 2
 
 
 @dataclass(frozen=True, eq=False)
-class ProblemsStage(Stage):
+class ReadingStage(Stage):
+    """What an earlier reader stored is read again, once. It keeps its key unless today's reader finds more to it."""
+
+    reads_again: bool = field(default=False, kw_only=True)
+
+    def inputs(self) -> dict[str, Any]:
+        return {"reader": READER_VERSION} if self.reads_again else {}
+
+    def make(self) -> Outcome[Self]:
+        stored = super().make()
+        if stored.facts.get("reader", 1) == READER_VERSION:
+            return stored
+        again = replace(self, reads_again=True).make()
+        files = ([each.artifact.path / name for each in (stored, again)] for name in again.artifact.manifest.files)
+        same = all(pl.read_parquet(old, glob=False).equals(pl.read_parquet(new, glob=False)) for old, new in files)
+        return stored if same and stored.facts.get("warnings") == again.facts.get("warnings") else again
+
+    def notes(self, artifact: Artifact) -> Iterator[str]:
+        facts = artifact.facts
+        if facts["problems"] < facts["read"]:
+            reasons = {"duplicates": facts["duplicates"], "filtered out": facts["filtered"]} | facts["dropped"]
+            counts = ", ".join(f"{reason}: {count}" for reason, count in reasons.items() if count)
+            where = f" See {artifact.path / DROPPED}" if facts["dropped"] else ""
+            yield f"{self.name}: kept {facts['problems']} of {facts['read']} rows ({counts}).{where}"
+        yield from (f"{self.name}: {note}" for note in (*facts.get("warnings", ()), *facts["notes"]))
+
+
+@dataclass(frozen=True, eq=False)
+class ProblemsStage(ReadingStage):
     kind = "problems"
 
     source: Source
@@ -44,7 +74,7 @@ class ProblemsStage(Stage):
         }
 
     def inputs(self) -> dict[str, Any]:
-        return {"data": fingerprint(self.source, self.seed), "model": self.model.identity}
+        return super().inputs() | {"data": fingerprint(self.source, self.seed), "model": self.model.identity}
 
     def build(self, folder: Path) -> dict[str, Any]:
         grader = self.workspace.grader(self.verifier)
@@ -59,10 +89,8 @@ class ProblemsStage(Stage):
         keys = [digest(row) for row in found.problems.select("problem_id", "prompt_ids").iter_rows()]
         found.problems.with_columns(prompt_key=pl.Series(keys)).write_parquet(folder / PROBLEMS)
         found.dropped.write_parquet(folder / DROPPED)
-        return {"source": self.source.path, **found.facts(), "texts": digest(sorted(all_texts(folder)))}
-
-    def notes(self, artifact: Artifact) -> Iterator[str]:
-        return reading_notes(self.name, artifact)
+        texts = digest(sorted(all_texts(folder)))
+        return {"source": self.source.path, **found.facts(), "texts": texts, "reader": READER_VERSION}
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,13 +159,3 @@ def all_texts(folder: Path) -> set[str]:
     """A benchmark problem that we cannot score must still stay out of training."""
     files = (pl.read_parquet(folder / name, columns=["problem"], glob=False) for name in (PROBLEMS, DROPPED))
     return {text for file in files for text in file["problem"] if text}
-
-
-def reading_notes(stage: str, artifact: Artifact) -> Iterator[str]:
-    facts = artifact.facts
-    if facts["problems"] < facts["read"]:
-        reasons = {"duplicates": facts["duplicates"], "filtered out": facts["filtered"]} | facts["dropped"]
-        counts = ", ".join(f"{reason}: {count}" for reason, count in reasons.items() if count)
-        where = f" See {artifact.path / DROPPED}" if facts["dropped"] else ""
-        yield f"{stage}: kept {facts['problems']} of {facts['read']} rows ({counts}).{where}"
-    yield from (f"{stage}: {note}" for note in (*facts.get("warnings", ()), *facts["notes"]))

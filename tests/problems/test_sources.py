@@ -148,7 +148,7 @@ def hub(caches, monkeypatch):
 def test_a_hub_data_set_counts_by_revision_and_works_offline(hub, pairs):
     source = DataSettings(train="owner/sums", config="easy").train_source()
     what = {"revision": "a" * 40, "shards": ["x/one.csv"]}
-    assert fingerprint(source, 0) == what | {"options": {"config": "easy"}, "reader": 2}
+    assert fingerprint(source, 0) == what | {"options": {"config": "easy"}}
     hub.commit = "b" * 40
     online = fingerprint(source, 0)
     assert (online["revision"], pairs(source)) == ("b" * 40, [("one", "025")])

@@ -21,7 +21,7 @@ from sgpo_core.training.options import ADAPTER
 
 
 def export(pipeline: Pipeline, what: str, target: Path) -> dict[str, Any]:
-    """For a pipeline whose executor builds nothing but problems. The target appears whole, or not at all."""
+    """For a pipeline whose executor builds nothing but problems and grades. The target appears whole, or not at all."""
     is_folder = what in ("model", "adapter")
     _require_free(target, is_folder)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid4().hex}")

@@ -142,7 +142,7 @@ class Pipeline:
     def score(self, label: str, step: int | None, policy: Policy) -> None:
         for benchmark, sampling in self._samplings(f"step{step}" if label == "step" else label, policy).items():
             name, samples = sampling.name.removesuffix("-samples"), self.execute(sampling)
-            stage = EvaluationStage(self.workspace, name, samples, benchmark, label, step, commands=("evaluate",))
+            stage = EvaluationStage(self.workspace, name, samples, benchmark, label, step)
             self.evaluations.append(evaluation := self.execute(stage))
             if evaluation.found and step is not None:
                 self.workspace.trackers.scores(benchmark, step, read_score(evaluation))
@@ -163,8 +163,7 @@ class Pipeline:
         commands = ("train", "profile") if epoch else ("profile",)
         samples = self.specs.samples(f"profile{epoch}-samples", "profile", self.problems(), policy, commands)
         spec = self.execute(samples), self.settings.plan.threshold
-        table = ProfileStage(self.workspace, f"profile{epoch}-table", *spec, commands=commands)
-        self.profiles.append(self.execute(table))
+        self.profiles.append(self.execute(ProfileStage(self.workspace, f"profile{epoch}-table", *spec)))
         return self.profiles[-1]
 
     def _plan(self, epoch: str, profile: Outcome[ProfileStage] | None) -> Outcome[Planning]:

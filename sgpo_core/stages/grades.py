@@ -25,6 +25,8 @@ GRADES, DIFFICULTY, ANSWERS = "grades.parquet", "difficulty.parquet", "answers.p
 
 @dataclass(frozen=True, eq=False)
 class GradesStage(Stage):
+    """Every command may build it, since it needs no model. So new rules keep nobody from an export or a report."""
+
     samples: Outcome[SamplesStage]
 
     @property

@@ -4,18 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from prefect import flow
-from prefect.utilities.annotations import opaque
 
-from sgpo.tasks.publishing import publish
+from sgpo.tasks.publishing import publish, summary
 from sgpo.tasks.relay import Relay
-from sgpo.tasks.reports import comparison_report
 from sgpo.tasks.stages import TaskExecutor
 from sgpo_core.commands.compare import Comparison
 from sgpo_core.config.settings import Settings
 from sgpo_core.report.comparison import comparison_tables
-from sgpo_core.report.tables import result_tables, stages_table
 from sgpo_core.report.variants import load_variants
-from sgpo_core.stages.stage import Outcome, SomeStage
 from sgpo_core.store.store import Store
 
 
@@ -47,7 +43,7 @@ def compare(
         for number, (variant, settings) in enumerate(schedule, 1):
             relay.say(f"Run {number} of {len(schedule)}: {variant}, seed {settings.seed}")
             _run_as_subflow(comparison, variant, settings)
-        result = comparison.finish(_report)
+        result = comparison.finish(TaskExecutor())
     publish("comparison", *comparison_tables(result))
     return result
 
@@ -58,13 +54,6 @@ def _run_as_subflow(comparison: Comparison, name: str, settings: Settings) -> No
     def run(variant: str, seed: int) -> None:
         with Relay() as relay:
             result = comparison.run(variant, settings, relay, TaskExecutor())
-        publish("summary", *result_tables(result), stages_table(result["stages"]))
+        summary(result)
 
     run(name, settings.seed)
-
-
-def _report(stage: SomeStage) -> Outcome[SomeStage]:
-    outcomes: list[Outcome[SomeStage]] = []
-    arguments: Any = opaque(stage), opaque(outcomes)
-    comparison_report(*arguments)
-    return outcomes[0]

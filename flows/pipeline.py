@@ -5,14 +5,12 @@ from typing import Any
 
 from prefect import flow
 
-from sgpo.flows.parameters import as_overrides
-from sgpo.tasks.publishing import publish
+from sgpo.tasks import publishing
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskExecutor
 from sgpo_core.commands.distill import run_distillation
 from sgpo_core.commands.run import only, run_command
 from sgpo_core.config.load import load_settings
-from sgpo_core.report.tables import result_tables, stages_table
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.store.store import Store
 
@@ -39,7 +37,7 @@ def full_pipeline(
         store: The folder of the artifacts.
         overrides: Any other settings, each as KEY=VALUE.
     """
-    return _run("run", recipe, store, as_overrides(overrides, model, train_data, alpha))
+    return _run("run", recipe, store, _overrides(overrides, model, train_data, alpha))
 
 
 @_sgpo_flow
@@ -51,7 +49,7 @@ def profile(
     overrides: list[str] | None = None,
 ) -> dict[str, Any]:
     """Sample every problem with the base model, and write the difficulty table."""
-    return _run("profile", recipe, store, as_overrides(overrides, model, train_data))
+    return _run("profile", recipe, store, _overrides(overrides, model, train_data))
 
 
 @_sgpo_flow
@@ -65,7 +63,7 @@ def plan(
     table: str | None = None,
 ) -> dict[str, Any]:
     """Plan from the cached profile, or from a Parquet `table` with problem_id, successes and samples."""
-    return _run("plan", recipe, store, as_overrides(overrides, model, train_data, alpha), table)
+    return _run("plan", recipe, store, _overrides(overrides, model, train_data, alpha), table)
 
 
 @_sgpo_flow
@@ -78,7 +76,7 @@ def train(
     overrides: list[str] | None = None,
 ) -> dict[str, Any]:
     """Train on the cached plan, phase by phase."""
-    return _run("train", recipe, store, as_overrides(overrides, model, train_data, alpha))
+    return _run("train", recipe, store, _overrides(overrides, model, train_data, alpha))
 
 
 @_sgpo_flow
@@ -91,7 +89,7 @@ def evaluate(
     overrides: list[str] | None = None,
 ) -> dict[str, Any]:
     """Score the base model and the cached final model on every benchmark."""
-    return _run("evaluate", recipe, store, as_overrides(overrides, model, train_data, alpha))
+    return _run("evaluate", recipe, store, _overrides(overrides, model, train_data, alpha))
 
 
 @_sgpo_flow
@@ -105,17 +103,21 @@ def distill(
 ) -> dict[str, Any]:
     """Train `model` unless that is cached, teach `student` its shortest right answers, and score both."""
     named = [f"distill.student={student}"] if student else []
-    settings = load_settings(recipe, [*as_overrides(overrides, model, train_data), *named])
-    with Relay() as relay:
-        result = run_distillation(Pipeline(settings, Store(Path(store), relay.say), relay, TaskExecutor()))
-    publish("summary", *result_tables(result), stages_table(result["stages"]))
-    return result
+    return _run("distill", recipe, store, [*_overrides(overrides, model, train_data), *named])
+
+
+def _overrides(
+    overrides: list[str] | None, model: str | None, train_data: str | None, alpha: float | None = None
+) -> list[str]:
+    """Prefect takes no dotted parameter names, so the settings that change most often are parameters of their own."""
+    named = {"model": model, "data.train": train_data, "plan.alpha": alpha}
+    return [*(overrides or ()), *(f"{key}={value}" for key, value in named.items() if value is not None)]
 
 
 def _run(command: str, recipe: str, store: str, overrides: list[str], table: str | None = None) -> dict[str, Any]:
     settings = load_settings(recipe, overrides)
     with Relay() as relay:
         pipeline = Pipeline(settings, Store(Path(store), relay.say), relay, only(command, recipe, TaskExecutor()))
-        result = run_command(pipeline, command, Path(table) if table else None)
-    publish("summary", *result_tables(result), stages_table(result["stages"]))
+        result = run_distillation(pipeline) if command == "distill" else run_command(pipeline, command, table)
+    publishing.summary(result)
     return result

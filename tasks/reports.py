@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from uuid import uuid4
 
-from prefect import task
 from prefect.artifacts import create_link_artifact
-from prefect.cache_policies import NO_CACHE
 from prefect.settings import get_current_settings
 from starlette.applications import Starlette
 from starlette.requests import Request
@@ -20,7 +18,7 @@ from starlette.routing import Route
 from sgpo_core.text import markdown_text
 
 if TYPE_CHECKING:
-    from sgpo_core.stages.stage import Outcome, Stage
+    from sgpo_core.stages.stage import Outcome
 
 _FOLDER = "sgpo-reports"
 _DEFAULT_SERVER = "http://127.0.0.1:4200"
@@ -40,12 +38,6 @@ def publish_report(outcome: "Outcome[Any]") -> None:
     path = f"/{_FOLDER}/{key}"
     description = f"The link works while sgpo serve runs. The file is {markdown_text(str(file))}"
     create_link_artifact(_server_of(path) + path, "Open the report", key="report", description=description)
-
-
-@task(name="report", description="Writes a comparison's report.", cache_policy=NO_CACHE, persist_result=False)
-def comparison_report(stage: "Stage", outcomes: list["Outcome[Any]"]) -> None:
-    outcomes.append(stage.make())
-    publish_report(outcomes[0])
 
 
 def serve_reports(app: Starlette) -> Starlette:

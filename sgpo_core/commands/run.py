@@ -13,12 +13,12 @@ from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.stage import Executor, Outcome, SomeStage, look_up
 
 
-def run_command(pipeline: Pipeline, command: str, table: Path | None = None) -> dict[str, Any]:
+def run_command(pipeline: Pipeline, command: str, table: str | Path | None = None) -> dict[str, Any]:
     """`command` is run, profile, plan, train, evaluate or report."""
     whole = command in ("run", "report")
     with pipeline.workspace.opened(command):
-        if table is not None:
-            pipeline.plan_from(table)
+        if table:
+            pipeline.plan_from(Path(table))
         else:
             if command != "report":
                 check_before_work(pipeline, trains=command in ("run", "train"))
@@ -40,7 +40,7 @@ def only(command: str, recipe: str, execute: Executor) -> Executor:
     """Builds this command's stages, and requires the earlier ones to be cached."""
 
     def guarded(stage: SomeStage) -> Outcome[SomeStage]:
-        builds = not stage.commands or command in ("run", *stage.commands)
+        builds = not stage.commands or command in ("run", "distill", *stage.commands)
         if not builds and (looked := look_up(stage)).found is None:
             why = f" Since it last ran: {'; '.join(looked.why)}." if looked.why else ""
             raise InputError(

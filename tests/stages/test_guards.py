@@ -27,7 +27,8 @@ from support.runs import Heard, made, run, stage_path
 def test_a_verifier_that_always_hangs_is_given_up_after_a_few_answers(recipe, tmp_path):
     calls = tmp_path / "calls"
     (tmp_path / "judge.py").write_text(
-        f"import time\ndef judge(completion, gold):\n    print(file=open({str(calls)!r}, 'a'), flush=True)\n    time.sleep(600)\n"
+        "import time\ndef judge(completion, gold):\n"
+        f"    print(file=open({str(calls)!r}, 'a'), flush=True)\n    time.sleep(600)\n"
     )
     hanging = [
         f"reward.verifier={tmp_path / 'judge.py'}:judge",

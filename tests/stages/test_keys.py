@@ -27,16 +27,22 @@ WATCHED = {
     "sft": "train-sft-after",
 }
 PPO, GRPO, SFT = "train.objective=ppo", "plan.strategy=grpo", "sft.after=PAIRS"
+SERVER = "resources.server=http://127.0.0.1:9"
 # For each set of stages, the changes that alter exactly their keys. A tuple ends with a change to what it begins with.
 CHANGES = {
     "problems profile table plan train base": [
         "model=OTHER", "prompt.template=?{problem}", "prompt.system=1", "sampling.max_tokens=4",
         'prompt.examples=[{problem="?1", answer="1"}]',
     ],
-    "problems profile table plan train": ["data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}'],
-    "problems": ["data.strip=true", "data.problem_column=problem", "data.answer_column=answer", "data.max_prompt_tokens=9"],
+    "problems profile table plan train": [
+        "data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}',
+    ],
+    "problems": [
+        "data.strip=true", "data.problem_column=problem", "data.answer_column=answer", "data.max_prompt_tokens=9",
+    ],
     "profile table plan train": [
-        "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4", "profile.seed=1",
+        "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4",
+        "profile.seed=1",
     ],
     "profile table plan train base": [
         "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
@@ -58,19 +64,19 @@ CHANGES = {
         (PPO, "train.critic_lr=0.1"), (PPO, "train.gae_lambda=0.5"), (PPO, "train.value_weight=1"),
         (PPO, "train.value_clip=1"), ("plan.strategy=dapo", "plan.max_rounds=2"), ("plan.epochs=2", "plan.reprofile=true"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
-        "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"), "reward.length_weight=0.1",
-        ("reward.length_weight=0.1", "reward.length_by_ease=true"),
+        "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"),
+        "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),
     ],
     "base": [
-        "data.eval=LATER", "eval.samples=4", "eval.limit=5", "eval.max_tokens=5", "eval.temperature=0.5", "eval.top_p=0.5",
-        "eval.seed=1",
+        "data.eval=LATER", "eval.samples=4", "eval.limit=5", "eval.max_tokens=5", "eval.temperature=0.5",
+        "eval.top_p=0.5", "eval.seed=1",
     ],
     "sft": [SFT, (SFT, "sft.lr=0.1"), (SFT, "sft.epochs=2"), (SFT, "sft.batch_pairs=2"), (SFT, "sft.lora_rank=2")],
     # These decide whether and where something is computed, or how fast. At most the rounding differs.
     "": [
         "trust_remote_code=true", "reward.max_failure_share=0.5", "eval.every=2", "resources.gpus=none",
         "resources.cpu_ranks=2", "resources.sampler=vllm", "resources.learner=deepspeed", "resources.samplers=0",
-        "resources.server=http://127.0.0.1:9", "resources.server_timeout_seconds=9", "resources.server_retries=9",
+        SERVER, (SERVER, "resources.server_timeout_seconds=9"), (SERVER, "resources.server_retries=9"),
         "resources.transfer=files", "resources.precision=float32", "resources.tensor_parallel=2",
         "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
@@ -145,6 +151,7 @@ def test_a_file_that_changes_during_a_run_stops_it_and_spoils_nothing(
     (tmp_path / "judge.py").write_text("from rule import judge\n")
     (tmp_path / "rule.py").write_text("def judge(completion, gold):\n    return completion == gold\n")
     overrides = [f"model={tmp_path / 'model'}", f"reward.verifier={tmp_path / 'judge.py'}:judge", "train.max_steps=1"]
+    overrides += ["data.limit=16", "eval.limit=2", "eval.samples=2"]
     file, real = tmp_path / edited, getattr(owner, method)
     original = file.read_bytes()
 

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from sgpo_core.cluster.nodes import OTHER_NODES
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.errors import InputError
 from sgpo_core.report.trackers import require_trackers
@@ -21,8 +20,8 @@ def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
 
 def require_fit(pipeline: Pipeline) -> None:
     """The estimate knows this machine's GPUs only. On a CPU, swap decides what fits."""
-    on_these_gpus = pipeline.workspace.workers.choose().gpus and not OTHER_NODES.get().count
-    if not (on_these_gpus and pipeline.settings.resources.check_memory):
+    layout = pipeline.workspace.workers.choose()
+    if not (layout.gpus and layout.nodes == 1 and pipeline.settings.resources.check_memory):
         return
     if (estimate := estimate_if_possible(pipeline)) and not estimate["fits"]:
         needed, there = estimate["peak_memory"] / 1e9, estimate["cluster"]["device"]["memory"] / 1e9

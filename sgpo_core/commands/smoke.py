@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from math import ceil
+from random import Random
 from tempfile import mkdtemp
 
 from sgpo_core.cluster.failures import explaining_memory
@@ -66,14 +67,9 @@ def _try_training(pipeline: Pipeline) -> str:
     if layout.in_process and layout.device == "cpu" and resumed != second:
         raise SgpoError(f"the resumed step differs: {resumed} against {second}")
     longest = max(problems.frame["prompt_ids"].to_list(), key=len)
-    full = _full_group(longest, settings.sampling.max_tokens, layout.memory.micro_batch_tokens)
-    engines.update([replace(full, problem_id=str(rank)) for rank in range(layout.ranks)], 3)
+    # Random answers at the limit share next to no work, so these fill a micro-batch.
+    max_tokens, vocabulary, random = settings.sampling.max_tokens, range(len(phase.start.model.tokenizer)), Random(0)
+    right = [index % 2 == 0 for index in range(max(2, ceil(layout.memory.micro_batch_tokens / max_tokens)))]
+    answers, rewards = [Completion(random.choices(vocabulary, k=max_tokens), []) for _ in right], [*map(float, right)]
+    engines.update([Group(str(rank), longest, answers, rewards, right) for rank in range(layout.ranks)], 3)
     return f"two steps, a verified sync, a resume and a full micro-batch ran; the log-prob gap is {gap:.1e}"
-
-
-def _full_group(prompt: list[int], max_tokens: int, micro_batch_tokens: int) -> Group:
-    """Answers at the limit that fill a micro-batch. They differ from their first token on, so they share no work."""
-    count = max(2, ceil(micro_batch_tokens / max_tokens))
-    answers = [Completion([index] * max_tokens, []) for index in range(count)]
-    right = [index % 2 == 0 for index in range(count)]
-    return Group("", prompt, answers, list(map(float, right)), right)

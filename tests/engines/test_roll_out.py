@@ -5,6 +5,7 @@ from time import sleep
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rewards.grade import Grade, Verdict
@@ -42,7 +43,8 @@ def scored(model, environment):
     return list(roll_out(PROBLEMS, SEEDS, environment, TorchSampler(model, 8).sample, Decoding(2, stop_ids=())))
 
 
-def test_a_trajectory_holds_every_turn_and_marks_what_the_policy_wrote(model):
+def test_a_trajectory_holds_every_turn_and_marks_what_the_policy_wrote(model, tiny):
+    unpacked = AutoModelForCausalLM.from_pretrained(tiny())
     trajectories = scored(model, Retry())
     assert sorted((place, each.index) for place, each in trajectories) == [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]
     for place, each in trajectories:
@@ -53,7 +55,8 @@ def test_a_trajectory_holds_every_turn_and_marks_what_the_policy_wrote(model):
         ] * each.index
         assert each.rewards == {"verifier": each.index == 1}
         tokens = torch.tensor([*each.problem.prompt, *each.tokens])
-        plain = model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[-len(each.tokens) :, 0]
+        logprobs = unpacked(tokens[None]).logits[0, :-1].log_softmax(-1)
+        plain = logprobs.gather(1, tokens[1:, None])[-len(each.tokens) :, 0]
         assert each.logprobs == pytest.approx((plain * torch.tensor(each.mask)).tolist(), abs=1e-4)
     group = group_of([each for place, each in trajectories if place == 0])
     assert [rollout.mask and sum(rollout.mask) for rollout in group.rollouts] == [None, 4, 6]

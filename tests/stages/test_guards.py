@@ -50,7 +50,11 @@ def test_failures_are_counted_over_all_batches_without_reading_one_twice():
 
 def test_a_verifiers_error_is_neither_right_nor_wrong(recipe, finished, tmp_path):
     (tmp_path / "judge.py").write_text("def judge(completion, gold):\n    return completion == gold or 1 / 0\n")
-    faulty = [f"reward.verifier={tmp_path / 'judge.py'}:judge", "reward.max_failure_share=1"]
+    faulty = [
+        f"reward.verifier={tmp_path / 'judge.py'}:judge",
+        "reward.max_failure_share=1",
+        "reward.grade_cut_off=true",
+    ]
     result = run(recipe, finished, *faulty, command="profile")
     table = pl.read_parquet(stage_path(result, "profile-table") / "difficulty.parquet")
     assert set(table["pass_rate"]) == {1.0} and table["errors"].sum() > 100

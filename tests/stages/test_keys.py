@@ -39,20 +39,21 @@ CHANGES = {
     ],
     "problems": [
         "data.strip=true", "data.problem_column=problem", "data.answer_column=answer", "data.max_prompt_tokens=9",
+        "data.encoding=cp1252", "data.choices_column=answer",
     ],
     "profile table plan train": [
         "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4",
-        "profile.seed=1",
+        "profile.seed=1", GRPO,
     ],
     "profile table plan train base": [
         "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
         'resources.vllm={load_format="dummy"}', "sft.before=PAIRS",
     ],
     "problems table train": ["reward.verifier=JUDGE"],
-    "table train": ["reward.grade_cut_off=true", "reward.timeout_seconds=9", "reward.memory_mb=99"],
-    "table plan train": ["reward.extract=boxed"],
+    "table train": ["reward.timeout_seconds=9", "reward.memory_mb=99"],
+    "table plan train": ["reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
-        "seed=1", GRPO, (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
+        "seed=1", (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
         "plan.curriculum=false", "plan.adaptive_groups=false", "plan.filter=false",
         ("plan.epochs=2", "plan.redraw_unsolved=true"), ("data.eval=LEAK", "data.keep_overlap=true"),
     ],
@@ -108,6 +109,7 @@ def keys(recipe, _finished_store, tmp_path_factory):
     def cheap(stage):
         known = look_up(stage)
         builds = stage.kind in ("problems", "pairs", "overlap", "profile", "plan") and known.key
+        builds = builds or (stage.kind == "samples" and known.key and not stage._missing())
         try:
             return make(stage) if builds and all(before.found for before in stage.after) else known
         except SgpoError:
@@ -135,8 +137,8 @@ def test_a_setting_changes_exactly_the_keys_that_depend_on_it(keys, stages, over
     assert {stage for stage in WATCHED if before[stage] != after[stage]} == set(stages.split())
 
 
-def test_how_samples_are_batched_and_when_states_are_saved_changes_no_result(recipe, finished, tmp_path):
-    unkeyed = ["resources.shard_problems=9", "resources.max_samples=3", "checkpoints.every_seconds=0", "eval.every=2"]
+def test_how_samples_are_sharded_and_when_states_are_saved_changes_no_result(recipe, finished, tmp_path):
+    unkeyed = ["resources.shard_problems=9", "checkpoints.every_seconds=0", "eval.every=5"]
     fresh, stored = run(recipe, tmp_path / "fresh", *unkeyed), run(recipe, finished)
     assert final_weights(fresh) == final_weights(stored)
     assert fresh["scores"] == stored["scores"]

@@ -8,12 +8,15 @@ from typing import Any
 Message = dict[str, Any]
 
 _TEMPLATED = re.compile(
-    r"""(?:<s>\s*|<bos>)?(?:<[|｜][\w▁]+[|｜]>|<start_of_turn>).*(?:[>｜|]assistant\b|<start_of_turn>model\b)
+    r"""(?:<\w+>\s*)?(?:<[|｜][\w▁]+[|｜]>|<start_of_turn>).*(?:[>｜|](?:assistant\b|chatbot)|_turn>model\b)
       | (?=.*<[|｜]user[|｜]>).*<[|｜]assistant[|｜]>\s*(?:<think>\s*)?\Z
-      | (?:<s>\s*)?\[INST\].*\[/INST\]
+      | (?:<s>\s*)?\[(?:INST|SYSTEM_PROMPT)\].*\[/INST\]
+      | (?=.*\#\#\#\ Instruction:).*\#\#\#\ Response:\s*\Z
       | (?=.*\b(?:User|Human):).*\sAssistant:\s*(?:[^\n]{0,100}\s*<think>\s*)?\Z""",
     re.IGNORECASE | re.DOTALL | re.VERBOSE,
 )
+# A quick first look, since few problems are in one.
+_HINTS = ("ssistant", "SSISTANT", "CHATBOT", "INST]", "_turn>", "Response:")
 
 
 @dataclass(frozen=True)
@@ -38,4 +41,4 @@ class Chat:
 
 def is_templated(text: str) -> bool:
     """Whether a chat template has written this text already, up to the assistant's turn."""
-    return ("ssistant" in text or "INST]" in text or "_turn>" in text) and bool(_TEMPLATED.match(text))
+    return any(map(text.__contains__, _HINTS)) and bool(_TEMPLATED.match(text))

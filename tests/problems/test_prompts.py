@@ -198,6 +198,9 @@ def test_tools_calls_and_results_reach_the_chat_template(turns, tools, render):
         "Be brief.<｜User｜>one<｜Assistant｜>",
         "<start_of_turn>user\none<end_of_turn>\n<start_of_turn>model\n",
         "<s> [INST] one [/INST]",
+        "<s>[SYSTEM_PROMPT]Be brief.[/SYSTEM_PROMPT][INST]one[/INST]",
+        "A chat. USER: one ASSISTANT:",
+        "### Instruction:\none\n\n### Response:\n",
         "A conversation.\nUser: one\nAssistant: Let me solve this.\n<think>",
     ],
 )
@@ -211,6 +214,7 @@ def test_a_problem_may_speak_of_chat_templates(render):
     text = "How long is <|im_start|>assistant?"
     assert render({"prompt": text}).problems["prompt"][0] == f"user {text}!; go:"
     assert "another model's" in render({"prompt": "<|im_start|>user one <|im_start|>assistant"}).warnings[0]
+    assert "before the assistant's turn" in render({"prompt": "<|im_start|>user one<|im_end|>"}).warnings[0]
 
 
 def test_settings_keep_earlier_turns(render):

@@ -16,6 +16,8 @@ Q = "What is the mean?"
 OPTIONS = ["Iron", "Wood", "Tin", "Wool"]
 LETTERED = f"{Q}\n\nA. Iron\nB. Wood\nC. Tin\nD. Wool"
 MATRIX = "\\begin{pmatrix}\n" + "\\frac{1}{11} & \\frac{2}{13} & \\frac{3}{17} \\\\\n" * 6 + "\\end{pmatrix}"
+SYSTEM = "\\begin{aligned}\n" + "x &= \\frac{1}{2} t + 3 \\\\\n" * 9 + "\\end{aligned}"
+POINTS = ",\n".join(f"(x_{index}, y_{index}) = ({index}, 1)" for index in range(12))
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,11 @@ def test_a_program_s_input_and_output_stay_as_written(save, pairs):
         ({"nums": [4, 6]}, "nums"),
         ({"figure": "A square of side 2."}, "figure"),
         ({"question": "What is the mean of the following readings?", "readings": [4, 6]}, "readings"),
+        ({"values": "4, 6"}, "values"),
+        ({"question": "Solve for x.", "equation": "2x = 10"}, "equation"),
+        ({"question": "How many of the 4 bases are in the strand?", "strand": "ACGTACGT"}, "strand"),
+        ({"question_prefix": "Let a be one."}, "question_prefix"),
+        ({"reference_text": "The red team won."}, "reference_text"),
     ],
 )
 def test_an_unused_part_is_named_with_the_setting_that_uses_it(columns, name, save, load):
@@ -81,8 +88,10 @@ def test_a_column_that_explains_conflicting_golds_is_named(save, load):
 
 def test_columns_about_a_problem_give_no_warning(save, load):
     about = {"code": "A12", "solution_code": "print(5)", "table_id": "t 1", "hint": None}
+    about |= {"level": "Level 3", "ability": "MATH", "created_date": "1 May 2024"}
     about |= dict.fromkeys(("source", "explanation", "notes", "original_question"), "A few words of running text.")
     assert load(save([{"question": Q, "answer": 5, "image": "NONE", "context": ""} | about])).warnings == ()
+    assert load(save([{"question": "Add 2 and 3.", "Equation": "( 2 + 3 )", "answer": 5}])).warnings == ()
 
 
 def test_options_under_other_names(save, load, pairs):
@@ -101,6 +110,8 @@ def test_options_under_other_names(save, load, pairs):
         {"options": [[letter, text] for letter, text in zip("ABCD", OPTIONS, strict=True)]},
         {"choices": [{"text": text} for text in OPTIONS]},
         dict(zip("abcd", OPTIONS, strict=True)),
+        *({"options": separator.join(OPTIONS)} for separator in ("|", "; ", ", ")),
+        {"options": f"[{', '.join(OPTIONS)}]"},
     ],
 )
 def test_layouts_of_options(columns, save, pairs):
@@ -159,6 +170,7 @@ def test_a_picture_s_bytes_in_parquet(tmp_path, load):
         ([1, 2, 1.0], "[1, 2, 1]"),
         ([[0, 0], [0, 0]], "[(0, 0), (0, 0)]"),
         (["Paris", "Paris"], "Paris"),
+        (["Paris", "Paris", "paris"], "Paris"),
         (["True", "True"], "[True, True]"),
         (["1,000", "2"], "1000, 2"),
         ({"answer": 5, "width": 3}, '{"answer": 5, "width": 3}'),
@@ -171,9 +183,12 @@ def test_a_picture_s_bytes_in_parquet(tmp_path, load):
         ({"text": ["Paris"], "answer_start": [3]}, "Paris"),
         ({"value": "Paris", "aliases": ["Lutetia"]}, "Paris"),
         (MATRIX, MATRIX),
+        (SYSTEM, SYSTEM),
+        (POINTS, POINTS),
         (f"A = {MATRIX}", f"A = {MATRIX}"),
         ("\n".join(["1 2 3 4 5 6 7 8 9"] * 20), "\n".join(["1 2 3 4 5 6 7 8 9"] * 20)),
         ("none", "none"),
+        ("Na", "Na"),
         ("Unknown", "Unknown"),
     ],
 )
@@ -190,12 +205,31 @@ def test_no_element_of_a_list_is_lost(items):
 def test_a_list_keeps_its_order_where_the_problem_asks_for_one(save, pairs):
     rows = [{"question": question, "answer": [2, 5]} for question in ("Sort them.", "Find the point.", "Roots?")]
     assert [gold for _, gold in pairs(save(rows))] == ["[2, 5]", "[2, 5]", "2, 5"]
+    rows = [{"question": "Roots, smallest first?"}, {"question": "Roots?", "Answer_type": "list of integer"}]
+    assert [gold for _, gold in pairs(save([row | {"answer": [2, 5]} for row in rows]))] == ["[2, 5]", "[2, 5]"]
+
+
+def test_an_object_gold_comes_before_a_column_that_repeats_one_of_its_keys(save, pairs):
+    gold = {"target": 14, "numbers": [2, 7]}
+    row = {"prompt": "Make 14 of 2 and 7.", "reward_model": {"ground_truth": gold}, "target": 14}
+    assert json.loads(pairs(save([row]))[0][1]) == gold
+
+
+def test_nemo_gym_s_own_files(save, pairs):
+    row = {"responses_create_params": {"input": [{"role": "user", "content": Q}]}, "options": OPTIONS}
+    assert pairs(save([row | {"expected_answer": "B"}])) == [(LETTERED, "B")]
+
+
+def test_rows_that_are_no_problems_say_why(save, load):
+    rows = [{"question": text, "answer": 1} for text in (Q, "Total", [{"role": "pupil", "content": Q}])]
+    assert load(save(rows)).reasons == {"a spreadsheet's row of totals": 1, "chat has no text from the user": 1}
 
 
 @pytest.mark.parametrize(
     ("cell", "reason"),
     [
         *((each, "placeholder") for each in ("proof", "notfound", "Not found.", "???", "\\text{Proof}", "证明见解析")),
+        *((each, "placeholder") for each in ("NA", "<no_answer>", "Not specified", "...")),
         ([1, None, 2], "empty part"),
         ([None, 2], "empty part"),
         ("3 + 4 = 7\n7 * 2 = 14\n" * 12, "no final answer"),

@@ -6,7 +6,7 @@ from typing import Any
 from sgpo_core.problems.cleaning.cells import as_text, lookup, plain_name, structured
 from sgpo_core.problems.cleaning.choices import Options, options_of, shuffled
 from sgpo_core.problems.cleaning.columns import Layout, competing, holds_working
-from sgpo_core.problems.cleaning.golds import gold_of
+from sgpo_core.problems.cleaning.golds import gold_of, is_object
 from sgpo_core.problems.cleaning.messages import messages_in
 from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.questions import Question
@@ -16,7 +16,8 @@ from sgpo_core.problems.problem_set import Unusable
 _LONGEST_PLAIN_GOLD = 200
 _ASKS_FOR_ORDER = re.compile(
     r"\b(?:(?:as|in|return|output) (?:a|the) (?:\w+ )?list|sort|(?:\w+ing|in|what) order|ordered"
-    r"|(?:give|find|is) the (?:\w+ )?(?:point|pair|matrix)|vector|(?<!-)coordinates|tuple|array|permutation)\b",
+    r"|(?:give|find|is) the (?:\w+ )?(?:point|pair|matrix)|vector|(?<!-)coordinates|tuple|array|permutation"
+    r"|respectively|(?:smallest|least|lowest|largest|greatest|highest) (?:first|to))\b",
     re.IGNORECASE,
 )
 
@@ -52,7 +53,7 @@ def gold_in(
                 given = (lookup(each, key) for each in structured(value) for key in ("ground_truth", "answer"))
                 value = next((each for each in given if each is not None), reply)
             worked = not options and _may_be_working(path, value, layout)
-            ordered = isinstance(value, list) and bool(_ASKS_FOR_ORDER.search(question.text))
+            ordered = isinstance(value, list) and _asks_for_order(values, question)
             # The cell may repeat an option's text, with the dollar signs that a gold loses.
             if options and (gold := as_text(value)) in options.texts and gold:
                 golds[path] = options.letter_of_text(gold) if layout.distractors else options.letters(value, gold)
@@ -62,9 +63,15 @@ def gold_in(
             failure = error
     if not golds:
         raise failure
+    # Countdown repeats one key of its object, the `target`, as a column.
+    golds = {path: gold for path, gold in golds.items() if is_object(gold)} or golds
     if len(golds) > 1 and len(set(map(comparable, golds.values()))) > 1:
         raise competing("answer", golds)
     return next((gold, path) for path, gold in golds.items())
+
+
+def _asks_for_order(values: Values, question: Question) -> bool:
+    return as_text(lookup(values, "answer_type")).startswith("list") or bool(_ASKS_FOR_ORDER.search(question.text))
 
 
 def _is_filled(values: Values, path: str) -> bool:

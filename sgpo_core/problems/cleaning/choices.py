@@ -116,10 +116,11 @@ def _labelled(option: Any) -> tuple[Any, ...]:
 
 
 def _split(text: str) -> list[str]:
-    """Options in one string: "A) 1 B) 2", "a ) 1 , b ) 2", or one a line."""
+    """Options in one string: "A) 1 B) 2", "a ) 1 , b ) 2", or parted by lines, bars, semicolons or commas."""
     first = re.match(r"\s*(\(?)([Aa])( ?[).:])", text)
     if not first:
-        return text.split("\n")
+        separator = next((each for each in ("\n", "|", ";", ", ") if each in text), "\n")
+        return (text if separator == "\n" else text.strip("[]")).split(separator)
     parts = []
     for letter in ascii_uppercase[1:] if first[2] == "A" else ascii_uppercase[1:].lower():
         label = re.escape(first[1] + letter + first[3])

@@ -13,7 +13,7 @@ from sgpo_core.problems.cleaning.answers import gold_in, options_in
 from sgpo_core.problems.cleaning.cells import as_json, as_text, lookup, plain_name
 from sgpo_core.problems.cleaning.columns import Layout, holds_working, is_picture_column, layout_of, top_columns
 from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, states
-from sgpo_core.problems.cleaning.messages import tidied
+from sgpo_core.problems.cleaning.messages import messages_in, tidied
 from sgpo_core.problems.cleaning.questions import Question, question_in
 from sgpo_core.problems.cleaning.selection import Selection
 from sgpo_core.problems.cleaning.unused import is_picture, unused_parts
@@ -23,6 +23,7 @@ from sgpo_core.problems.problem_set import PROBLEMS, Unusable
 MAX_PROBLEM_CHARACTERS = 200_000
 # A file is refused when this many rows have gone by without the columns we need.
 _PATIENCE = 1000
+_TOTALS = ("total", "totals", "grand total", "subtotal")
 _SPARE = "gold from a spare column"
 _CANDIDATES = pl.Schema(
     {name: kind for name, kind in PROBLEMS.items() if name != "problem_id"} | {"reason": pl.String()}
@@ -111,7 +112,10 @@ class Collector:
                 text = text[:1000]
                 raise Unusable("prompt too long")
             if not text:
-                raise Unusable("empty problem")
+                is_chat = any(messages_in(lookup(values, path)) for path in layout.problem)
+                raise Unusable("chat has no text from the user" if is_chat else "empty problem")
+            if text.casefold().rstrip(":") in _TOTALS:
+                raise Unusable("a spreadsheet's row of totals")
             self._require_text(values, layout)
             options = options_in(values, layout, question)
             text = options.after(text) if options else text
@@ -132,7 +136,7 @@ class Collector:
                     "Some solutions box several results. The last is the gold; data.answer_column names another."
                 )
             choices = (*layout.choices, *layout.distractors) if options else ()
-            self._record(values, layout, question, gold_column, choices)
+            self._record(values, layout, replace(question, text=text), gold_column, choices)
         return text, gold, others, number, file, history, reason
 
     def _record(self, values: Values, layout: Layout, question: Question, answer: str, choices: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ _PROBLEM = (
     ("problem", "question", "prompt", "input"),
     ("problems", "questions", "prompts", "inputs", "query", "problemtext", "questiontext", "problemstatement"),
     ("instruction", "squestion", "messages", "conversations", "conversation", "问题", "题目"),
-    ("q", "text", "task", "context"),
+    ("q", "text", "task", "context", "responsescreateparams"),
 )
 _ANSWER = (
     (
@@ -32,12 +32,16 @@ _ANSWER = (
     ("correct", "correctoption", "answerindex", "answeridx", "finalans", "ans", "gt", "lsolutions", "答案"),
     ("solution", "solutions"),
     ("label", "result", "expected", "output", "response", "completion", "reference"),
+    ("expectedoutput",),
 )
+# verl and NeMo Gym keep these one level down.
+_WITHIN = {"rewardmodel": ".ground_truth", "responsescreateparams": ".input"}
 PASSAGES = ("instruction", "body", "context", "passage", "story", "premise", "tabletitle")
 _BEFORE_THE_QUESTION = (
     *PASSAGES[1:-1],
     *("passages", "paragraph", "paragraphs", "article", "pretext", "tabletitle", "table", "tables", "posttext"),
 )
+_OUTPUTS = ("output", "expectedoutput", "result", "expected")
 SYSTEM = ("system", "systemprompt", "systemmessage")
 _CHOICES = ("choices", "options", "answerchoices")
 _OPTION = re.compile(r"(?:option|choice)[a-j\d]")
@@ -81,7 +85,7 @@ class Layout:
 
 def layout_of(names: Sequence[str], source: Source) -> Layout:
     def named(*wanted: str) -> tuple[str, ...]:
-        return tuple(name for each in wanted for name in names if plain_name(name) == each)
+        return tuple(name + _WITHIN.get(each, "") for each in wanted for name in names if plain_name(name) == each)
 
     def present(*paths: str) -> tuple[str, ...]:
         return paths if all(top_columns(path, names) for path in paths) else ()
@@ -98,10 +102,9 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
         ranks = [present(source.answer_column)]
     else:
         ranks = [found for rivals in (*_ANSWER, _CHATS, ("a",) if named("q") else ()) if (found := named(*rivals))]
-        ranks = [tuple(name + ".ground_truth" * (name in named("rewardmodel")) for name in rank) for rank in ranks]
     answer, *spare = ranks or [()]
     # Beside a question, `code` is usually a solution.
-    runs = problem and answer and not context and (problem, answer) == (named("input"), named("output"))
+    runs = problem and answer and not context and (problem, answer) == (named("input"), named(*_OUTPUTS))
     programs = named("code", "program", "function") if runs and not source.problem_column else ()
     code, history, tools = ("".join(found[:1]) for found in (programs, named("history"), named("tools", "functions")))
 

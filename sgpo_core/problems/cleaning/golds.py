@@ -19,14 +19,15 @@ _HASHES = re.compile(r"####[ \t]*([^\n#]*)\Z")
 _SAID = re.compile(r"(?:\bthe (?:final )?answer is:?|^(?:final )?answer:|^A:)[ \t]*(\S[^\n]{0,200}?)\.?\Z", re.I | re.M)
 _UNFINISHED = re.compile(r"(?:<(\w+)>(?:(?!</\1>).){0,200}|:)\Z", re.DOTALL)
 _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
-_LAYOUT = re.compile(r"\\begin\{(\w?matrix|array|cases)\}.{0,10000}?\\end\{\1\}|\\[A-Za-z]+|^\W*\w+\s*=", re.DOTALL)
+_LAYOUT = re.compile(r"\\begin\{(\w{1,20}\*?)\}.{0,10000}?\\end\{\1\}|\\[A-Za-z]+|^\W*\w+\s*=", re.DOTALL)
 _STEP = re.compile(r"=|[^\W\d_]{3}")
 _VALUE = re.compile(r"\d|\\|^(?:.|true|false)$", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"^(-?[\d.,/]+) \([a-z][a-z ]{2,}\)$")  # "9 (apples)"
-_MISSING = {"nan", "n/a", "#n/a", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "<na>"}
+_MISSING = {"nan", "n/a", "#n/a", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "<na>", "n.a.", "{}"}
 _PLACEHOLDER = re.compile(
-    r"(?:proof|proved?|not[ _-]?(?:found|available|applicable|given|provided)|no[ _]answer|missing|omitted|tbd|todo"
-    r"|to be determined|answers (?:will|may) vary|\[invalid\]|<unk>|--+|\?+"
+    r"(?:proof|proved?|not[ _-]?(?:found|available|applicable|given|provided|specified|stated)|missing|omitted|tb[ad]"
+    r"|todo|(?-i:NA)|<?no[ _-]?(?:answer|gold)>?|\.{3,}|…|证明题?|to be determined"
+    r"|answers (?:will|may) vary|\[invalid\]|<unk>|--+|\?+"
     r"|(?:see|as in) (?:the )?(?:proof|solution|explanation)s?|(?:证明|答案)?(?:略|详?见解[析答]))[.。]?",
     re.IGNORECASE,
 )
@@ -109,7 +110,10 @@ def _unwrapped(value: Any) -> Any:
 def _listed(items: list[Any] | tuple[Any, ...], worked: bool, ordered: bool) -> str:
     """One answer in several parts, in brackets where their order or their repeats count."""
     parts = [_part(each, worked) for each in items]
-    filled, distinct = list(filter(None, parts)), {comparable(part) for part in parts if part}
+    filled, distinct = (
+        list(filter(None, parts)),
+        {comparable(part.casefold() if part[3:].isalpha() else part) for part in parts if part},
+    )
     if "" in parts[: len(filled)]:
         raise Unusable("gold has an empty part")
     # ["7", "7.0"] and ["Paris", "Paris"] say one thing twice, and [3, 3] does not.
@@ -134,10 +138,9 @@ def _final_answer(text: str, worked: bool) -> str:
         return boxed
     if said := _SAID.search(text[-300:]):
         return without_separators(said[1])
-    # Line breaks part a solution's steps, but also a matrix's rows.
-    if worked and (
-        _PROSE.search(text) or ("\n" in text and _STEP.search(_LAYOUT.sub(" ", text[:MAX_GOLD_CHARACTERS])))
-    ):
+    # Line breaks part a solution's steps, but also a matrix's rows and a list's items.
+    has_steps = worked and re.search(r"[^,;]\n", text) and _STEP.search(_LAYOUT.sub(" ", text[:MAX_GOLD_CHARACTERS]))
+    if has_steps or (worked and _PROSE.search(text)):
         raise Unusable("no final answer in the solution")
     return text
 

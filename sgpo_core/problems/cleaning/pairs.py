@@ -59,7 +59,7 @@ class PairCollector(Collector):
         # The results of tools belong to the prompt, unless the answer is the same chat's own reply.
         after = tidied(question.chat.after) if column not in question.columns else []
         chat = replace(question.chat, before=before, after=after if after and after[-1]["role"] == "tool" else [])
-        self._record(values, layout, replace(question, chat=chat), column, layout.choices if options else ())
+        self._record(values, layout, replace(question, text=text, chat=chat), column, layout.choices if options else ())
         return text, answer, None, number, file, chat.dump(), None
 
 

@@ -53,7 +53,7 @@ def asked(value: Any, name: str = "") -> Question:
 
 
 def _found_columns(values: Values, layout: Layout) -> Question:
-    found = {path: each for path in layout.problem if (each := asked(values[path], path)).text}
+    found = {path: each for path in layout.problem if (each := asked(lookup(values, path), path)).text}
     if not found:
         # Alpaca's rows leave `input` empty when the instruction says it all.
         paths = tuple(path for path in layout.context if path.lower() == "instruction")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -15,22 +16,28 @@ from sgpo_core.problems.formats.rows import Values
 _PART = re.compile(
     r"(?:table|code|snippet|program|function|passage|paragraph|article|document|context|background|scenario|story"
     r"|premise|hypothesis|fact|rule|clue|evidence|sentence|schema|description|constraint|hint|instruction|history"
-    r"|dialog|dialogue|figure|diagram|caption|grid|puzzle|body|stem|input|tool|prefill)s?"
-    r"(?:\d|text|markdown|md|html|csv|str)?$|^(?:(?:pre|post)?text|system(?:prompt|message)?|nums|numbers)$"
+    r"|dialog|dialogue|figure|diagram|caption|grid|puzzle|body|stem|input|tool|prefill|prefix|suffix|preamble"
+    r"|reference|subquestion|subproblem|followup(?:question)?)s?(?:\d|text|markdown|md|html|csv|str)?$|^(?:(?:pre|post)?text|system(?:prompt|message)?|nums|numbers)$"
 )
 _OPTIONS = re.compile(
-    r"(?:option|choice|candidate|ending|alternative|targetscore)s?$|^(?:op|ans|answer|ending|sol)[a-e\d]$|^mc\d"
+    r"(?:option|choice|candidate|ending|alternative|targetscore)s?$|^(?:op|ans|answer|ending|sol)[a-e\d]$"
+    r"|^mc\d|^multiplechoicetargets"
 )
 _ANSWERS = re.compile(
-    r"solution|answer|response(?!screate)|explanation|rationale|reason|output|proof|test|reference|generat|completion"
-    r"|truth|gold|target|label|reward|thought|thinking|analysis|steps|equation|formula|rubric|chosen|rejected|^cot"
+    r"solution|answer|response(?!screate)|explanation|rationale|reason|output|proof|test(?!code)|generat|completion"
+    r"|truth|gold|target|label|reward|thought|thinking|analysis|steps|rubric|chosen|rejected|^cot"
+    r"|reference(?!text|passage|doc|context|table)"
 )
+# The working, where the question has its own numbers.
+_FORMULA = re.compile(r"equation|formula|expression")
 # What describes a problem, or says it again.
 _ABOUT = re.compile(
     r"source|topic|subject|categor|domain|skill|tag|type|title|name|author|licen[cs]e|note|comment|original|raw"
-    r"|problem|question|prompt|query|messages|conversation|^task$"
+    r"|problem|question|prompt|query|messages|conversation|^task$|^ability$"
+    r"|(?:level|difficulty|grade|year|date|time|split|id|url|score|rate|count|tokens|index)$"
 )
 _PROSE = re.compile(r"\S\s*\n\s*\S|(?:\S+ +){4}\S|[\u4e00-\u9fff]{8}")
+_NUMBER = re.compile(r"\d|\b(?:two|three|four|five|six|seven|eight|nine|ten|twelve|twice|half)\b", re.IGNORECASE)
 _MEDIA = re.compile(r"\.(?:png|jpe?g|gif|svg|webp|bmp|tiff?|wav|mp[34])$", re.IGNORECASE)
 _NOTHING = {"", "none", "null", "nan", "n/a", "na", "no", "false", "0", "-", "[]", "[none]"}
 
@@ -54,7 +61,7 @@ def unused_parts(values: Values, used: set[str], prompt: str, prefix: str = "") 
         text = value if isinstance(value, str) else ""
         if (kind == "picture" and is_picture(value)) or _MEDIA.search(text[-6:]):
             yield prefix + name
-        elif kind == "options" or (kind != "about" and is_content(value) and _belongs(name, text, prompt)):
+        elif kind == "options" or (kind != "about" and _belongs(name, value, prompt)):
             lines = as_lines(value).split("\n")
             if as_text(value).casefold() not in _NOTHING and not all(line.strip() in prompt for line in lines):
                 yield prefix + name
@@ -89,15 +96,19 @@ def _kind(name: str) -> str | None:
     """What a column holds, going by its name."""
     if is_picture_column(name):
         return "picture"
-    kinds = {"options": _OPTIONS, "answer": _ANSWERS, "part": _PART, "about": _ABOUT}
+    kinds = {"options": _OPTIONS, "answer": _ANSWERS, "part": _PART, "formula": _FORMULA, "about": _ABOUT}
     return next((kind for kind, names in kinds.items() if names.search(plain_name(name))), None)
 
 
-def _belongs(name: str, text: str, prompt: str) -> bool:
-    """Whether it is named like a part of a problem, is running text, or is pointed to by the prompt."""
-    if _kind(name) or _PROSE.search(text[:300]):
-        return True
-    if (word := name.casefold().replace("_", " ")) not in prompt.casefold():
+def _belongs(name: str, value: Any, prompt: str) -> bool:
+    """Whether the prompt points to it or lacks its numbers, or it is named like a part or is running text."""
+    kind, text = _kind(name), value[:300] if isinstance(value, str) else ""
+    word = name.casefold().replace("_", " ")
+    pointer = rf"\b(?:this|these|following|given|above|the) {re.escape(word)}\b|\b{re.escape(word)} (?:above|below)"
+    if word in prompt.casefold() and re.search(pointer, prompt, re.IGNORECASE):
+        return is_content(value) or len(text) > 5 or isinstance(value, int | float | Decimal)
+    if not is_content(value):
         return False
-    word = re.escape(word)
-    return bool(re.search(rf"\b(?:this|these|following|given|above) {word}\b|\b{word} (?:above|below)", prompt, re.I))
+    if not _NUMBER.search(prompt) and not isinstance(value, dict) and re.search(r"\d", str(value)[:300]):
+        return True
+    return kind != "formula" and bool(kind or _PROSE.search(text))

@@ -44,6 +44,6 @@ def grid_rows(header: Line, body: Iterable[Line], request: Request, *, ragged: b
         # Some exports end every row with a delimiter. On one row alone, it is a sign of a shift.
         width = width or max(len(header[1]), len(cells))
         if not ragged and (any(texts[len(names) :]) or not needed <= len(cells) <= width):
-            advice = "Put quotes around a cell that holds the delimiter or a line break."
-            raise Malformed(f"the header has {len(names)} cells, and this row has {len(cells)}. {advice}", number)
+            counts = f"the header has {len(names)} cells, and this row has {len(cells)}, from {texts[0][:20]!r} on."
+            raise Malformed(f"{counts} Put quotes around a cell that holds the delimiter or a line break.", number)
         yield number, dict.fromkeys(keys) | dict(zip(keys, cells, strict=False))

@@ -97,8 +97,12 @@ def _mismatches(
     names = [each.get("function", each) for each in schemas]
     if any(str(each.get("name", "")) not in text for each in names if isinstance(each, dict)):
         yield "The model's chat template leaves the rows' tools or their calls out of the prompts."
-    marker = is_templated(problem) and re.search(r"<[|｜]\S+?[|｜]>|<start_of_turn>", problem)
-    if marker and marker[0] not in tokenizer.added_tokens_encoder and marker[0] not in str(tokenizer.chat_template):
+    if not (marker := re.search(r"<[|｜]\S{1,40}?[|｜]>|<start_of_turn>", problem)):
+        return
+    if not is_templated(problem):
+        if marker.start() == 0:
+            yield f"Problems start with {marker[0]} but end before the assistant's turn. data.strip can remove it."
+    elif marker[0] not in tokenizer.added_tokens_encoder and marker[0] not in str(tokenizer.chat_template):
         yield f"The problems are in another model's chat template: this model does not know {marker[0]}."
 
 

@@ -103,7 +103,9 @@ def _row(line: str) -> tuple[Attempt, bool | None]:
     if not isinstance(completion, str):
         raise ValueError('"completion" is missing or is not a string')
     finished, label = _flag(row, "finished"), _flag(row, "correct")
-    return Attempt(completion, gold, finished is not False, json.dumps(row)), label
+    # A user's function finds the problem among the columns too.
+    columns, problem = json.dumps(row), _problem(_take(row, "problem"))
+    return Attempt(completion, gold, finished is not False, columns, problem), label
 
 
 def _take(row: dict[str, Any], name: str) -> Any:
@@ -119,6 +121,14 @@ def _gold(value: Any) -> str:
     if isinstance(value, str | int) and str(value).strip():
         return str(value)
     raise ValueError('"answer" is missing or empty, or is not a string or a number')
+
+
+def _problem(value: Any) -> str:
+    """Of a chat, the user's last message. Other values are for a user's function to make sense of."""
+    if isinstance(value, list):
+        asked = [turn.get("content") for turn in value if isinstance(turn, dict) and turn.get("role") == "user"]
+        value = asked[-1] if asked else None
+    return value if isinstance(value, str) else ""
 
 
 def _flag(row: dict[str, Any], name: str) -> bool | None:

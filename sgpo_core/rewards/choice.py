@@ -3,12 +3,17 @@
 import re
 
 from sgpo_core.config.reward import Extraction
-from sgpo_core.rewards.math.boxes import boxed_answer
+from sgpo_core.rewards.math.boxes import last_boxes
 from sgpo_core.rewards.math.compare import MAX_ANSWER
-from sgpo_core.rewards.math.extract import after_thinking
+from sgpo_core.rewards.math.extract import reply_of
 from sgpo_core.rewards.math.markers import marked_statements
 
-_DECORATION = re.compile(r"\\[a-zA-Z]+|\\[^a-zA-Z]|[{}$*_`\"“”]|(?i:\b(?:the )?(?:option|choice|letter)s?\b:?)|选项?")
+_DECORATION = re.compile(
+    r"\\(?:text\w*|math\w+|[mf]box|boxed|bold\w*|bf|bm|rm|underline|q?quad|left|right|displaystyle)\b|\\[^a-zA-Z]"
+    r"|[{}$*`\"“”]|(?<![a-zA-Z])_|_(?![\w{])|(?i:\b(?:the )?(?:option|choice|letter)s?\b:?)|选项?"
+)
+# The E of E = mc^2 is no choice.
+_FORMULA = re.compile(r"[A-J](?:\(\w\)| ?(?:[=^_+<>≈×·]|- ?[a-zA-Z]\b|/ ?[a-z\d]|\\(?!frac|dfrac|sqrt)))")
 _JOINER = r"[\s,;/&、]|\b(?:and|or|maybe|perhaps|either)\b"
 _ONLY_LETTERS = re.compile(rf"(?:{_JOINER}|[()\[\].:]|\b[A-Ja-j]\b)+")
 _RUN = re.compile(r"(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
@@ -18,23 +23,32 @@ _LEADING = re.compile(
 )
 _ANOTHER = re.compile(r"(?:\b(?:or|and|maybe|perhaps|also)|[,/]) +\(?([A-J])(?:[).:]|\W*$| or\b)|\(([A-J])\)")
 _REASON = re.compile(r"\b(?:because|since|as|not|while|whereas)\b")
-_MENTION = re.compile(r"(?<![\w'°.-])(?:[B-HJ](?![\w'-])|[AI](?! +(?!or\b|and\b|is\b)[a-z]|[\w'-]))")
+_MENTION = re.compile(rf"(?<![\w'°.-])(?!{_FORMULA.pattern})(?:[B-HJ]|[AI](?! +(?!or\b|and\b|is\b)[a-z]))(?![\w'-])")
 
 
-def chosen_letters(completion: str, mode: Extraction) -> str | None:
+def chosen_letters(completion: str, mode: Extraction, problem: str = "") -> str | None:
     """The letters in order, as in "B" or "AC". Guesses joined by "or" keep it, and so match no gold."""
-    text = after_thinking(completion)
-    if (boxed := boxed_answer(text)) is not None:
-        return _letters(boxed)
+    text = reply_of(completion, problem)
+    boxes, boxes_end = last_boxes(text)
+    # A boxed value is a step on the way to the letter.
+    choices = [box for box in boxes if _letters(box) or not re.search(r"[\d=^_]|\\(?!text)", box)]
+    boxed = _letters(", ".join(choices))
     if mode == "boxed":
-        return None
+        return boxed
     # A line that opens "A:" is the first option, not a marker.
-    statements = marked_statements(re.sub(r"(?m)^([* ]{0,4}A\*{0,2}):(?! *\(?[A-J]\)?\.? *$)", r"\1)", text))
-    for statement, _ in statements:
-        if letters := _letters(statement):
+    text = re.sub(r"(?m)^([* ]{0,4}A\*{0,2}):(?! *\(?[A-J]\)?\.? *$)", r"\1)", text)
+    for statement in marked_statements(text, follow_working=False):
+        if (statement.start >= boxes_end or not choices) and (letters := _letters(statement.text)):
             return letters
-    last_line = _plain(text.strip().rpartition("\n")[2][-MAX_ANSWER:])
-    if _ONLY_LETTERS.fullmatch(last_line) and (mode == "lenient" or "\n" not in text.strip()):
+    if choices:
+        return boxed
+    text = text[boxes_end:]
+    *_, before, last = ["", "", *filter(str.strip, text.splitlines())]
+    # The last of the question's options, copied out, is not a choice of it.
+    if before and " ".join(f"{before} {last}".lower().split()) in " ".join(problem.lower().split()):
+        return None
+    last_line = _plain(last[-MAX_ANSWER:])
+    if _ONLY_LETTERS.fullmatch(last_line) and (mode == "lenient" or not before):
         return _letters(last_line)
     if mode == "lenient":
         return " or ".join(sorted(set(_MENTION.findall(last_line)))) or None
@@ -53,7 +67,7 @@ def _letters(statement: str) -> str | None:
     if _ONLY_LETTERS.fullmatch(statement):
         letters = set(re.findall(r"\b[A-J]\b", statement.upper()))
         guessing = bool(re.search(r"\b(?:or|maybe|perhaps)\b|/", statement))
-    elif leading := _LEADING.match(statement):
+    elif (leading := _LEADING.match(statement)) and not _FORMULA.match(statement):
         rest = _REASON.split(statement[leading.end() :])[0]
         letters = {"".join(leading.groups("")).upper(), *map("".join, _ANOTHER.findall(rest))}
         guessing = True

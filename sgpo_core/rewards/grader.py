@@ -10,6 +10,7 @@ from sgpo_core.rewards.choice import chosen_letters, gold_letters
 from sgpo_core.rewards.grade import Attempt, Grade, Verdict
 from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer
+from sgpo_core.rewards.math.question import is_unworked
 from sgpo_core.rewards.pool import Pool
 from sgpo_core.rewards.verifier import Verifier
 
@@ -45,12 +46,14 @@ class Grader:
             return _done(Grade(Verdict.CUT_OFF, None))
         missing = Grade(Verdict.NO_ANSWER if attempt.finished else Verdict.CUT_OFF, None)
         if self.settings.verifier == "choice":
-            letters = chosen_letters(attempt.completion, self.settings.extract)
+            letters = chosen_letters(attempt.completion, self.settings.extract, attempt.problem)
             return _done(Grade(Verdict.of(letters == gold_letters(attempt.gold)), letters) if letters else missing)
-        answer = final_answer(attempt.completion, self.settings.extract)
+        answer = final_answer(attempt.completion, self.settings.extract, attempt.problem)
         if self._function:
             arguments = (attempt.completion, attempt.gold, attempt.columns)
             return self._pool.submit(arguments, normal_form(answer) if answer else None)
+        if answer and attempt.problem and is_unworked(answer, attempt.gold, attempt.problem):
+            return _done(Grade(Verdict.WRONG, normal_form(answer)))
         return self._compare_once(attempt.gold, answer) if answer else _done(missing)
 
     def grade(self, attempts: Iterable[Attempt]) -> list[Grade]:

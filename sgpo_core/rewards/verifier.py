@@ -10,7 +10,7 @@ from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.plugins import UserFunction
 
 # Raise one with any change that can alter its verdicts or normal forms. Stored samples are then graded again.
-RULES = {"math": 1, "choice": 1}
+RULES = {"math": 2, "choice": 2}
 FIRST_RULES = 1
 
 

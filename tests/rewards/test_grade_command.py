@@ -1,5 +1,7 @@
 """How `sgpo grade` reads a file and reports on it."""
 
+import json
+
 import pytest
 from rich.console import Console
 
@@ -25,6 +27,19 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     console = Console(record=True, width=100)
     show(result | {"first_error": "[red]\x1b[2J"}, console)
     assert "'[red]\\x1b[2J'\nAgrees with 1 of 2 labels" in console.export_text()
+
+
+@pytest.mark.parametrize(
+    ("column", "paid"),
+    [
+        ({"problem": "What is 8 - 4?"}, False),
+        ({"Problem": [{"role": "system", "content": "Hi."}, {"role": "user", "content": "What is 8 - 4?"}]}, False),
+        ({"problem": None}, True),
+    ],
+)
+def test_a_row_may_carry_its_problem(tmp_path, column, paid):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"answer": 4, "completion": "What is 8 - 4?"} | column))
+    assert grade_file(str(tmp_path / "rows.jsonl"), VerifierSettings(extract="lenient"))["verdicts"] == [paid]
 
 
 @pytest.mark.parametrize("line", ["{oops", "[1]", '{"answer": "1"}', '{"answer": null, "completion": ""}'])

@@ -36,8 +36,20 @@ def test_labels(grader, name, disputed):
     assert [row["answer"] for row, grade in pairs if (grade.verdict is Verdict.RIGHT) != row["correct"]] == disputed
 
 
+@pytest.mark.parametrize("verifier", ["math", "choice"])
+def test_reported_cases(verifier):
+    cases = [
+        row for row in rows("graded/reported_cases.jsonl") if row["kind"].startswith("choice") == (verifier != "math")
+    ]
+    with Grader(Verifier.find(VerifierSettings(verifier=verifier, timeout_seconds=60)), workers=1) as grader:
+        grades = grader.grade(
+            Attempt(row["completion"], row["answer"], problem=row.get("problem", "")) for row in cases
+        )
+    assert [grade.verdict is Verdict.RIGHT for grade in grades] == [row["correct"] for row in cases] != []
+
+
 def test_math500_accepts_its_golds_and_solutions(grader):
     problems = rows("problems/math500.jsonl")
     assert all(grader.accepts_golds([row["answer"] for row in problems]))
-    grades = grader.grade(Attempt(row["solution"], row["answer"]) for row in problems)
+    grades = grader.grade(Attempt(row["solution"], row["answer"], problem=row["problem"]) for row in problems)
     assert {grade.verdict for grade in grades} == {Verdict.RIGHT}

@@ -9,6 +9,7 @@ import pytest
 
 from sgpo_core.cluster.engines import Engines
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rewards.verifier import RULES
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.runs import Heard, dry, made, run, scores, stage_path
 from support.tiny import save_problems
@@ -72,6 +73,12 @@ def test_a_new_verifier_regrades_without_sampling(recipe, finished, tmp_path):
     assert changed(run(recipe, finished, f"reward.verifier={source}:judge")) == PROBLEMS | graded
     source.write_text("def judge(completion, gold):\n    return completion in (gold, '4')\n")
     assert changed(run(recipe, finished, f"reward.verifier={source}:judge")) == graded
+
+
+def test_new_rules_regrade_and_keep_samples_and_training(recipe, finished, monkeypatch):
+    monkeypatch.setitem(RULES, "math", RULES["math"] + 1)
+    graded = {"profile-table", "evaluate-base-test", "evaluate-final-test"}
+    assert graded <= changed(run(recipe, finished)) <= graded | PROBLEMS | {"plan"}
 
 
 def test_the_model_counts_by_content(recipe, finished, tmp_path):

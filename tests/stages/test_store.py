@@ -11,6 +11,7 @@ import pytest
 
 from sgpo_core.cluster.hardware import reserve_gpus
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rewards.verifier import FIRST_RULES, RULES
 from sgpo_core.store import upkeep
 from sgpo_core.store.runs import Lease
 from sgpo_core.store.store import Store
@@ -70,11 +71,14 @@ def test_a_store_of_each_format_opens_and_is_reused(archive, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     expected = json.loads(Path("expected.json").read_text())
     assert not any(fault for _, fault in upkeep.damage(Store(Path("store"))))
-    result = run("tiny.toml", Path("store"))
+    with monkeypatch.context() as patch:
+        patch.setitem(RULES, "math", FIRST_RULES)
+        result = run("tiny.toml", Path("store"))
     assert {stage["name"]: stage["key"] for stage in result["stages"]}.items() >= expected["keys"].items()
     assert not made(result) & expected["keys"].keys()
     assert scores(result) == expected["scores"]
-    # Prompts and plans that are made again must lead back to the stored samples and phases.
+    # Prompts, grades and plans that are made again, by today's rules, must lead back to the stored samples
+    # and phases.
     for kind in ("problems", "profile", "plan"):
         shutil.rmtree(f"store/{kind}")
     assert not any("samples" in name or "train-" in name for name in made(run("tiny.toml", Path("store"))))

@@ -14,6 +14,8 @@ from sgpo_core.rewards.math.numbers import allowed_slack
 
 # Two constants are equal when this many digits cancel in their difference.
 CANCELLED_DIGITS = 1000
+# The factorial of a fraction takes many seconds to that many digits.
+FACTORIAL_DIGITS = 60
 
 
 def load() -> Callable[[str, str], bool]:
@@ -79,11 +81,13 @@ def _gap(difference: Any) -> Any | None:
     symbols = sorted(difference.free_symbols, key=str)
     point = {symbol: sympy.Rational(37 + 24 * index, 53) for index, symbol in enumerate(symbols)}
     value = difference.subs(point)
+    slow = symbols and difference.has(sympy.factorial, sympy.binomial, sympy.gamma)
+    most = FACTORIAL_DIGITS if slow else CANCELLED_DIGITS
     try:
-        size = abs(value.evalf(15, maxn=CANCELLED_DIGITS, strict=True))
+        size = abs(value.evalf(15, maxn=most, strict=True))
     except PrecisionExhausted:
         # It may be that only an inner term cancelled. A real gap stays as precision rises, and noise does not.
-        rough, size = (abs(value.evalf(digits)) for digits in (CANCELLED_DIGITS // 2, CANCELLED_DIGITS))
+        rough, size = (abs(value.evalf(digits)) for digits in (most // 2, most))
         if size.is_Float and rough.is_Float and abs(rough - size) > size / 1000:
             return sympy.S.Zero if size < rough else None
     return size if size.is_Number and size is not sympy.nan else None

@@ -11,6 +11,14 @@ MAX_GAP = 80
 
 _BOX = re.compile(r"(?:\\boxed|\\fbox|\\framebox|(?<=\x08)oxed)(?![a-zA-Z])\s{0,8}")
 _UNBRACED = re.compile(r"[^\s$]{1,100}")
+_PLACEHOLDER = re.compile(r"(?:\\(?:text|[lc]?dots|q?quad|phantom)|your|final|answer|here|[\W_])*", re.IGNORECASE)
+# Any word before an empty box speaks of it, except those that lead to a result.
+_TALK_BEFORE = re.compile(
+    r"(?:\b(?!(?:is|are|be|equals?|gets?|gives?|so|thus|hence|therefore|or|and|answer)\b)[a-z]+|format\w*(?::| is)"
+    r"|[在用入])[ $`'\"\\(*]*$",
+    re.IGNORECASE,
+)
+_TALK_AFTER = re.compile(r"[ $`'\"\\)*]*(?:(?!because|since)[a-z]{2,}\b|[中里内])")
 _LAYOUT = re.compile(r"\\(?:text\w{0,6}|mbox|q?quad|item|[()\[\],;! \\])|[${}*&~]|^\s*(?:[-•]|\d{1,2}[.)])\s", re.M)
 _NAME = re.compile(r"(?<![\w\\])(\\?[a-zA-Z](?:_\{?\w\}?)?) ?= ?\$?$")
 _JOINS = re.compile(r"\b(?:and|or)\b|[,;，、和或]|^\W*$|^\W*\w{1,3}\s*=\s*$")
@@ -29,38 +37,46 @@ class _Box(NamedTuple):
     content: str
 
 
-def boxed_answer(text: str) -> str | None:
-    """None if there is no box, and '' if the last one is empty or never closed. Joined boxes come as a list."""
+def last_boxes(text: str) -> tuple[list[str], int]:
+    """Their contents, and where they end. A last box that is empty or never closed has the content ''."""
     boxes: deque[_Box] = deque(maxlen=MAX_JOINED)
     position = 0
     while match := _BOX.search(text, position):
         if text.startswith("{", match.end()):
             end = closing_brace(text, match.end())
             if end is None:
-                return _last_box_alone(text, match.end())
+                # An unclosed box swallows the rest of the text, where a good one may still follow.
+                position = text.rfind("\\boxed{", match.end())
+                if position < 0:
+                    return [""], len(text)
+                boxes.clear()
+                continue
             box = _Box(match.start(), end + 1, text[match.end() + 1 : end].strip())
         elif token := _UNBRACED.match(text, match.end()):
             box = _Box(match.start(), token.end(), token[0].rstrip(".,"))
         else:
             box = _Box(match.start(), match.end(), "")
-        boxes.append(box)
+        if not _is_mention(text, box):
+            boxes.append(box)
         position = box.end
     if not boxes or not boxes[-1].content:
-        return "" if boxes else None
+        return ([""], boxes[-1].end) if boxes else ([], 0)
 
     group = [boxes.pop()]
     while boxes and _joined(text[boxes[-1].end : group[0].start]):
         group.insert(0, boxes.pop())
     if len({box.content for box in group}) == 1:
-        return group[0].content
-    return ", ".join(dict.fromkeys(_with_name(text, box) for box in group if box.content))
+        return [group[0].content], group[-1].end
+    return list(dict.fromkeys(_with_name(text, box) for box in group if box.content)), group[-1].end
 
 
-def _last_box_alone(text: str, unclosed: int) -> str:
-    """An unclosed box swallows the rest of the text, where a good one may still follow."""
-    opening = text.rfind("\\boxed{", unclosed)
-    end = closing_brace(text, opening + len("\\boxed")) if opening >= 0 else None
-    return text[opening + len("\\boxed{") : end].strip() if end else ""
+def _is_mention(text: str, box: _Box) -> bool:
+    """Whether a box that holds nothing is talked about ("within \\boxed{}"), rather than given as the answer."""
+    if not (
+        _PLACEHOLDER.fullmatch(box.content) or re.fullmatch(r"\\boxed(?: [a-z]{2,})?\W*", text[box.start : box.end])
+    ):
+        return False
+    return bool(_TALK_BEFORE.search(text[max(0, box.start - 24) : box.start]) or _TALK_AFTER.match(text, box.end))
 
 
 def _joined(gap: str) -> bool:

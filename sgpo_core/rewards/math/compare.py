@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from sgpo_core.rewards.math.domains import Domain
+from sgpo_core.rewards.math.inequalities import as_intervals
+from sgpo_core.rewards.math.names import arguments, renamed, same_name, variables
 from sgpo_core.rewards.math.notation import squeeze, tidy
 from sgpo_core.rewards.math.numbers import allowed_slack, close, exact
 from sgpo_core.rewards.math.structure import Group, Shape, Value, read
@@ -19,7 +22,13 @@ Algebra = Callable[[str, str], bool]
 MAX_ANSWER = 2000
 _UNORDERED = ("list", "set")
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d)")
-_LABELLED = re.compile(r"(?:\( ?“?([A-E])”? ?\)|“?([A-E])”?[.):]) +(?=[\w“\\$(-])(.+)")
+_OPTION = re.compile(
+    r"(?:[(\[] ?“?([A-J]|[a-e](?=”? ?\) ))”? ?[)\]][.:]?|“?([A-J])”? ?[.):])(?: +|(?<!:))"
+    r"(?![-+=^/.] |“?[A-Z]”?(?:\W|$)\W*(?:=|$))(\S.*)"
+)
+_ANOTHER_OPTION = re.compile(r"(?<![\w)}])\( ?“?[A-Ja-e]”? ?\)|(?:,|\band|\bor) “?[A-J]”?(?:[.):]|$|,)")
+# The option itself may be "Both A and B".
+_OF_OPTIONS = re.compile(r"(?:“?[Bb]oth”? )?“?[A-J]”? and “?[A-J]”?")
 
 
 class _NeedsAlgebra(Exception):
@@ -46,13 +55,23 @@ def equal(gold: str, answer: str, algebra: Algebra) -> bool:
         return False
     if squeeze(gold) == squeeze(answer):
         return True
-    readings = [shape]
-    if isinstance(gold_shape, Group):
-        readings.append(read(answer, thousands=False))
-    # "(B) 12" answers both with a letter and with a value, unless it goes on to another letter.
-    if (labelled := _LABELLED.fullmatch(answer)) and not re.search(r"\b[A-E]\b|\bor\b", labelled[3]):
-        readings = [Value(f"“{labelled[1] or labelled[2]}”"), read(labelled[3])]
-    return any(_same(gold_shape, reading, algebra) for reading in dict.fromkeys(readings))
+    readings = [shape, read(answer, thousands=False)] if isinstance(gold_shape, Group) else [shape]
+    # "(B) 12" is a letter and a value. Whichever of them both sides give must agree.
+    (gold_letter, gold_value), (letter, value) = _option(gold), _option(answer)
+    if letter and (re.search(r"\bor\b", value) and not re.search(r"\bor\b", gold_value) and not as_intervals(value)):
+        return False
+    if gold_letter and letter:
+        return gold_letter == letter and _same(read(gold_value), read(value), algebra)
+    golds = [Value(f"“{gold_letter}”"), read(gold_value)] if gold_letter else [gold_shape]
+    readings = [Value(f"“{letter}”"), read(value)] if letter else readings
+    return any(_same(one, reading, algebra) for one in golds for reading in dict.fromkeys(readings))
+
+
+def _option(text: str) -> tuple[str, str]:
+    option = _OPTION.fullmatch(text)
+    if not option or (_ANOTHER_OPTION.search(option[3]) and not _OF_OPTIONS.fullmatch(option[3])):
+        return "", text
+    return (option[1] or option[2]).upper(), option[3]
 
 
 def normal_form(answer: str) -> str:
@@ -72,7 +91,7 @@ def _render(shape: Shape) -> str:
         number = exact(text)
         text = str(number) if number is not None else as_words(shape.text) or text
         return text + "%" * (shape.unit == "%")
-    items = [_render(item) for item in shape.items]
+    items = [_render(item) for item in _in_order(shape)]
     if shape.kind in _UNORDERED:
         return ", ".join(sorted(items)) or "\\{\\}"
     if shape.kind == "union":
@@ -84,13 +103,12 @@ def _render(shape: Shape) -> str:
 def _same(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
     if isinstance(gold, Value) and isinstance(answer, Value):
         return _same_value(gold, answer, algebra)
-    if gold.name and answer.name and gold.name != answer.name:
+    if not same_name(gold.name, answer.name):
         return False
     if isinstance(gold, Group) and isinstance(answer, Group) and _comparable(gold, answer):
         if gold.kind == answer.kind == "union" or {gold.kind, answer.kind} <= {*_UNORDERED}:
-            return _same_members(gold.items, answer.items, algebra)
-        golds, answers = _in_order(gold), _in_order(answer)
-        return len(golds) == len(answers) and all(_same(g, a, algebra) for g, a in zip(golds, answers, strict=True))
+            return _same_members(gold, answer, algebra)
+        return _same_in_order(_in_order(gold), _in_order(answer), algebra)
     # One value may be said twice ("1/2 or 0.5") or be put in a set. A list of guesses fails here.
     if isinstance(answer, Group) and answer.kind in _UNORDERED and answer.items:
         return all(_same(gold, item, algebra) for item in answer.items)
@@ -129,16 +147,24 @@ def _lists_coordinates(gold: Group, answer: Group) -> bool:
 
 def _in_order(group: Group) -> Sequence[Shape]:
     """`y = 8, x = 3` is the point (3, 8)."""
-    named = group.kind == "list" and all(item.name for item in group.items)
-    return sorted(group.items, key=lambda item: item.name) if named else group.items
+    named = group.kind in ("list", "()") and all(re.fullmatch(r"\\\w+|\w(?:_.+)?", item.name) for item in group.items)
+    return sorted(group.items, key=lambda item: item.name.lstrip("\\")) if named else group.items
 
 
-def _same_members(golds: Sequence[Shape], answers: Sequence[Shape], algebra: Algebra) -> bool:
+def _same_in_order(golds: Sequence[Shape], answers: Sequence[Shape], algebra: Algebra) -> bool:
+    return len(golds) == len(answers) and all(_same(g, a, algebra) for g, a in zip(golds, answers, strict=True))
+
+
+def _same_members(gold_group: Group, answer_group: Group, algebra: Algebra) -> bool:
+    golds, answers = gold_group.items, answer_group.items
     if len(golds) != len(answers):
         return False
-    # Values without names cannot be shuffled among several named unknowns.
-    if len({gold.name for gold in golds} - {""}) == len(golds) and not any(answer.name for answer in answers):
-        return all(_same(gold, answer, algebra) for gold, answer in zip(golds, answers, strict=True))
+    # Values without names cannot be shuffled among several named unknowns. Roots x_1 and x_2 are one unknown.
+    unknowns = {re.sub(r"_\{\d\}$", "", answer.name) for answer in answers} - {""}
+    if len({gold.name for gold in golds} - {""}) == len(golds) and not unknowns:
+        return _same_in_order(golds, answers, algebra)
+    if len(unknowns) == len(answers) and gold_group.kind == "list" and not any(gold.name for gold in golds):
+        return any(_same_in_order(golds, order, algebra) for order in (answers, _in_order(answer_group)))
     left = list(answers)
     for gold in golds:
         # Trying the look-alikes first saves most of the algebra.
@@ -152,9 +178,14 @@ def _same_members(golds: Sequence[Shape], answers: Sequence[Shape], algebra: Alg
 
 
 def _same_value(gold: Value, answer: Value, algebra: Algebra) -> bool:
+    answer = _with_variables_of(gold, answer)
+    if not _covers(gold.domain or Domain(), answer.domain or Domain()):
+        return False
     # Where either side is an equation that stayed whole, `y = 2x` is an equation too, not a named value.
-    if "=" in gold.text + answer.text or (gold.name and answer.name and gold.name != answer.name):
+    if "=" in gold.text + answer.text or not same_name(gold.name, answer.name):
         sides = [squeeze(f"{value.name}={value.text}" if value.name else value.text) for value in (gold, answer)]
+        if "(" in gold.name and "(" in answer.name:
+            return False
         return all("=" in side for side in sides) and (sides[0] == sides[1] or algebra(*sides))
     gold, answer = _with_unit_of(answer, gold), _with_unit_of(gold, answer)
     if not compatible(gold.unit, answer.unit):
@@ -162,6 +193,24 @@ def _same_value(gold: Value, answer: Value, algebra: Algebra) -> bool:
     if gold.unit.startswith("%") != answer.unit.startswith("%"):
         return _same_percent(gold, answer, algebra)
     return _same_text(gold.text, answer.text, algebra)
+
+
+def _with_variables_of(gold: Value, answer: Value) -> Value:
+    """f(t) = 5t is f(x) = 5x, and "2nπ for integers n" is "2kπ for integers k"."""
+    theirs, ours = (arguments(v.name) or ([v.domain.variable] if v.domain else []) for v in (gold, answer))
+    # A letter that the answer already uses for something else cannot be taken.
+    if theirs == ours or len(theirs) != len(set(ours)) or len(theirs) != len(ours):
+        return answer
+    if (variables(answer.text) - {*ours}) & {*theirs}:
+        return answer
+    names = dict(zip(ours, theirs, strict=True))
+    name = answer.name[:1] + squeeze(renamed(answer.name[1:], names))
+    return replace(answer, text=renamed(answer.text, names), name=name)
+
+
+def _covers(gold: Domain, answer: Domain) -> bool:
+    """The gold's bounds must be given. The kind of number may be left out, but not changed."""
+    return gold.bounds in ("", answer.bounds) and len({gold.numbers, answer.numbers} - {""}) < 2
 
 
 def _with_unit_of(other: Value, value: Value) -> Value:

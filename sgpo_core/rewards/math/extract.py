@@ -1,80 +1,105 @@
 """Finds a completion's final answer, in time linear in its length. The gold plays no part."""
 
 import re
+from collections import deque
 
 from sgpo_core.config.reward import Extraction
-from sgpo_core.rewards.math.boxes import boxed_answer
+from sgpo_core.rewards.math.boxes import last_boxes
 from sgpo_core.rewards.math.compare import MAX_ANSWER
-from sgpo_core.rewards.math.markers import marked_statements
+from sgpo_core.rewards.math.markers import Statement, marked_statements
+from sgpo_core.rewards.math.prose import DOUBT, PROSE, QUANTITY, result_of
+from sgpo_core.rewards.math.question import before_copies
+from sgpo_core.rewards.math.words import NUMBER_WORD
 
 # The last number is read with this much text before it.
 CONTEXT = 200
+# A shorter question could turn up inside an answer by chance.
+MIN_QUOTED = 20
 
-_MATH = r"\$(?=\S)[^$\n]+(?<=\S)\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]"
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-_SIGN = r"(?:(?<![\w)}])[-−])?"
-_NUMBER = rf"{_SIGN}(?:\\?\$-?)?{_DIGITS}(?:[eE][+-]?\d+|/\d+|:\d\d| \d+/\d+)?(?: ?\\?%| (?:[mb]illion|thousand))?"
-# A formula is taken whole, so that the last number of 2\sqrt{3} is not 3.
-_FORMULA = r"(?<!\S)(?=\S*(?:\\[a-zA-Z]|[\^√π]))(?=\S*\d)[^\s=]+(?!\S*=)"
-_QUANTITY = re.compile(rf"{_MATH}|{_FORMULA}|{_NUMBER}")
-_REASON = re.compile(r",? +(?:because|since|as|which|when|where|so|given)\b.*| \((?!or\b)[a-z.]{2,} .*", re.IGNORECASE)
-_LEAD_IN = re.compile(r"(?i)^(?:(?:therefore|thus|then|just|simply|indeed|exactly|equal to|approximately|about),? )+")
-_PROSE = re.compile(r"(?<![\\\w{])[a-zA-Z']{2,},? +[a-zA-Z']{2,}\b|^\W*[a-zA-Z]+ [a-z]{2,}\b")
-_DOUBT = re.compile(
-    r"\b(?:not|never|cannot|or|either|between|than|least|most|maybe|perhaps|if|unless|wrong|incorrect)\b|n't", re.I
+_THINKING = r"(?:(?:\w{1,8}:)?(?:think(?:ing)?|thoughts?)|reason(?:ing)?|analysis|reflection|scratch_?pad)"
+_THINKING_MARK = re.compile(
+    rf"(?:(?P<end>[<◁\[]\|?(?:(?:/|end_(?:of_)?){_THINKING}|inner_suffix) ?\|?[>▷\]]|<\|channel\|>final|<channel\|>"
+    rf"|assistantfinal)|[<◁]\|?(?:(?:(?:begin|start)_(?:of_)?)?{_THINKING}|inner_prefix|channel) ?\|?[>▷]"
+    r"|\[(?:think(?:ing)?|thought|reasoning)\])(?!(?: ?(?:and )?</\w+>)?`? tags?\b)",
+    re.IGNORECASE,
 )
-_VERB = re.compile(r"\b(?:is|are|be|equals|was)\b|[:=]")
+# Unlike thinking, these may follow the answer.
+_COMMENTARY = re.compile(r"<(reasoning|analysis|reflection)>(?:(?!<\1>).)*?</\1>", re.DOTALL)
+_NEXT_QUESTION = re.compile(r"^[#* ]{0,8}(?:Q|Question|Problem|Exercise|Human|User) ?\d*\**[:：]", re.MULTILINE)
 _UNFINISHED_SUM = re.compile(r"\W*\d+(?: ?(?:[-+*x×]|\\times) ?\d+)+\W*")
-_GUESS_GAP = re.compile(r"[\s*]*(?:[,;]|,? *(?:or|maybe|perhaps|or maybe|or perhaps))?[\s*]*", re.IGNORECASE)
-_LETTER_UNIT = re.compile(r"^([\d.,]+) ([mgshL])$")
+# "12, 18 or 20" is a list of guesses, not 20. Numbers on lines of their own are not joined.
+_GUESS_GAP = r"(?=[\s*,;a-zA-Z])(?:[^\S\n]|\*)*+(?i:[,;]? *(?:(?:or )?(?:maybe|perhaps)|or)|[,;])?(?:[^\S\n]|\*)*+"
+_GUESSES = re.compile(rf"(?>{QUANTITY.pattern})(?:{_GUESS_GAP}(?>{QUANTITY.pattern}))*")
+_ROUNDED = re.compile(r"\b(?:approx\w*|about|roughly|around)\b|≈|约", re.IGNORECASE)
+_VALUE_IN_WORDS = re.compile(rf"(?i)\W*(?:{NUMBER_WORD}|no(?:ne| \w+)?|undefined|impossible|infinit\w+)\W*")
+_OPTION = re.compile(r"(?:\W|\\[a-z]+)*(?:(?i:option|choice) \W*)?([A-E])\W*")
 
 
-def final_answer(completion: str, mode: Extraction) -> str | None:
-    text = after_thinking(completion)
-    answer = boxed_answer(text)
-    if answer is None and mode != "boxed":
-        answer = _marked_answer(text)
-    if mode == "lenient" and answer != "" and (answer is None or _is_vague(answer, text)):
-        answer = _last_number(text) or answer
+def final_answer(completion: str, mode: Extraction, problem: str = "") -> str | None:
+    text = reply_of(completion, problem)
+    boxes, boxes_end = last_boxes(text)
+    answer = ", ".join(boxes) if boxes else None
+    if mode != "boxed":
+        # A base model may go on to set itself another question.
+        answer = _marked_answer(_NEXT_QUESTION.split(text[boxes_end:], maxsplit=1)[0] if boxes else text, answer)
+    if mode == "lenient" and not boxes and (answer is None or _is_vague(answer)):
+        answer = _last_number(before_copies(text, problem) if problem else text) or answer
     return answer if answer and len(answer) <= MAX_ANSWER else None
 
 
-def after_thinking(completion: str) -> str:
-    """What a reasoning model tries out while it thinks is not its answer."""
-    return completion.rpartition("</think>")[2]
+def reply_of(completion: str, problem: str) -> str:
+    """The completion without its thinking and its quotes of the question. Endless thinking leaves nothing."""
+    text = completion.replace(problem.strip(), " ") if len(problem.strip()) >= MIN_QUOTED else completion
+    text = _COMMENTARY.sub("\n", text)
+    marks = deque(_THINKING_MARK.finditer(text), maxlen=1)
+    if not marks:
+        return text
+    return text[marks[0].end() :].removeprefix("<|message|>") if marks[0]["end"] else ""
 
 
-def _marked_answer(text: str) -> str | None:
+def _marked_answer(text: str, boxed: str | None) -> str | None:
+    """The last marked answer of a text, which follows the box if there is one."""
     in_words = None
-    for statement, labelled in marked_statements(text):
+    for statement in marked_statements(text):
         # At the end of a sentence, ! is no factorial.
-        answer = _gist(statement if labelled and " " not in statement else statement.removesuffix("!"))
+        whole = statement.labelled and " " not in statement.text
+        answer = result_of(statement.text if whole else statement.text.removesuffix("!"))
+        # A value and then the letter of its option are one answer.
+        if boxed and re.search(r"\d", boxed) and (option := _OPTION.fullmatch(answer)):
+            return f"({option[1]}) {boxed}"
+        if boxed and not _replaces(boxed, statement, answer):
+            continue
         # "The answer is consistent" is no answer if another is given, but "The answer is Maria" may be the only one.
-        if labelled or re.search(r"[\d\\$]", answer):
+        if boxed or statement.labelled or re.search(r"[\d\\$]", answer):
             return answer
         in_words = in_words or answer
-    return in_words
+    return in_words if boxed is None else boxed or in_words
 
 
-def _gist(statement: str) -> str:
-    """Cuts "She has 18 apples, because 9 * 2 = 18" down to its one quantity. Doubts stay in, and fail later."""
-    if not re.search(r"\b(?:or|maybe|perhaps)\b", statement):
-        statement = _REASON.sub("", statement)
-    statement = _LEAD_IN.sub("", statement).strip()
-    quantities = list(_QUANTITY.finditer(statement))
-    if quantities and _PROSE.search(statement[: quantities[0].start()]) and not _DOUBT.search(statement):
-        verbs = list(_VERB.finditer(statement, 0, quantities[-1].start()))
-        stated = [quantity for quantity in quantities if not verbs or quantity.start() >= verbs[-1].end()]
-        statement = statement[stated[0].start() :]
-    # Outside mathematics, a spaced letter is a unit.
-    return _LETTER_UNIT.sub(r"\1 \\text{\2}", statement)
-
-
-def _is_vague(answer: str, text: str) -> bool:
-    """Whether a marked answer names no result: it has no digit, or it only repeats the sum that was asked."""
-    if "\\boxed" in text:
+def _replaces(boxed: str, statement: Statement, answer: str) -> bool:
+    """Whether a later statement gives an answer of its own, rather than describes, repeats or rounds the boxed one."""
+    if re.search(r"\b(?:above|box)", statement.text) or (_ROUNDED.search(statement.text) and not boxed.isdigit()):
         return False
-    return bool(_UNFINISHED_SUM.fullmatch(answer) or (_PROSE.search(answer) and not re.search(r"\d", answer)))
+    if not re.search(r"[\d\\$]", answer):
+        if re.search(r"\d|\\(?!text)", boxed):
+            return bool(_VALUE_IN_WORDS.fullmatch(answer))
+        return len(answer.split()) <= 2 and bool(statement.labelled or re.match(r"\W*(?:[A-Z]|yes$|no$)", answer))
+    if not PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", statement.text)):
+        return True
+    describes = PROSE.search(QUANTITY.split(statement.text)[0]) and not statement.text.startswith("that ")
+    if not statement.labelled and (describes or DOUBT.search(answer)):
+        return False
+    stated = QUANTITY.findall(answer.rpartition("=")[2].partition(", ")[0])
+    return bool(stated) and _numbers(boxed) not in map(_numbers, (stated[0], stated[-1], answer))
+
+
+def _numbers(text: str) -> set[str]:
+    return set(re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d)(?:,|\{,\}|,?\\[,!])(?=\d{3}\b)|\.0+\b", "", text)))
+
+
+def _is_vague(answer: str) -> bool:
+    """Whether a marked answer names no result: it has no digit, or it only repeats the sum that was asked."""
+    return bool(_UNFINISHED_SUM.fullmatch(answer) or (PROSE.search(answer) and not re.search(r"\d", answer)))
 
 
 def _last_number(text: str) -> str | None:
@@ -83,16 +108,8 @@ def _last_number(text: str) -> str | None:
         return None
     end = len(text) - digit.start()
     window = text[max(0, end - CONTEXT) : end + CONTEXT]
-    quantities = [match for match in _QUANTITY.finditer(window) if re.search(r"\d", match[0])]
-    if not quantities or (end > CONTEXT and quantities[-1].start() == 0):
+    lists = [match for match in _GUESSES.finditer(window) if re.search(r"\d", match[0])]
+    if not lists or (end > CONTEXT and lists[-1].start() == 0):
         return None
-    # "12, 18 or 20" is a list of guesses, not 20. Numbers on lines of their own are not joined.
-    first = len(quantities) - 1
-    while first and _continues_a_list(window, quantities[first - 1], quantities[first]):
-        first -= 1
-    return ", ".join(dict.fromkeys(match[0].rstrip(".,") for match in quantities[first:]))
-
-
-def _continues_a_list(window: str, previous: re.Match[str], following: re.Match[str]) -> bool:
-    gap = window[previous.end() : following.start()]
-    return "\n" not in gap and bool(gap) and bool(_GUESS_GAP.fullmatch(gap))
+    guesses = QUANTITY.findall(window, *lists[-1].span())
+    return ", ".join(dict.fromkeys(guess.rstrip(".,") for guess in guesses if re.search(r"\d", guess)))

@@ -13,6 +13,12 @@ from sympy.parsing import sympy_parser
 MAX_DIGITS = 100_000
 
 _MIXED_NUMBER = re.compile(r"(?<![\d.])(\d+)(\\frac\{\d+\}\{\d+\})")
+_FUNCTION = r"\\(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp)(?![a-zA-Z])"
+_GROUP = r"\{(?:[^{}]|\{[^{}]*\})*\}"
+_ARGUMENT_END = rf"\\cdot|/?{_FUNCTION}|(?<=[a-zA-Z]) ?e\^"
+_BARE_ARGUMENT = re.compile(
+    rf"({_FUNCTION}(?:[_^]{_GROUP})*+ ?+)((?:\|[^|]+\||{_GROUP}|[\w\\^.° ])+?)(?={_ARGUMENT_END})"
+)
 _LITERAL = re.compile(r"[\d.eE+/-]+|[a-zA-Z]\w*")
 
 
@@ -45,6 +51,8 @@ def parse(text: str) -> Any | None:
     # The parser would drop primes, and multiply digits that a space divides.
     if "'" in text or re.search(r"\d \d", text):
         return None
+    # It lets an argument without brackets run on, so that sin x · cos x would be sin(x cos x).
+    text = _BARE_ARGUMENT.sub(r"\1(\2)", text)
     text = _MIXED_NUMBER.sub(r"(\1+\2)", text).replace("°", "^\\circ ").replace("%", "\\%")
     # It also reads `dx` as one symbol, a differential.
     text = re.sub(r"(\\[a-zA-Z]+)|d(?=[a-zA-Z\\])", lambda match: match[1] or "{d}", text)

@@ -3,47 +3,97 @@
 import re
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sgpo_core.rewards.math.compare import MAX_ANSWER
+from sgpo_core.rewards.math.prose import PROSE
+from sgpo_core.rewards.math.words import NUMBER_WORD
 
 # Only the last few markers are looked at, which bounds the work on a completion that repeats one for ever.
 MAX_MARKERS = 8
 
 _LABELS = (
-    r"\banswers?[*_} ]{0,4}[:：=]|答案[是为]?[:：]|<answer>|^[#* ]{0,8}(?:final )?answer[* ]{0,4}\r?$"
-    r"|^[* ]{0,4}(?-i:A)\*{0,2}:|(?<!#)####(?!#)"
+    r"\b(?:answers?|antwort|réponse|respuesta|resposta|risposta|ответ)[*_} ]{0,4}[:：=]|<answer>|【答案?】"
+    r"|(?:(?<!解)答[案え]?[是为]?|정답)[* ]{0,3}[:：]|^[#* ]{0,8}(?:final )?answer[* ]{0,4}\r?$"
+    r"|^[* ]{0,4}(?-i:A)\*{0,2}:|(?<!#)####(?!#)|\bfinal (?:result\**:|answer\** (?:[-–—] |(?=[\d$])))"
 )
-_PHRASES = r"\b(?:answers? (?:to [a-z ]{1,30} )?(?:is|are|would be|should be|must be|will be))\b|答案[是为]"
+_PHRASES = (
+    r"\b(?:answers?|correct (?:option|choice)) (?:to [a-z ]{1,30} )?(?:is|are|(?:would|should|must|will) be)\b"
+    r"|答案[是为]|故选"
+)
 _MARKER = re.compile(rf"(?P<label>{_LABELS})|{_PHRASES}", re.IGNORECASE | re.MULTILINE)
-_HEADING = re.compile(r"\W*(?:step|case|part|method|solution|check|verif|explan|conclu|note)|\d+[.)] +[A-Z]", re.I)
+_SUPPOSED = re.compile(
+    r"\b(?:(?:if|whether|unless|suppos\w+|assum\w+|check\w*|verify\w*)(?: [a-z]+){0,3}|wrong|incorrect) $", re.I
+)
+_HEADING = re.compile(
+    r"\W*(?:step|case|part|method|solution|check|verif|explan|conclu|note)|\d+[.)] +[A-Z][^.\n]*$", re.I | re.M
+)
 _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
-_SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)(?<!\bsq)(?<!\b[A-J])(?<!\.)\.(?=[*$]*(?:\s|$))|。|</answer>|<\|")
+_SENTENCE_END = re.compile(
+    r"(?<!\b[api]\.[me])(?<!\bsq|\bM[rs])(?<!\b[A-J])(?<!\.)\.(?=[*$]*(?:\s|$))|!(?= [A-Z][a-z])|。|\n"
+)
 _SECOND_GUESS = re.compile(r"\W{0,8}(?:or|maybe|perhaps|possibly)\b([^\n]{1,40})", re.IGNORECASE)
 _BULLETS = re.compile(r"(?:(?:[-*•]|\d{1,2}[.)]) [^\n]+(?:\n\s*|$)){2,}")
+_WORKING = re.compile(r"[^\W\d]{2,},? +[^\W\d]{2,}|[^\W\d]{2,} \$?\d[\d.,]* [^\W\d]{2,}|\d *=|[一-鿿]\d|^\W*step", re.I)
+_AFTERWORD = re.compile(
+    r"\W*(?:(?:(?:this is|that is|that's) (?:because|since)|because|indeed|note|explanation|reason|question|problem"
+    r"|q)\b|(?:to |we can |let's )?(?:check|verif)|因为|[检验][验算]|解析)",
+    re.IGNORECASE,
+)
+_HAS_VALUE = re.compile(rf"\d|\$[^$\s]|\b(?!one\b)(?:{NUMBER_WORD}|twice|double|half)\b")
+_CONCLUSION = re.compile(r"\W*(?:(?:so|thus|therefore|hence|then|wait|actually|no)\b|所以|因此)", re.IGNORECASE)
 
 
-def marked_statements(text: str) -> Iterator[tuple[str, bool]]:
-    """What follows each marker, the last first, and whether the marker was a label rather than a turn of speech."""
+class Statement(NamedTuple):
+    text: str
+    start: int
+    labelled: bool
+    """Whether its marker was a label, rather than a turn of speech."""
+
+
+def marked_statements(text: str, *, follow_working: bool = True) -> Iterator[Statement]:
+    """What follows each marker, the last first. Where that is several sentences of working, it is their end."""
+    # Tags side by side are a list, as boxes are. Every character keeps its place.
+    text = re.sub(r"</answer>\s*(?:,|or|and)?\s*<answer>", lambda gap: ",".ljust(len(gap[0])), text)
     for marker in reversed(deque(_MARKER.finditer(text), maxlen=MAX_MARKERS)):
-        statement = _statement(text[marker.end() : marker.end() + MAX_ANSWER + 1])
-        # In Markdown, #### also opens a heading.
-        if marker[0] == "####" and (_HEADING.match(statement) or _is_title(statement, text, marker.end())):
+        if _SUPPOSED.search(text[max(0, marker.start() - 40) : marker.start()]):
             continue
+        block = re.split(r"(?i)</[a-z_]+>|<\|", text[marker.end() :], maxsplit=1)[0]
+        block = re.sub(r"^(?:[\s:：]|\*\*(?=[\s:])|__(?=\s)|\}(?=\s))+", "", block)
+        statement = _first_sentence(block[: MAX_ANSWER + 1])
+        # In Markdown, #### also opens a heading.
+        is_title = not re.search(r"\d", statement) and "\n" in block.strip()
+        if marker[0] == "####" and (_HEADING.match(block[:MAX_ANSWER]) or is_title):
+            continue
+        if follow_working and marker["label"]:
+            statement = _end_of_working(statement, block, tagged=marker[0].startswith("<"))
         if statement:
-            yield statement, bool(marker["label"])
+            yield Statement(statement[: MAX_ANSWER + 1], marker.start(), bool(marker["label"]))
 
 
-def _is_title(statement: str, text: str, start: int) -> bool:
-    return not re.search(r"\d", statement) and "\n" in text[start : start + MAX_ANSWER].strip()
-
-
-def _statement(rest: str) -> str:
-    rest = re.sub(r"^(?:[\s:：]|\*\*(?=[\s:])|__(?=\s)|\}(?=\s))+", "", rest)
-    if display := _DISPLAY.match(rest):
+def _first_sentence(block: str) -> str:
+    if display := _DISPLAY.match(block):
         return display[0]
-    if bullets := _BULLETS.match(rest):
+    if bullets := _BULLETS.match(block):
         return ", ".join(line.split(maxsplit=1)[-1] for line in bullets[0].splitlines() if line.strip())
-    line = rest.partition("\n")[0]
-    statement = line[: end.start()] if (end := _SENTENCE_END.search(line)) else line
-    guess = _SECOND_GUESS.match(rest, len(statement))
+    statement = _SENTENCE_END.split(block, maxsplit=1)[0]
+    guess = _SECOND_GUESS.match(block, len(statement))
     return f"{statement} or {guess[1]}" if guess else statement.strip()
+
+
+def _end_of_working(first: str, block: str, *, tagged: bool) -> str:
+    """A value that stands alone is the answer. A sentence or a sum is only a step if more of them follow."""
+    working = bool(_WORKING.search(re.sub(r"\\[a-zA-Z]+(?:\{[^{}]*\})?", " ", first)))
+    if not (working or tagged):
+        return first
+    later: list[str] = []
+    for sentence in _SENTENCE_END.split(block[len(first) :] if block.startswith(first) else block)[1:]:
+        if _AFTERWORD.match(sentence):
+            break
+        if _HAS_VALUE.search(sentence):
+            later.append(sentence.strip()[: MAX_ANSWER + 1].removeprefix("- "))
+    if later and (working or _CONCLUSION.match(later[-1]) or (re.search("[:=]", first) and PROSE.search(later[-1]))):
+        return later[-1]
+    # Further values in the tags are more of the answer, or more guesses.
+    values = [value for value in later if value not in first and (value[0].isdigit() or not _WORKING.search(value))]
+    return ", ".join([first, *values])

@@ -17,7 +17,7 @@ _SIGNS = str.maketrans(
         **dict.fromkeys("≤⩽", r"\le "),
         **dict.fromkeys("≥⩾", r"\ge "),
         **{"≠": r"\ne ", "≈": r"\approx ", "±": r"\pm ", "∓": r"\mp ", "÷": "/", "√": r"\sqrt ", "∛": r"\sqrt[3]"},
-        **{"∞": r"\infty ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ", "∅": r"\{\}", "ℝ": r"\mathbb{R}"},
+        **{"∞": r"\infty ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ", "∅": r"\{\}", "∀": r"\forall "},
         **{"π": r"\pi ", "θ": r"\theta ", "α": r"\alpha ", "β": r"\beta ", "λ": r"\lambda ", "∠": r"\angle "},
         **{"⟨": "(", "⟩": ")", "º": "°", "。": ".", "或": " or ", "和": " and "},
     }
@@ -50,6 +50,9 @@ _LAYOUT = _rules(
 _SPELLINGS = _rules(
     (r" +", " "),
     (r"” ?“", " "),
+    (r"\\begin\{cases\}([^&]*?)[ ;]*\\end\{cases\}", r"(\1)"),
+    (r"&(?=.*\\end\{align)|\\(?:begin|end)\{(?:align|gather)[a-z*]*\}", ""),
+    (rf"\\(?:lor|vee){_END}|∨", " or "),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\[dt]binom", r"\\binom"),
     (rf"\\(le|ge|ne)q(?:slant)?{_END}", r"\\\1"),
@@ -59,6 +62,7 @@ _SPELLINGS = _rules(
     (rf"\\gt{_END}", ">"),
     (r"\\times|\*|(?<=\d) ?x ?(?=10\^)", r"\\cdot "),
     (r"\\div", "/"),
+    (rf"\\lg{_END}", r"\\log_{10}"),
     (r"\+/-", r"\\pm "),
     (r"\\langle", "("),
     (r"\\rangle", ")"),
@@ -87,6 +91,8 @@ _SPELLINGS = _rules(
     (rf"(\\sqrt(?:\[\d+\])?|\^) ?(-?\d+(?:\.\d+)?|{_ATOM})(?!(?<=frac)|(?<=sqrt)|(?<=\\[a-z])[a-z])", r"\1{\2}"),
     (r"\\log_(\d)(?=\d)", r"\\log_{\1}"),
     (r"_ ?(\d+|[a-zA-Z])", r"_{\1}"),
+    (r"\bC\(([\w+-]+), ?([\w+-]+)\)(?! ?=)|\bC_\{([\w+-]+)\}\^\{([\w+-]+)\}", r"\\binom{\1\3}{\2\4}"),
+    (r"(?:^|\{\})[_^]\{([\w+-]+)\} ?C_\{([\w+-]+)\}", r"\\binom{\1}{\2}"),
 )
 _ROUND_ARGUMENT = re.compile(r"(?:\\sqrt(?:\[\d+\])?|\^) ?\(")
 _NEEDLESS_SPACE = re.compile(r"(\\[a-zA-Z]+ (?=[a-zA-Z])|\d (?=\d))| ")

@@ -1,10 +1,13 @@
 """Reads an answer's shape: a single value, or a list, tuple, interval, union or matrix of them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sgpo_core.rewards.math.brackets import depths, enclosed, split_outside
+from sgpo_core.rewards.math.domains import Domain, split_domain
 from sgpo_core.rewards.math.inequalities import as_intervals
+from sgpo_core.rewards.math.names import is_name, split_label
 from sgpo_core.rewards.math.notation import squeeze, unquote
 from sgpo_core.rewards.math.units import split_unit
 
@@ -18,6 +21,7 @@ class Value:
     unit: str = ""
     name: str = ""
     """What it was said to equal, as in `x = 9`."""
+    domain: Domain | None = None
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,10 @@ _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?|\.\d+)(?:| “)[eE](?:|” ?)([+-]?\d+)(?![\w.^])")
 _SPACED_NUMBERS = re.compile(r"-?[\d.]+(?: [\d.]+)+")
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr| ]+\})?(.*?)\\end\{\1\} ?[)\]]?")
-_LETTER = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{[^{}]*\})?'*"
-_NAME = re.compile(
-    rf"{_LETTER}(?:\^\{{-1\}})?(?:\([^()]*\))?|(?:m?\\[a-z]+ ?)?\{{?[A-Z]{{1,4}}\}}?|[a-zA-Z][a-z]{{2,}}"
-    rf"|\({_LETTER}(?:,{_LETTER})+\)|\\(?:sin|cos|tan|cot|sec|csc|vec|hat|bar) ?\{{?{_LETTER}\}}?"
-)
+_PART_NUMBER = re.compile(r"(?:^|(?<=, ))\(? ?“?(?:[a-e]|i{1,3}|[1-5])”? ?\) +(?=[\w\\“(-])")
+_NEXT_LABEL = re.compile(r"(?<=\d) +(?=“[^”]+” ?:)")
+_LEADING_DOMAIN = re.compile(r"(?i)^((?:\\forall|“?for (?:all|every|any)\b)[^=]*)[,:]([^,:]+=.+)")
+_CONDITION = re.compile(r"\b(?:for|where|when|whenever|if|with|at|on)\b|\\(?:forall|in|to|[Rr]ightarrow|implies)\b")
 _UNKNOWN = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]|\\(?:alpha|beta|theta|lambda|phi)")
 
 
@@ -51,6 +54,9 @@ def read(text: str, *, thousands: bool = True) -> Shape:
     if max(depths(text), default=0) > MAX_DEPTH:
         return Value(text)
     text = _E_NOTATION.sub(r"\1\\cdot10^{\2}", text)
+    if _PART_NUMBER.match(text) and len(parts := _PART_NUMBER.split(text)[1:]) > 1:
+        text = " ".join(f"“part” {number}: {part}" for number, part in enumerate(parts))
+    text = _LEADING_DOMAIN.sub(r"\2 \1", _NEXT_LABEL.sub(", ", text))
     return _read(_join_thousands(text) if thousands else text)
 
 
@@ -67,12 +73,36 @@ def _join_thousands(text: str) -> str:
 def _read(text: str) -> Shape:
     text = as_intervals(text) or text
     parts = text.split() if _SPACED_NUMBERS.fullmatch(text) else _split_list(text)
-    items = [_read_named(choice) for part in parts for choice in _both_signs(part)]
+    items: list[Shape] = []
+    for part in parts:
+        formula, domain = split_domain(part, before=split_domain(parts[0])[0] if items else "")
+        if formula or not domain:
+            items += [_read_named(choice) for choice in _both_signs(formula)]
+        # A clause also covers the formulas before it that have none.
+        items = [replace(i, domain=domain) if domain and isinstance(i, Value) and not i.domain else i for i in items]
     if len(items) == 1:
         return items[0]
     if re.search(r"\bor\b", text) and all(isinstance(item, Group) and "\\infty" in text for item in items):
         return Group("union", tuple(items))
-    return Group("list", tuple(items))
+    # "x = 2 or y = 7" is no point.
+    return Group("set" if re.search(r"\bor\b", text) and _is_point(items) else "list", _as_solutions(items))
+
+
+def _is_point(items: Sequence[Shape]) -> bool:
+    return len({item.name[:1] for item in items} - {""}) == len(items) > 1
+
+
+def _as_solutions(items: list[Shape]) -> tuple[Shape, ...]:
+    """`x = 1, y = 4, x = 3, y = 2` is two solutions, and so is `x_1 = 1, y_1 = 4, x_2 = 3, y_2 = 2`."""
+    for names in ([item.name for item in items], [re.sub(r"_\{\d\}$", "", item.name) for item in items]):
+        size = len(set(names))
+        if not all(names) or not 1 < size < len(items):
+            continue
+        named = [replace(item, name=name) for item, name in zip(items, names, strict=True)]
+        solutions = [tuple(named[at : at + size]) for at in range(0, len(items), size)]
+        if all(len({item.name for item in solution}) == size for solution in solutions):
+            return tuple(Group("()", solution) for solution in solutions)
+    return tuple(items)
 
 
 def _split_list(text: str) -> list[str]:
@@ -89,12 +119,19 @@ def _both_signs(text: str) -> list[str]:
 
 
 def _read_named(text: str) -> Shape:
+    label, value = split_label(text)
+    if label:
+        shape = _read(value) if value.count(":") < MAX_DEPTH else Value(value)
+        return shape if shape.name or (isinstance(shape, Value) and "=" in shape.text) else replace(shape, name=label)
     # In "x = 1/3 ≈ 0.33" the exact side is the answer. In "x ≈ 0.33" there is no other.
     exact, *rounded = split_outside(text, _APPROX)
     if rounded:
-        text = f"{exact}={rounded[0]}" if not exact or _is_name(exact) else exact
+        text = f"{exact}={rounded[0]}" if not exact or is_name(exact) else exact
     first, *rest = split_outside(text, _EQUALS)
-    if rest and rest[-1] and _is_name(first):
+    # In "x = 5 when y = 3" the last side is a condition's, not the result.
+    if any(_CONDITION.search(side) for side in rest[:-1]) or (len(rest) > 1 and re.search(r"\\in\b[^=]*$", text)):
+        return Value(text)
+    if rest and rest[-1] and is_name(first):
         return replace(_read_bare(rest[-1]), name=squeeze(first))
     # "3 + 4 = 7" is a worked sum. With an unknown on the left it is an equation, and stays whole.
     if rest and rest[-1] and not _UNKNOWN.search(re.sub("“[^”]*”", "", first)):
@@ -102,13 +139,9 @@ def _read_named(text: str) -> Shape:
     return _read_bare(text)
 
 
-def _is_name(text: str) -> bool:
-    return bool(_NAME.fullmatch(squeeze(text)) or re.fullmatch(r"“[^”]+”|[a-zA-Z]{3,}(?: [a-zA-Z]+)+", text))
-
-
 def _read_bare(text: str) -> Shape:
     if len(parts := split_outside(text, _UNION)) > 1:
-        return Group("union", tuple(map(_read_bare, parts)))
+        return Group("union", tuple(piece for part in parts for piece in _points(_read_bare(part))))
     if (matrix := _MATRIX.fullmatch(text)) and "\\begin" not in matrix[2]:
         rows = [[_read(cell.strip()) for cell in row.split("&")] for row in matrix[2].strip(" ;").split(";")]
         if len(rows) == 1 or all(len(row) == 1 for row in rows):
@@ -129,9 +162,17 @@ def _read_bare(text: str) -> Shape:
     return Value(value, unit)
 
 
+def _points(shape: Shape) -> list[Shape]:
+    """In a union, {1, 5} is {1} and {5}."""
+    if isinstance(shape, Group) and shape.kind == "set":
+        return [Group("set", (item,)) for item in shape.items]
+    return [shape]
+
+
 def _read_set(inside: str) -> Shape:
     condition = re.fullmatch(r"[a-z] ?(?:\\in ?\(-\\infty,\\infty\))? ?[|:](.+)", unquote(inside))
     if condition and (intervals := as_intervals(condition[1])):
         return replace(_read(intervals), name="")
     shape = _read(inside) if inside else Group("list", ())
-    return Group("set", shape.items if isinstance(shape, Group) and shape.kind == "list" else (shape,))
+    items = shape.items if isinstance(shape, Group) and shape.kind == "list" else (shape,)
+    return Group("()" if _is_point(items) else "set", items)

@@ -3,6 +3,7 @@
 import re
 
 from sgpo_core.rewards.math.notation import squeeze, unquote
+from sgpo_core.rewards.math.words import NUMBER_WORD
 
 # Each unit's spellings, in the singular. The first is its normal form.
 _SPELLINGS = """
@@ -21,11 +22,11 @@ _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cu": "^3
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "千": 3, "万": 4, "亿": 8}
 # A value followed by one of these is not simply that value.
 _QUALIFIERS = re.compile(
-    r"""\b(?:or|and|not?|nor|n't|but|if|unless|except|maybe|perhaps|possibly|probably|either|wrong|incorrect|false
+    rf"""\b(?:or|and|not?|nor|n't|but|if|unless|except|maybe|perhaps|possibly|probably|either|wrong|incorrect|false
     |more|less|fewer|greater|larger|smaller|higher|lower|least|most|than|above|below|under|over|up|onwards?|etc
-    |approx\w*|about|roughly|ish|plus|minus|negative|times(?=\ \w)|divided|factorial|power|root|mod\w{0,3}|pi
+    |approx\w*|about|roughly|ish|plus|minus|negative|times(?=\ \w)|divided|factorial|power|root|mod\w{{0,3}}|pi
     |sqrt|sin|cos|tan|log|ln|exp|dozens?|hal(?:f|ves)|(?:third|fourth|fifth|sixth|eighth|tenth|hundredth)s?
-    |hundreds?|thousands?|[mb]illions?|one|two|three|four|five|six|seven|eight|nine|ten)\b|[不至以约多半百千万亿]""",
+    |hundreds?|thousands?|[mb]illions?|{NUMBER_WORD})\b|不[到止是对]|以[上下内]|[至约多半百万亿]|千(?![克米瓦])|左右""",
     re.VERBOSE | re.IGNORECASE,
 )
 _WORD = r"(?:[^\W\d_]+(?:['-][^\W\d_]{2,})?|[°%$€£¥¢])"
@@ -69,7 +70,7 @@ def compatible(gold: str, answer: str) -> bool:
 
 
 def _split_scale(tail: str) -> tuple[str, str]:
-    word = re.match(rf" ?“?({'|'.join(_SCALES)})(?![a-z])”?", tail, re.IGNORECASE)
+    word = re.match(rf" ?“?({'|'.join(_SCALES)})(?![a-z]|(?<=千)[克米瓦])”?", tail, re.IGNORECASE)
     return (rf"\cdot10^{{{_SCALES[word[1].casefold()]}}}", tail[word.end() :]) if word else ("", tail)
 
 

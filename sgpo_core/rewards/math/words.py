@@ -9,6 +9,7 @@ _PHRASE = re.compile(r"[^\W\d_]+(?:[ .'-]+[^\W\d_]{2,}| +[^\W\d_])*")
 _PRODUCT = re.compile(r"(?!no$|on$)(?:[a-z]{2}|[^aeiouA-Z]+|[abc]{3}|[abcd]{4}|[uvw]{3}|[a-z][A-Z]\w?|\w(?:[ -]+\w)+)")
 _NUMBERS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen twenty"""
+NUMBER_WORD = "|".join([*_NUMBERS.split(), "(?:thir|for|fif|six|seven|eigh|nine)ty"])
 _NUMBER_WORDS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
 
 

@@ -1,5 +1,6 @@
 """From a recipe and KEY=VALUE overrides to settings."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -55,7 +56,7 @@ def _read_recipe(recipe: str, folder: Path, seen: tuple[Path, ...]) -> dict[str,
         raise InputError(f"The recipe {path} extends itself.")
     try:
         data = path.read_bytes()
-        values = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        values = tomllib.loads(data.decode(json.detect_encoding(data)))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the recipe {path} as TOML: {error}") from None
     if "extends" not in values:
@@ -79,10 +80,10 @@ def _parse_override(override: str) -> dict[str, Any]:
         value = None
     elif field and field.annotation in (str, str | None) and not isinstance(value, str):
         value = text  # A folder may well be called 2026.
-    for part in reversed(key.split(".")):
+    first, *rest = key.split(".")
+    for part in reversed(rest):
         value = {part: value}
-    nested: dict[str, Any] = value
-    return nested
+    return {first: value}
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A folder of files with a manifest, which is never edited."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -97,8 +98,6 @@ def refuse_newer(found: int, where: Path) -> None:
 def library_versions() -> dict[str, str]:
     versions = {}
     for library in _LIBRARIES:
-        try:
+        with suppress(PackageNotFoundError):
             versions[library] = version(library)
-        except PackageNotFoundError:
-            continue
     return versions

@@ -16,11 +16,8 @@ def digest(value: Any) -> str:
 
 def file_digest(path: Path) -> str:
     """XXH3, which keeps up with a disk where SHA-256 does not."""
-    hasher = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(2**22):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def table_digest(table: pl.DataFrame, *columns: str) -> str:

@@ -7,9 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from sgpo_core.errors import InputError, SgpoError
@@ -23,12 +23,10 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("sgpo"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(
-        name: str, module: str, summary: str, recipe: bool = False, under: Any = commands
-    ) -> argparse.ArgumentParser:
+    def add(name: str, function: str, summary: str, under: Any = commands) -> argparse.ArgumentParser:
         command: argparse.ArgumentParser = under.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(module=module)
-        if recipe:
+        command.set_defaults(function=function)
+        if function.startswith("recipes:"):
             command.add_argument("recipe", nargs="?", default="demo", help="a built-in name or a TOML file (demo)")
         option = command.add_argument
         option("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help="change a setting")
@@ -36,37 +34,37 @@ def build_parser() -> argparse.ArgumentParser:
         option("--json", action="store_true", help="print one JSON object, and nothing else")
         return command
 
-    run = add("run", "stages", "profile, plan, train and evaluate, reusing what is cached", recipe=True)
+    run = add("run", "recipes:stages", "profile, plan, train and evaluate, reusing what is cached")
     run.add_argument("--dry-run", action="store_true", help="list the stages and whether each is cached")
-    add("profile", "stages", "sample every problem, and write the difficulty table", recipe=True)
-    plan = add("plan", "stages", "filter and bucket the profiled problems", recipe=True)
+    add("profile", "recipes:stages", "sample every problem, and write the difficulty table")
+    plan = add("plan", "recipes:stages", "filter and bucket the profiled problems")
     plan.add_argument("--table", metavar="FILE", help="plan from a Parquet table of problem_id, successes, samples")
-    add("train", "stages", "train on the plan, phase by phase", recipe=True)
-    add("evaluate", "stages", "score the base and the final model", recipe=True)
+    add("train", "recipes:stages", "train on the plan, phase by phase")
+    add("evaluate", "recipes:stages", "score the base and the final model")
 
-    compare = add("compare", "compare", "run several strategies, seeds or settings, and compare them", recipe=True)
+    compare = add("compare", "recipes:compare", "run several strategies, seeds or settings, and compare them")
     compare.add_argument("--strategies", metavar="A,B", help="values of plan.strategy (the recipe's)")
     compare.add_argument("--seeds", type=count, default=1, metavar="N", help="seeds for each (1)")
     compare.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B", help="values of any setting")
     compare.add_argument("--target", type=float, metavar="SCORE", help="report the FLOPs that reach this avg@k")
-    distill = add("distill", "stages", "teach a student the trained model's shortest right answers", recipe=True)
+    distill = add("distill", "recipes:stages", "teach a student the trained model's shortest right answers")
     distill.add_argument("--student", metavar="MODEL", help="a folder or a hub name (distill.student)")
-    add("report", "report", "write the HTML report of a finished run", recipe=True)
-    estimate = add("estimate", "estimate", "what a recipe will cost, and how to lay it out", recipe=True)
+    add("report", "recipes:without_a_flow", "write the HTML report of a finished run")
+    estimate = add("estimate", "recipes:estimate", "what a recipe will cost, and how to lay it out")
     estimate.add_argument("--cluster", metavar="NAME", help="h100, h200, a100, or local for this machine as measured")
     estimate.add_argument("--gpus", type=count, metavar="N", help="GPUs in all")
     estimate.add_argument("--nodes", type=count, metavar="N", help="the nodes that they are in")
 
-    serve = add("serve", "serve", "start Prefect's server and UI, and serve the deployments")
+    serve = add("serve", "serve:serve", "start Prefect's server and UI, and serve the deployments")
     serve.add_argument("--port", type=int, default=4200, help="the port on 127.0.0.1 (4200)")
     serve.add_argument("--limit", type=count, default=1, help="how many runs may go at once (1)")
     serve.add_argument("--pool", metavar="NAME", help="leave the runs to the workers of this Prefect work pool")
-    doctor = add("doctor", "doctor", "check this machine, the model and the data for a recipe", recipe=True)
+    doctor = add("doctor", "recipes:doctor", "check this machine, the model and the data for a recipe")
     doctor.add_argument("--smoke", action="store_true", help="also run two real steps, a sync and a resume")
-    add("data", "files", "show how a problem file is read").add_argument("file")
-    add("grade", "files", "grade JSON Lines of {answer, completion}").add_argument("file")
+    add("data", "data:data", "show how a problem file is read").add_argument("file")
+    add("grade", "grade:grade", "grade JSON Lines of {answer, completion}").add_argument("file")
 
-    export = add("export", "export", "write a run's final model, LoRA adapter, difficulty table or plan", recipe=True)
+    export = add("export", "recipes:export", "write a run's final model, LoRA adapter, difficulty table or plan")
     export.add_argument(
         "--what", choices=("model", "adapter", "table", "plan"), default="model", help="what to write (model)"
     )
@@ -74,11 +72,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "list, inspect, check and clean the store"
     actions = commands.add_parser("artifacts", help=summary).add_subparsers(dest="action", required=True)
-    add("ls", "artifacts", "list the artifacts with their sizes and ages", under=actions)
-    show = add("show", "artifacts", "show an artifact, its lineage, and why it was made", under=actions)
+    add("ls", "artifacts:ls", "list the artifacts with their sizes and ages", under=actions)
+    show = add("show", "artifacts:show", "show an artifact, its lineage, and why it was made", under=actions)
     show.add_argument("name", help="kind/key, a key, or the start of either")
-    add("verify", "artifacts", "check every file against its manifest", under=actions)
-    gc = add("gc", "artifacts", "remove what no running or kept run needs", under=actions)
+    add("verify", "artifacts:verify", "check every file against its manifest", under=actions)
+    gc = add("gc", "artifacts:gc", "remove what no running or kept run needs", under=actions)
     gc.add_argument("--dry-run", action="store_true", help="list what would be removed")
     gc.add_argument("--keep-runs", type=count, metavar="N", help="keep only the newest N runs (all)")
     return parser
@@ -111,14 +109,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(arguments: argparse.Namespace) -> int:
-    command = import_module(f"sgpo.flows.commands.{arguments.module}")
     # Libraries print too, and standard output is for the result alone.
     with redirect_stdout(sys.stderr):
-        result = command.run(arguments)
+        result, shown = resolve_name(f"sgpo.flows.subcommands.{arguments.function}")(arguments)
     if arguments.json:
         print(json.dumps(result), flush=True)
     else:
-        from sgpo.flows.terminal import plain_console
+        from sgpo.flows.terminal import plain_console, print_all
 
-        command.show(result, plain_console())
+        print_all(shown, plain_console())
     return 0 if result.get("ok", True) else 1

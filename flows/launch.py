@@ -2,6 +2,7 @@
 
 import os
 import sys
+from argparse import Namespace
 from importlib import import_module
 from typing import Any
 
@@ -9,7 +10,8 @@ from sgpo.flows.server import prefect_server
 from sgpo_core.errors import SgpoError
 
 
-def run_flow(module: str, name: str, **parameters: Any) -> dict[str, Any]:
+def run_flow(module: str, name: str, arguments: Namespace, **further: Any) -> dict[str, Any]:
+    parameters = {"recipe": arguments.recipe, "store": str(arguments.store), "overrides": arguments.overrides}
     # The terminal gets our own messages. Prefect's log, with its tracebacks, stays in the UI.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with prefect_server() as wait_for_server:
@@ -19,7 +21,7 @@ def run_flow(module: str, name: str, **parameters: Any) -> dict[str, Any]:
         wait_for_server()
         try:
             require_api()
-            result: dict[str, Any] = flow(**parameters)
+            result: dict[str, Any] = flow(**parameters, **further)
         except TerminationSignal as stop:
             sys.exit(128 + stop.signal)
         finally:

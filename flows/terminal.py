@@ -1,5 +1,6 @@
 """Prints results. Nothing that a user or a model wrote is read as markup."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
@@ -10,6 +11,9 @@ from rich.text import Text
 from sgpo_core.report.tables import Table, result_tables, stages_table
 from sgpo_core.text import printable
 
+Shown = Table | str
+Output = tuple[dict[str, Any], Iterable[Shown]]
+
 
 def plain_console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -18,28 +22,33 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
-def print_table(table: Table, console: Console) -> None:
+def print_all(shown: Iterable[Shown], console: Console) -> None:
+    for each in shown:
+        if isinstance(each, Table):
+            _print_table(each, console)
+        else:
+            console.print(Text(printable(each)), soft_wrap=True)
+
+
+def shown_result(result: dict[str, Any]) -> list[Shown]:
+    places = {"Model": result.get("model"), "Report": result.get("report")}
+    if not any(places.values()) and "ledger" in result:
+        places = {"Artifact": result["stages"][-1]["path"]}
+    tables = result_tables(result) or [stages_table(result["stages"])]
+    return [*tables, "", *(f"{label}: {place}" for label, place in places.items() if place)]
+
+
+def _print_table(table: Table, console: Console) -> None:
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    shown.show_header = any(table.header)
     for name in table.header:
         shown.add_column(Text(name), overflow="fold")
     for row in table.rows:
         shown.add_row(*(Text(printable(str(cell))) for cell in row))
-    console.print(f"\n{printable(table.title)}", style="bold")
+    console.print(Text(f"\n{printable(table.title)}", "bold"))
     console.print(shown)
     if table.note:
-        console.print(printable(table.note), style="dim")
-
-
-def show_result(result: dict[str, Any], console: Console) -> None:
-    for table in result_tables(result) or [stages_table(result["stages"])]:
-        print_table(table, console)
-    places = {"Model": result.get("model"), "Report": result.get("report")}
-    if not any(places.values()) and "ledger" in result:
-        places = {"Artifact": result["stages"][-1]["path"]}
-    console.print()
-    for label, place in places.items():
-        if place:
-            console.print(f"{label}: {printable(place)}", soft_wrap=True)
+        console.print(Text(printable(table.note), "dim"))
 
 
 class TerminalEvents:

@@ -6,7 +6,8 @@ import json
 import pytest
 from rich.console import Console
 
-from sgpo.flows.commands.data import inspect, show
+from sgpo.flows.subcommands.data import inspect, shown
+from sgpo.flows.terminal import print_all
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import messages_for, with_prompts
@@ -119,9 +120,9 @@ def test_the_data_command_shows_text_as_text(save):
     result = json.loads(json.dumps(inspect(str(file), DataSettings(), PromptSettings(), lambda g: [True] * len(g))))
     assert [(each["problem"], each["answer"]) for each in result["problems"]] == [(problem, "1")]
     assert (result["read"], result["dropped"], result["reasons"]) == (2, 1, {"empty gold": 1})
-    show(result, Console(file=(screen := io.StringIO()), width=120))
-    for shown in ("[bold]Hi[/red] \\x1b[2J :smile:", "[/x]", "1 empty gold", "reason step by step"):
-        assert shown in screen.getvalue()
+    print_all(shown(result), Console(file=(screen := io.StringIO()), width=120))
+    for text in ("[bold]Hi[/red] \\x1b[2J :smile:", "[/x]", "1 empty gold", "reason step by step"):
+        assert text in screen.getvalue()
 
 
 SYSTEM, USER = {"role": "system", "content": "brief"}, {"role": "user", "content": "one"}

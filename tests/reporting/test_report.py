@@ -28,9 +28,9 @@ NAME = "_$\\nope{$ <b>数\x1b"
 
 
 def report(recipe, store):
-    from sgpo.flows.commands.report import run
+    from sgpo.flows.subcommands.recipes import without_a_flow
 
-    return run(SimpleNamespace(recipe=str(recipe), store=store, overrides=[]))
+    return without_a_flow(SimpleNamespace(command="report", recipe=str(recipe), store=store, overrides=[]))[0]
 
 
 def looked_up(recipe, store):

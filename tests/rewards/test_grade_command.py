@@ -5,7 +5,8 @@ import json
 import pytest
 from rich.console import Console
 
-from sgpo.flows.commands.grade import grade_file, show
+from sgpo.flows.subcommands.grade import grade_file, shown
+from sgpo.flows.terminal import print_all
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError
 
@@ -25,7 +26,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     assert result["agreement"] == {"labelled": 2, "agreed": 1, "accepted_wrong_lines": [3], "refused_right_lines": []}
 
     console = Console(record=True, width=100)
-    show(result | {"first_error": "[red]\x1b[2J"}, console)
+    print_all(shown(result | {"first_error": "[red]\x1b[2J"}), console)
     assert "'[red]\\x1b[2J'\nAgrees with 1 of 2 labels" in console.export_text()
 
 

@@ -5,18 +5,15 @@ import re
 import threading
 from argparse import Namespace
 from contextlib import suppress
-from typing import Any
-
-from rich.console import Console
 
 from sgpo.flows.launch import require_api
 from sgpo.flows.server import prefect_server
-from sgpo.flows.terminal import plain_console
+from sgpo.flows.terminal import Output, plain_console
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 
 
-def run(arguments: Namespace) -> dict[str, Any]:
+def serve(arguments: Namespace) -> Output:
     load_settings(None, arguments.overrides)
     pool = arguments.pool
     if pool is not None and not re.fullmatch(r"(?!prefect)[\w.-]+", pool, re.IGNORECASE):
@@ -52,8 +49,4 @@ def run(arguments: Namespace) -> dict[str, Any]:
                 threading.Event().wait()
             else:
                 serve_deployments(arguments.store, arguments.overrides, arguments.limit)
-    return {"deployments": names}
-
-
-def show(result: dict[str, Any], console: Console) -> None:
-    console.print("Stopped serving.")
+    return {"deployments": names}, ["Stopped serving."]

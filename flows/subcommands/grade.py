@@ -1,17 +1,19 @@
 """`sgpo grade`: verdicts for a JSON Lines file of {answer, completion}."""
 
 import json
+from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
+from sgpo.flows.terminal import Output, Shown
+from sgpo_core.config.load import load_settings
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.formats.text import decoded, lines
+from sgpo_core.report.tables import Table
 from sgpo_core.rewards.grade import Attempt, Verdict
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.health import Health
@@ -26,6 +28,11 @@ class _Number(float):
 
     def __init__(self, text: str) -> None:
         self.text = text
+
+
+def grade(arguments: Namespace) -> Output:
+    result = grade_file(arguments.file, load_settings(None, arguments.overrides).reward)
+    return result, shown(result)
 
 
 def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
@@ -57,21 +64,19 @@ def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
     return result
 
 
-def show(result: dict[str, Any], console: Console) -> None:
-    table = Table("verdict", "completions", "share", box=None)
-    for verdict, count in result["counts"].items():
-        table.add_row(verdict.replace("_", " "), f"{count:,}", f"{count / len(result['verdicts']):.1%}")
-    console.print(table)
+def shown(result: dict[str, Any]) -> Iterator[Shown]:
+    total = len(result["verdicts"])
+    rows = [(name.replace("_", " "), f"{count:,}", f"{count / total:.1%}") for name, count in result["counts"].items()]
+    yield Table("Verdicts", ("verdict", "completions", "share"), rows)
     if result["first_error"]:
-        # repr() keeps terminal escapes in a user's message from being obeyed.
-        console.print(f"First error: {result['first_error']!r}", markup=False, emoji=False, highlight=False)
+        yield f"First error: {result['first_error']!r}"
     if agreement := result.get("agreement"):
         agreed, labelled = agreement["agreed"], agreement["labelled"]
-        console.print(f"Agrees with {agreed:,} of {labelled:,} labels ({agreed / labelled:.2%}).")
+        yield f"Agrees with {agreed:,} of {labelled:,} labels ({agreed / labelled:.2%})."
         for key, what in (("accepted_wrong", "Accepted, labelled wrong"), ("refused_right", "Refused, labelled right")):
             if numbers := agreement[f"{key}_lines"]:
                 more = f" and {len(numbers) - SHOWN_LINES:,} more" if len(numbers) > SHOWN_LINES else ""
-                console.print(f"{what}: lines {', '.join(map(str, numbers[:SHOWN_LINES]))}{more}")
+                yield f"{what}: lines {', '.join(map(str, numbers[:SHOWN_LINES]))}{more}"
 
 
 def _read(path: Path) -> list[tuple[int, Attempt, bool | None]]:

@@ -1,22 +1,30 @@
 """`sgpo data FILE`: how a problem file is read."""
 
 import json
+from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
-from rich.panel import Panel
-from rich.table import Table
-from rich.text import Text
-
+from sgpo.flows.terminal import Output
 from sgpo_core.config.data import DataSettings, PromptSettings
+from sgpo_core.config.load import load_settings
 from sgpo_core.problems import load_problems, messages_for, take
 from sgpo_core.problems.chat import Chat
 from sgpo_core.problems.loading import AcceptsGolds, EqualGolds
 from sgpo_core.problems.prompts.instructions import has_instruction
-from sgpo_core.text import printable
+from sgpo_core.report.tables import Table
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
 
 _PROMPTS_SHOWN = 3
 _DROPPED_SHOWN = 10
+
+
+def data(arguments: Namespace) -> Output:
+    settings = load_settings(None, arguments.overrides)
+    with Grader(Verifier.find(settings.reward)) as grader:
+        result = inspect(arguments.file, settings.data, settings.prompt, grader.accepts_golds, grader.equal_golds)
+    return result, shown(result)
 
 
 def inspect(
@@ -56,48 +64,34 @@ def inspect(
     }
 
 
-def show(result: dict[str, Any], console: Console) -> None:
-    summary = Table.grid(padding=(0, 2))
-    summary.add_column(style="bold")
-    summary.add_column(overflow="fold")
-    summary.add_row("Source", _plain(result["file"]))
-    for role, names in result["columns"].items():
-        summary.add_row(f"{role.capitalize()} from", _plain(", ".join(names)))
-    summary.add_row("Rows read", f"{result['read']:,}")
-    for label, key in (
-        ("Duplicates merged", "duplicates"),
-        ("Filtered out", "filtered"),
-        ("Beyond data.limit", "beyond_limit"),
-    ):
-        if result[key]:
-            summary.add_row(label, f"{result[key]:,}")
+def shown(result: dict[str, Any]) -> Iterator[Table]:
+    counts = {"Duplicates merged": "duplicates", "Filtered out": "filtered", "Beyond data.limit": "beyond_limit"}
     reasons = "".join(f"\n  {count:,} {reason}" for reason, count in result["reasons"].items())
-    summary.add_row("Dropped", _plain(f"{result['dropped']:,}{reasons}"))
-    summary.add_row("Problems kept", f"{len(result['problems']):,}")
-    for note in result["notes"]:
-        summary.add_row("Note", _plain(note))
-    console.print(summary)
-
-    if result["dropped_rows"]:
-        more = f"The first {_DROPPED_SHOWN}; --json lists them all." if result["dropped"] > _DROPPED_SHOWN else None
-        table = Table("Row", "Dropped for", "Problem", "Gold", caption=more)
-        for row in result["dropped_rows"][:_DROPPED_SHOWN]:
-            place = f"{row['file']}:{row['row']}" if row["file"] else str(row["row"])
-            cells = (place, row["reason"], " ".join(row["problem"].split()), row["answer"])
-            table.add_row(*(_plain(cell, 60) for cell in cells))
-        console.print(table)
-
+    summary = [
+        *((f"{role.capitalize()} from", ", ".join(names)) for role, names in result["columns"].items()),
+        ("Rows read", f"{result['read']:,}"),
+        *((label, f"{result[key]:,}") for label, key in counts.items() if result[key]),
+        ("Dropped", f"{result['dropped']:,}{reasons}"),
+        ("Problems kept", f"{len(result['problems']):,}"),
+        *(("Note", note) for note in result["notes"]),
+    ]
+    yield Table(result["file"], ("", ""), summary)
+    if dropped := result["dropped_rows"][:_DROPPED_SHOWN]:
+        more = f"The first {_DROPPED_SHOWN}; --json lists them all." if result["dropped"] > _DROPPED_SHOWN else ""
+        places = [f"{row['file']}:{row['row']}" if row["file"] else row["row"] for row in dropped]
+        rows = [
+            (place, row["reason"], _start(" ".join(row["problem"].split()), 60), _start(row["answer"], 60))
+            for place, row in zip(places, dropped, strict=True)
+        ]
+        yield Table("Dropped", ("row", "why", "problem", "gold"), rows, more)
     for each in result["prompts"]:
         parts = [("tools", json.dumps(each["tools"]))] if each["tools"] else []
         for message in each["messages"]:
             calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
             parts.append((message["role"], message["content"] + calls))
         parts.append(("gold", each["answer"]))
-        body = Text("\n").join(Text.assemble((f"{_plain(role)}: ", "bold"), _plain(text, 2000)) for role, text in parts)
-        console.print(Panel(body, title=f"Row {each['row']}", title_align="left"))
+        yield Table(f"Row {each['row']}", ("", ""), [(role, _start(text, 2000)) for role, text in parts])
 
 
-def _plain(text: str, limit: int = 4000) -> Text:
-    """Users' text is never read as markup, and its control characters are shown instead of sent to the terminal."""
-    text = text if len(text) <= limit else text[: limit - 1] + "…"
-    return Text(printable(text))
+def _start(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"

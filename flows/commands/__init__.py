@@ -1,1 +1,0 @@
-"""One module for each group of commands, with `run(arguments)` and `show(result, console)`."""

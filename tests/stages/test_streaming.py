@@ -16,8 +16,10 @@ TEXT = "x" * 40_000
 # Linux hands a parent's `ru_maxrss` down to its child, but not this figure.
 PEAK_OF_A_RUN = """
 import re, sys
+from pathlib import Path
 from support.runs import made, run
-assert "profile-table" in made(run(*sys.argv[1:], "reward.extract=boxed", command="profile"))
+recipe, store, samples = sys.argv[1:]
+assert "profile-table" in made(run(recipe, Path(store), samples, "reward.extract=boxed", command="profile"))
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -36,4 +38,5 @@ def test_ten_times_the_samples_are_graded_in_about_the_same_memory(recipe, tmp_p
         run(recipe, tmp_path, samples, command="profile")
         command = [sys.executable, "-c", PEAK_OF_A_RUN, recipe, tmp_path, samples]
         peaks.append(int(subprocess.check_output(command, cwd=Path(__file__).parents[1])))
+    print(peaks)
     assert peaks[1] < 1.5 * peaks[0], peaks

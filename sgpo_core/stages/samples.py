@@ -121,7 +121,9 @@ class SamplesStage(Stage):
                 wanted -= own
                 with pq.ParquetFile(shard.path / _FILE) as file:
                     for batch in file.iter_batches(_ROW_GROUP, columns=["prompt_key", *columns], use_threads=False):
-                        yield shard, pl.DataFrame(batch).filter(pl.col("prompt_key").is_in(own)).select(columns)
+                        # Built straight from a batch, each column would keep the whole batch's text alive.
+                        part = pl.DataFrame(pl.from_arrow(batch))
+                        yield shard, part.filter(pl.col("prompt_key").is_in(own)).select(columns)
 
     def texts(self, chosen: pl.DataFrame) -> pl.DataFrame:
         """Adds `text` to rows of problem_id and index."""

@@ -38,5 +38,4 @@ def test_ten_times_the_samples_are_graded_in_about_the_same_memory(recipe, tmp_p
         run(recipe, tmp_path, samples, command="profile")
         command = [sys.executable, "-c", PEAK_OF_A_RUN, recipe, tmp_path, samples]
         peaks.append(int(subprocess.check_output(command, cwd=Path(__file__).parents[1])))
-    print(peaks)
     assert peaks[1] < 1.5 * peaks[0], peaks

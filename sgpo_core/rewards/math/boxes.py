@@ -4,7 +4,7 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from sgpo_core.rewards.math.brackets import closing_brace
+from sgpo_core.rewards.math.brackets import closing
 
 MAX_JOINED = 64
 MAX_GAP = 80
@@ -43,7 +43,7 @@ def last_boxes(text: str) -> tuple[list[str], int]:
     position = 0
     while match := _BOX.search(text, position):
         if text.startswith("{", match.end()):
-            end = closing_brace(text, match.end())
+            end = closing(text, match.end())
             if end is None:
                 # An unclosed box swallows the rest of the text, where a good one may still follow.
                 position = text.rfind("\\boxed{", match.end())

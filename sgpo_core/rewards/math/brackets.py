@@ -2,15 +2,15 @@
 
 import re
 
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_BRACKET = re.compile(r"\\.|[{}()]", re.DOTALL)
 _OPENING, _CLOSING = "([{", ")]}"
 
 
-def closing_brace(text: str, opening: int) -> int | None:
-    """The index of the brace that closes the one at `opening`. Escaped braces do not count."""
+def closing(text: str, opening: int, pair: str = "{}") -> int | None:
+    """The index of the bracket that closes the one at `opening`. Escaped ones do not count."""
     depth = 0
-    for token in _BRACE.finditer(text, opening):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
+    for token in _BRACKET.finditer(text, opening):
+        depth += (token[0] == pair[0]) - (token[0] == pair[1])
         if depth == 0:
             return token.start()
     return None

@@ -123,26 +123,14 @@ def _same(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
 
 def _comparable(gold: Group, answer: Group) -> bool:
     kinds = {gold.kind, answer.kind}
-    if kinds == {"list", "()"}:
-        # A tuple may lose its brackets, and a list may gain them, but two roots are not an open interval.
-        return all(isinstance(item, Value) for item in gold.items + answer.items) and not _is_range(gold, answer)
-    return len(kinds) == 1 or kinds in ({"list", "set"}, {"matrix", "()"}, {"matrix", "[]"})
-
-
-def _is_range(gold: Group, answer: Group) -> bool:
-    """Whether the pair in round brackets came from bounds on one variable, or stands against two roots."""
-    pair = gold if gold.kind == "()" else answer
-    return len(pair.items) == 2 and (_is_variable(pair.name) or not _lists_coordinates(gold, answer))
-
-
-def _is_variable(name: str) -> bool:
-    return len(name) == 1 and name.islower()
-
-
-def _lists_coordinates(gold: Group, answer: Group) -> bool:
-    listed = gold if gold.kind == "list" else answer
+    if kinds != {"list", "()"}:
+        return len(kinds) == 1 or kinds in ({"list", "set"}, {"matrix", "()"}, {"matrix", "[]"})
+    # A tuple may lose its brackets, and a list may gain them, but two roots are not an open interval.
+    pair, listed = (gold, answer) if gold.kind == "()" else (answer, gold)
     names = [item.name for item in listed.items]
-    return len(set(names)) == len(names) or (listed is answer and not any(names))
+    lists_coordinates = len(set(names)) == len(names) or (listed is answer and not any(names))
+    is_range = len(pair.items) == 2 and (re.fullmatch("[a-z]", pair.name) or not lists_coordinates)
+    return not is_range and all(isinstance(item, Value) for item in gold.items + answer.items)
 
 
 def _in_order(group: Group) -> Sequence[Shape]:

@@ -6,7 +6,7 @@ Words that were set as text come out between “curly quotes”, which tells a u
 import re
 import unicodedata
 
-from sgpo_core.rewards.math.brackets import closing_brace, depths
+from sgpo_core.rewards.math.brackets import closing
 
 _SIGNS = str.maketrans(
     {
@@ -32,12 +32,7 @@ _FUNCTIONS = "sqrt|pi|ln|log|exp|(?:arc)?(?:sin|cos|tan|cot|sec(?= ?\\()|csc)"
 _END = "(?![a-zA-Z])"
 _ATOM = r"\\[a-zA-Z]+|[a-zA-Z]"
 
-
-def _rules(*rules: tuple[str, str]) -> list[tuple[re.Pattern[str], str]]:
-    return [(re.compile(pattern), replacement) for pattern, replacement in rules]
-
-
-_LAYOUT = _rules(
+_LAYOUT = (
     (r"\s+", " "),
     (r"\\\\(?:\[[\d.]+[a-z]{2}\])?", " ; "),  # a matrix's row break, out of the way of the rules below
     (r"(?<=\d)(?:,\\! ?|\{,\}|\\, ?)(?=\d{3}(?!\d))", ""),
@@ -47,7 +42,7 @@ _LAYOUT = _rules(
     (r"(?<=[\w)}]) ?\*\* ?(?=-?[\d(])", "^"),
     (r"\*\*|^\*|\*\.?$", ""),
 )
-_SPELLINGS = _rules(
+_SPELLINGS = (
     (r" +", " "),
     (r"” ?“", " "),
     (r"\\begin\{cases\}([^&]*?)[ ;]*\\end\{cases\}", r"(\1)"),
@@ -106,11 +101,15 @@ def tidy(text: str) -> str:
     if not re.search(r"(?<!\\)\\begin", text):
         text = text.replace("\\\\", "\\")
     for pattern, replacement in _LAYOUT:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     text = _unwrap(text).strip()
     for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
-    return _brace_round_arguments(text).strip(" ,").removesuffix(".").strip()
+        text = re.sub(pattern, replacement, text)
+    # `sqrt(x+1)` and `2^(n-1)` are how answers are typed without LaTeX.
+    for match in _ROUND_ARGUMENT.finditer(text):
+        if end := closing(text, match.end() - 1, "()"):
+            text = f"{text[: match.end() - 1]}{{{text[match.end() : end]}}}{text[end + 1 :]}"
+    return text.strip(" ,").removesuffix(".").strip()
 
 
 def squeeze(text: str) -> str:
@@ -135,8 +134,7 @@ def _plain_characters(text: str) -> str:
 def _unwrap(text: str) -> str:
     """Removes fonts and boxes, the innermost first."""
     for match in reversed(list(_WRAPPER.finditer(text))):
-        end = closing_brace(text, match.end() - 1)
-        if end is not None:
+        if end := closing(text, match.end() - 1):
             content = text[match.end() : end]
             if match[1]:
                 content = _WORDS.sub(_quote, content.replace("“", "").replace("”", ""))
@@ -146,16 +144,3 @@ def _unwrap(text: str) -> str:
 
 def _quote(word: re.Match[str]) -> str:
     return f"“{word[0]}”" if word[1] else word[0]
-
-
-def _brace_round_arguments(text: str) -> str:
-    """`sqrt(x+1)` and `2^(n-1)` are how answers are typed without LaTeX."""
-    openings = [match.end() - 1 for match in _ROUND_ARGUMENT.finditer(text)]
-    if not openings:
-        return text
-    depth, chars = depths(text), list(text)
-    for opening in openings:
-        closing = next((at for at in range(opening + 1, len(text)) if depth[at] == depth[opening]), None)
-        if closing is not None:
-            chars[opening], chars[closing] = "{", "}"
-    return "".join(chars)

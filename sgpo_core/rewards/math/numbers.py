@@ -11,28 +11,25 @@ MIN_ROUNDED_DIGITS = 5
 
 _DECIMAL = r"(?:\d+(?:\.\d+)?|\.\d+)"
 _SCIENTIFIC = re.compile(rf"([+-]?{_DECIMAL})(?:\\cdot10\^\{{([+-]?\d+)\}})?")
-_FRACTION = re.compile(rf"([+-]?)(\d*)\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}")
-_QUOTIENT = re.compile(rf"([+-]?{_DECIMAL})/(-?{_DECIMAL})")
-_REPEATING = re.compile(r"([+-]?)(\d*)\.(\d*)(?:\\(?:overline|bar)\{?(\d+)\}?|\((\d+)\)|\\dot\{(\d)\})")
+_FRACTION = re.compile(rf"[+-]?(\d*)\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}")
+_QUOTIENT = re.compile(rf"[+-]?()({_DECIMAL})/(-?{_DECIMAL})")
+_REPEATING = re.compile(r"[+-]?(\d*)\.(\d*)(?:\\(?:overline|bar)\{?(\d+)\}?|\((\d+)\)|\\dot\{(\d)\})")
 
 
 def exact(text: str) -> Fraction | None:
     """The value of a squeezed integer, decimal, power-of-ten form, fraction, mixed number or repeating decimal."""
     if (decimal := _decimal(text)) is not None:
         return Fraction(decimal)
-    if match := _QUOTIENT.fullmatch(text):
-        return _divide(match[1], match[2])
-    if match := _FRACTION.fullmatch(text):
-        sign, whole, top, bottom = match.groups()
-        value = _divide(top, bottom)
-        if value is None or (whole and not (top + bottom).isdigit()):
+    sign = -1 if text.startswith("-") else 1
+    if match := _FRACTION.fullmatch(text) or _QUOTIENT.fullmatch(text):
+        whole, top, bottom = match.groups()
+        if not Fraction(bottom) or (whole and not (top + bottom).isdigit()):
             return None
-        return _signed(sign, int(whole or 0) + value)
+        return sign * (int(whole or 0) + Fraction(top) / Fraction(bottom))
     if match := _REPEATING.fullmatch(text):
-        sign, whole, fixed = match[1], match[2], match[3]
-        period = match[4] or match[5] or match[6]
+        whole, fixed, period = match[1], match[2], match[3] or match[4] or match[5]
         tail = Fraction(int(period), 10 ** len(period) - 1)
-        return _signed(sign, (int(whole + fixed or 0) + tail) / 10 ** len(fixed))
+        return sign * (int(whole + fixed or 0) + tail) / 10 ** len(fixed)
     return None
 
 
@@ -65,11 +62,3 @@ def _decimal(text: str) -> Decimal | None:
     if not match or abs(int(match[2] or 0)) > MAX_EXPONENT:
         return None
     return Decimal(f"{match[1]}e{match[2] or 0}")
-
-
-def _divide(top: str, bottom: str) -> Fraction | None:
-    return Fraction(top) / Fraction(bottom) if Fraction(bottom) else None
-
-
-def _signed(sign: str, value: Fraction) -> Fraction:
-    return -value if sign == "-" else value

@@ -141,7 +141,12 @@ def _read_named(text: str) -> Shape:
 
 def _read_bare(text: str) -> Shape:
     if len(parts := split_outside(text, _UNION)) > 1:
-        return Group("union", tuple(piece for part in parts for piece in _points(_read_bare(part))))
+        pieces: list[Shape] = []
+        for piece in map(_read_bare, parts):
+            # In a union, {1, 5} is {1} and {5}.
+            points = piece.items if isinstance(piece, Group) and piece.kind == "set" else ()
+            pieces += [Group("set", (point,)) for point in points] or [piece]
+        return Group("union", tuple(pieces))
     if (matrix := _MATRIX.fullmatch(text)) and "\\begin" not in matrix[2]:
         rows = [[_read(cell.strip()) for cell in row.split("&")] for row in matrix[2].strip(" ;").split(";")]
         if len(rows) == 1 or all(len(row) == 1 for row in rows):
@@ -160,13 +165,6 @@ def _read_bare(text: str) -> Shape:
             return _read(inside)
     value, unit = split_unit(text)
     return Value(value, unit)
-
-
-def _points(shape: Shape) -> list[Shape]:
-    """In a union, {1, 5} is {1} and {5}."""
-    if isinstance(shape, Group) and shape.kind == "set":
-        return [Group("set", (item,)) for item in shape.items]
-    return [shape]
 
 
 def _read_set(inside: str) -> Shape:

@@ -53,6 +53,8 @@ def equal(gold: str, answer: str, algebra: Algebra) -> bool:
     (gold, gold_shape), (answer, shape) = _read(gold), _read(answer)
     if not gold or not answer:
         return False
+    if gold.isdecimal() and answer.isdecimal():
+        return int(gold) == int(answer)
     if squeeze(gold) == squeeze(answer):
         return True
     readings = [shape, read(answer, thousands=False)] if isinstance(gold_shape, Group) else [shape]
@@ -82,7 +84,7 @@ def normal_form(answer: str) -> str:
 @lru_cache(4096)
 def _read(text: str) -> tuple[str, Shape]:
     text = tidy(text)
-    return text, read(text)
+    return text, Value(text) if text.isdigit() else read(text)
 
 
 def _render(shape: Shape) -> str:

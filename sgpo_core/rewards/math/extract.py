@@ -18,9 +18,9 @@ MIN_QUOTED = 20
 
 _THINKING = r"(?:(?:\w{1,8}:)?(?:think(?:ing)?|thoughts?)|reason(?:ing)?|analysis|reflection|scratch_?pad)"
 _THINKING_MARK = re.compile(
-    rf"(?:(?P<end>[<◁\[]\|?(?:(?:/|end_(?:of_)?){_THINKING}|inner_suffix) ?\|?[>▷\]]|<\|channel\|>final|<channel\|>"
-    rf"|assistantfinal)|[<◁]\|?(?:(?:(?:begin|start)_(?:of_)?)?{_THINKING}|inner_prefix|channel) ?\|?[>▷]"
-    r"|\[(?:think(?:ing)?|thought|reasoning)\])(?!(?: ?(?:and )?</\w+>)?`? tags?\b)",
+    rf"[<◁\[]\|?(?:(?P<end>(?:(?:/|end_(?:of_)?){_THINKING}|inner_suffix) ?\|?[>▷\]]|channel\|>final|(?<=<)channel\|>)"
+    rf"|(?:(?:(?:begin|start)_(?:of_)?)?{_THINKING}|inner_prefix|channel) ?\|?[>▷]"
+    r"|(?:think(?:ing)?|thought|reasoning)\])(?!(?: ?(?:and )?</\w+>)?`? tags?\b)",
     re.IGNORECASE,
 )
 # Unlike thinking, these may follow the answer.
@@ -50,7 +50,8 @@ def final_answer(completion: str, mode: Extraction, problem: str = "") -> str | 
 def reply_of(completion: str, problem: str) -> str:
     """The completion without its thinking and its quotes of the question. Endless thinking leaves nothing."""
     text = completion.replace(problem.strip(), " ") if len(problem.strip()) >= MIN_QUOTED else completion
-    text = _COMMENTARY.sub("\n", text)
+    # Without its special tokens, the start of a final channel reads "assistantfinal".
+    text = _COMMENTARY.sub("\n", text).replace("assistantfinal", "</think>")
     marks = deque(_THINKING_MARK.finditer(text), maxlen=1)
     if not marks:
         return text

@@ -1,8 +1,8 @@
 """Answers announced in words: "Answer:", "A:", "####", "the answer is" or <answer>."""
 
 import re
-from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from sgpo_core.rewards.math.compare import MAX_ANSWER
@@ -55,7 +55,7 @@ def marked_statements(text: str, *, follow_working: bool = True) -> Iterator[Sta
     """What follows each marker, the last first. Where that is several sentences of working, it is their end."""
     # Tags side by side are a list, as boxes are. Every character keeps its place.
     text = re.sub(r"</answer>\s*(?:,|or|and)?\s*<answer>", lambda gap: ",".ljust(len(gap[0])), text)
-    for marker in reversed(deque(_MARKER.finditer(text), maxlen=MAX_MARKERS)):
+    for marker in islice(_markers(text), MAX_MARKERS):
         if _SUPPOSED.search(text[max(0, marker.start() - 40) : marker.start()]):
             continue
         block = re.split(r"(?i)</[a-z_]+>|<\|", text[marker.end() :], maxsplit=1)[0]
@@ -69,6 +69,15 @@ def marked_statements(text: str, *, follow_working: bool = True) -> Iterator[Sta
             statement = _end_of_working(statement, block, tagged=marker[0].startswith("<"))
         if statement:
             yield Statement(statement[: MAX_ANSWER + 1], marker.start(), bool(marker["label"]))
+
+
+def _markers(text: str) -> Iterator[re.Match[str]]:
+    """From the end and a line at a time, since the last line usually settles it."""
+    end = len(text)
+    while end > 0:
+        start = text.rfind("\n", 0, end)
+        yield from reversed(list(_MARKER.finditer(text, start + 1, end)))
+        end = start
 
 
 def _first_sentence(block: str) -> str:

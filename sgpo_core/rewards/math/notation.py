@@ -32,7 +32,12 @@ _FUNCTIONS = "sqrt|pi|ln|log|exp|(?:arc)?(?:sin|cos|tan|cot|sec(?= ?\\()|csc)"
 _END = "(?![a-zA-Z])"
 _ATOM = r"\\[a-zA-Z]+|[a-zA-Z]"
 
-_LAYOUT = (
+
+def _rules(*rules: tuple[str, str]) -> list[tuple[re.Pattern[str], str]]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in rules]
+
+
+_LAYOUT = _rules(
     (r"\s+", " "),
     (r"\\\\(?:\[[\d.]+[a-z]{2}\])?", " ; "),  # a matrix's row break, out of the way of the rules below
     (r"(?<=\d)(?:,\\! ?|\{,\}|\\, ?)(?=\d{3}(?!\d))", ""),
@@ -42,7 +47,7 @@ _LAYOUT = (
     (r"(?<=[\w)}]) ?\*\* ?(?=-?[\d(])", "^"),
     (r"\*\*|^\*|\*\.?$", ""),
 )
-_SPELLINGS = (
+_SPELLINGS = _rules(
     (r" +", " "),
     (r"” ?“", " "),
     (r"\\begin\{cases\}([^&]*?)[ ;]*\\end\{cases\}", r"(\1)"),
@@ -101,10 +106,10 @@ def tidy(text: str) -> str:
     if not re.search(r"(?<!\\)\\begin", text):
         text = text.replace("\\\\", "\\")
     for pattern, replacement in _LAYOUT:
-        text = re.sub(pattern, replacement, text)
+        text = pattern.sub(replacement, text)
     text = _unwrap(text).strip()
     for pattern, replacement in _SPELLINGS:
-        text = re.sub(pattern, replacement, text)
+        text = pattern.sub(replacement, text)
     # `sqrt(x+1)` and `2^(n-1)` are how answers are typed without LaTeX.
     for match in _ROUND_ARGUMENT.finditer(text):
         if end := closing(text, match.end() - 1, "()"):

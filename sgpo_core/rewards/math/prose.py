@@ -46,6 +46,8 @@ _LETTER_UNIT = re.compile(r"^([\d.,]+) ([mgshL])$")
 
 def result_of(sentence: str) -> str:
     """Doubts stay in, and so equal no gold. Several results come as a list."""
+    if sentence.isdigit():
+        return sentence
     # In "A box holds 12, so five hold 60" the first number is a step.
     step, _, conclusion = sentence.rpartition(" so ")
     if PROSE.search(QUANTITY.split(step)[0]) and QUANTITY.search(conclusion) and not conclusion.startswith("far"):

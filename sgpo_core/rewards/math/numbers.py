@@ -29,7 +29,7 @@ def exact(text: str) -> Fraction | None:
     if match := _REPEATING.fullmatch(text):
         whole, fixed, period = match[1], match[2], match[3] or match[4] or match[5]
         tail = Fraction(int(period), 10 ** len(period) - 1)
-        return sign * (int(whole + fixed or 0) + tail) / 10 ** len(fixed)
+        return Fraction(sign * (int(whole + fixed or 0) + tail), 10 ** len(fixed))
     return None
 
 

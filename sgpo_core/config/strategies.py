@@ -7,8 +7,10 @@ from dataclasses import dataclass
 class Strategy:
     source: str
     """The class that decides what each step samples and trains on, as `module:Class` within rl/strategies."""
-    keyed: tuple[str, ...] = ("strategy",)
-    """The `plan` settings in each phase's key. The source is given all but `strategy` as arguments."""
+    arguments: tuple[str, ...] = ()
+    """The `plan` settings that the source is given. They are in each phase's key."""
+    name_in_key: bool = True
+    """Off only where stored keys lack it. A phase's rows and the arguments must then tell the strategy apart."""
     profiles: bool = False
     """Whether the plan is made from a difficulty table. Otherwise it has every problem, at one group size."""
     resamples: bool = False
@@ -20,9 +22,9 @@ class Strategy:
 
 
 STRATEGIES = {
-    "sgpo": Strategy("sources:FixedPlan", keyed=(), profiles=True),
-    "grpo": Strategy("sources:FixedPlan", keyed=()),
-    "dapo": Strategy("dapo:DynamicSampling", keyed=("max_rounds",), resamples=True),
+    "sgpo": Strategy("sources:FixedPlan", name_in_key=False, profiles=True),
+    "grpo": Strategy("sources:FixedPlan", name_in_key=False),
+    "dapo": Strategy("dapo:DynamicSampling", ("max_rounds",), name_in_key=False, resamples=True),
     "adaptive": Strategy("adaptive:AdaptiveSampling", tops_up=True, group_size=32),
 }
 

@@ -75,13 +75,14 @@ class PhaseStage(TrainingStage):
         unread = {"critic"} if self.train.max_staleness else {"critic", "max_staleness"}
         if (self.max_steps or 0) >= self.most_steps:
             unread.add("max_steps")
+        plan = self.strategy_settings if self.strategy.name_in_key else self._source_arguments()
         return {
             "seed": self.seed,
             "train": self.train.model_dump(exclude_none=True, exclude=unread),
             # New rules grade stored samples again, but throw no training away. The record says which rules paid.
             "reward": self.verifier.identity() | {"rules": FIRST_RULES} | self.reward.shaping(),
             "sampling": self.sampling.model_dump(mode="json"),
-            **({"plan": self.strategy_settings} if self.strategy_settings else {}),
+            **({"plan": plan} if plan else {}),
             **self.numerics,
         }
 
@@ -144,10 +145,13 @@ class PhaseStage(TrainingStage):
         if self.parent:
             self.parent.stage.states.evict("optimizer", *([] if self.parent.stage.ends_epoch else ["weights"]))
 
+    def _source_arguments(self) -> dict[str, Any]:
+        return {name: self.strategy_settings[name] for name in self.strategy.arguments}
+
     def _source(self, state: dict[str, Any]) -> FixedPlan:
         if not state and self.parent:
             state = StepLog.read(self.parent.artifact.path).source | {"position": 0}
-        own = {name: value for name, value in self.strategy_settings.items() if name != "strategy"}
+        own = self._source_arguments()
         source: type[FixedPlan] = resolve_name(f"sgpo_core.rl.strategies.{self.strategy.source}")
         rows: list[Any] = self.rows.rows()
         return source(rows, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)

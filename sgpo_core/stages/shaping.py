@@ -12,7 +12,6 @@ from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.problems import messages_for
 from sgpo_core.rewards.grade import Grade
 from sgpo_core.rewards.health import Health
-from sgpo_core.rewards.shaping import rewards_of
 from sgpo_core.rl.step import Step
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.stages.model_source import ModelSource
@@ -21,6 +20,22 @@ from sgpo_core.stages.problems import Problems
 _BARE = PromptSettings(template="{problem}")
 # The verifier's health is judged on this many of the latest answers, since one step may have only a few.
 _RECENT_GRADES = 2048
+
+
+def rewards_of(
+    trajectory: Trajectory, settings: RewardSettings, max_tokens: int, pass_rate: float, model_score: float
+) -> dict[str, float]:
+    """The terms of a training reward, by name and with their weights."""
+    rewards = {"verifier": settings.verifier_weight * trajectory.right}
+    if settings.length_weight:
+        strength = settings.length_weight * (pass_rate if settings.length_by_ease else 1)
+        rewards["length"] = -strength * trajectory.length / max_tokens if trajectory.right else 0.0
+    if settings.model:
+        rewards["model"] = settings.model_weight * model_score
+    if span := settings.overlong_tokens:
+        # DAPO's: nothing until `span` tokens before the limit, then rising evenly to 1.
+        rewards["overlong"] = -settings.overlong_weight * (max(0, trajectory.length - (max_tokens - span)) / span)
+    return rewards
 
 
 @dataclass(frozen=True)
@@ -43,14 +58,10 @@ class Shaper:
         for group in groups:
             # A group may be drawn in several rounds of one step.
             own = [each.right for each in (*earlier, *group) if each.judged and each.problem.id == group[0].problem.id]
-            shaped.append([self._rewarded(each, sum(own) / max(len(own), 1), next(scores)) for each in group])
+            pass_rate = sum(own) / max(len(own), 1)
+            rewards = (rewards_of(each, self.settings, self.max_tokens, pass_rate, next(scores)) for each in group)
+            shaped.append([replace(each, rewards=next(rewards)) for each in group])
         return shaped
-
-    def _rewarded(self, each: Trajectory, pass_rate: float, score: float) -> Trajectory:
-        rewards = rewards_of(
-            self.settings, self.max_tokens, right=each.right, tokens=each.length, pass_rate=pass_rate, model_score=score
-        )
-        return replace(each, rewards=rewards)
 
     def _model_scores(self, drawn: list[Trajectory], step: Step) -> list[float]:
         if self.judge is None:

@@ -76,7 +76,7 @@ class Specs:
             plan=plan,
             planned=rows,
             strategy=strategy,
-            strategy_settings=settings.plan.model_dump(include=set(strategy.keyed)),
+            strategy_settings=settings.plan.model_dump(include={"strategy", *strategy.arguments}),
             train=settings.train,
             sampling=settings.sampling,
             reward=settings.reward,

@@ -10,7 +10,9 @@ from sgpo_core.config.reward import RewardSettings
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import ModelSpec
 from sgpo_core.modeling.reward_model import RewardModel
-from sgpo_core.rewards.shaping import rewards_of
+from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rl.trajectory import Problem, Trajectory
+from sgpo_core.stages.shaping import rewards_of
 from support.runs import all_steps, made, run, stage_path
 from support.tiny import ARCHITECTURES, VOCABULARY, tokenizer
 
@@ -41,7 +43,8 @@ def save_classifier(folder, kind="llama", **changes):
 )
 def test_the_parts_add_up(settings, right, tokens, expected):
     score = 3.0 * ("model" in settings)
-    parts = rewards_of(RewardSettings(**settings), 100, right=right, tokens=tokens, pass_rate=0.25, model_score=score)
+    answer = Trajectory(Problem("a", []), mask=(True,) * tokens, grade=Grade(Verdict.of(right), None))
+    parts = rewards_of(answer, RewardSettings(**settings), 100, pass_rate=0.25, model_score=score)
     assert sum(parts.values()) == pytest.approx(expected)
 
 

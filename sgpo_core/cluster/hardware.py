@@ -3,6 +3,7 @@
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -33,6 +34,21 @@ def accelerators() -> tuple[int, bool]:
     return torch.cuda.device_count(), torch.backends.mps.is_available()
 
 
+def require_driver() -> None:
+    """torch counts the devices even where the driver is too old to run anything on them."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as causes:
+        warnings.simplefilter("always")
+        if not torch.cuda.device_count() or torch.cuda.is_available():
+            return
+    raise InputError(
+        f"torch sees a GPU but cannot use it. It is built for CUDA {torch.version.cuda}. CUDA 13 needs NVIDIA's driver "
+        "580 or newer, and nvidia-smi shows yours. Update the driver, install torch and vLLM for your CUDA, or set "
+        "resources.gpus=0." + "".join(f" torch says: {cause.message}" for cause in causes)
+    )
+
+
 def choose_layout(
     resources: ResourceSettings, cuda_devices: int, has_mps: bool, nodes: int = 1, asynchronous: bool = False
 ) -> Layout:
@@ -45,13 +61,18 @@ def choose_layout(
     if on_mps:
         gpus = ()
     if gpus and max(gpus) >= cuda_devices:
-        raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {cuda_devices} CUDA devices are visible.")
+        advice = " The recipe one-gpu is made for a single H100." if cuda_devices and len(gpus) > 1 else ""
+        raise InputError(
+            f"resources.gpus asks for GPU {max(gpus)}, but {cuda_devices} CUDA devices are visible.{advice}"
+        )
+    if gpus:
+        require_driver()
     ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
     if gpus or nodes > 1:
         samplers = resources.samplers_among(ranks, asynchronous)
     else:
         # One host's CPU has no devices to divide, so samplers are further processes.
-        samplers = resources.samplers_among(2 * resources.tensor_parallel, asynchronous)
+        samplers = resources.samplers_among(2 * (resources.tensor_parallel or 1), asynchronous)
         ranks += samplers
     if samplers >= ranks:
         raise InputError(f"resources.samplers = {samplers} leaves none of the {ranks} devices for the learner.")
@@ -64,7 +85,8 @@ def choose_layout(
         require("vllm", 'resources.sampler="vllm"')
     if learner == "deepspeed":
         require("deepspeed", f"Training on {learners} devices" if learners > 1 else 'resources.learner="deepspeed"')
-    if resources.tensor_parallel > 1 and (sampler != "vllm" or sampling % resources.tensor_parallel):
+    split = resources.replica_size(sampler == "vllm", sampling, ranks // nodes)
+    if split > 1 and (sampler != "vllm" or sampling % split):
         raise InputError(f"resources.tensor_parallel needs the vLLM sampler, and must divide the {sampling} ranks.")
     if resources.transfer == "nccl" and not (gpus and find_spec("vllm")):
         raise InputError('resources.transfer="nccl" needs CUDA GPUs and vLLM.')
@@ -82,7 +104,7 @@ def choose_layout(
         sampler=sampler,
         learner=learner,
         precision=precision,
-        tensor_parallel=resources.tensor_parallel,
+        tensor_parallel=split,
         max_samples=resources.max_samples,
         memory=MemoryOptions(micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload),
         vllm=dict(resources.vllm),

@@ -95,3 +95,5 @@ class Base:
     """On the hub."""
     lora_rank: int | None = None
     """Samplers make room for adapters up to this rank. Those of a higher rank reach them merged into the weights."""
+    kv_heads: int = 0
+    """A replica's ranks must divide them. 0 if they are not known."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from math import gcd
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from sgpo_core.training.options import UpdateOptions
 
 class RemoteEngines:
     def __init__(self, layout: Layout, base: Base, logs: Path, alarm: Alarm | None = None) -> None:
-        self._layout = layout
+        # The layout was chosen without the model.
+        self._layout = layout = replace(layout, tensor_parallel=gcd(layout.tensor_parallel, base.kv_heads))
         self._ranks = Ranks(layout, logs, alarm or Alarm())
         self._waiter = ThreadPoolExecutor(1, "saving")
         try:

@@ -1,5 +1,6 @@
 """Where and how a run computes and saves. Only `precision` and some of `vllm` are part of a key."""
 
+from math import gcd
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
@@ -41,8 +42,10 @@ class ResourceSettings(Section):
     """How weights reach a separate sampler. Unset: vLLM's NCCL group between GPUs, else files in the store."""
     precision: Literal["float32", "bfloat16"] | None = None
     """The type of the products; trained weights are always float32. Unset: bfloat16 on CUDA."""
-    tensor_parallel: PositiveInt = 1
-    """GPUs for each vLLM replica."""
+    tensor_parallel: PositiveInt | None = None
+    """GPUs for each vLLM replica. Unset: as `resources.max_tensor_parallel` allows."""
+    max_tensor_parallel: PositiveInt = 1
+    """A replica gets as many GPUs as divide this number, the GPUs that sample and the model's key and value heads."""
     vllm: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for vLLM's `LLM`, such as `gpu_memory_utilization` or `speculative_config`."""
     zero_stage: Literal[1, 2, 3] = 2
@@ -65,7 +68,11 @@ class ResourceSettings(Section):
     def samplers_among(self, devices: int, asynchronous: bool) -> int:
         if self.samplers is not None or self.server or not asynchronous:
             return self.samplers or 0
-        return devices // 2 // self.tensor_parallel * self.tensor_parallel
+        return devices // 2 - devices // 2 % (self.tensor_parallel or 1)
+
+    def replica_size(self, vllm: bool, *counts: int) -> int:
+        """Unless it is set, it divides all these counts."""
+        return self.tensor_parallel or (gcd(self.max_tensor_parallel, *counts) if vllm else 1)
 
     def learner_on(self, cuda: bool) -> LearnerDefaults:
         """The device's defaults, but for those that are set."""
@@ -93,9 +100,8 @@ class ResourceSettings(Section):
 
     @model_validator(mode="after")
     def _samples_in_one_place(self) -> Self:
-        if self.server and (
-            unused := self.changed("samplers", "sampler", "tensor_parallel") or ["vllm"] * bool(self.vllm)
-        ):
+        sampling = self.changed("samplers", "sampler") + ["tensor_parallel"] * (self.replica_size(vllm=False) > 1)
+        if self.server and (unused := sampling or ["vllm"] * bool(self.vllm)):
             raise ValueError(f"resources.{unused[0]} does not apply with resources.server, which does the sampling")
         if not self.server and (unused := self.changed("server_timeout_seconds", "server_retries")):
             raise ValueError(f"resources.{unused[0]} needs resources.server")

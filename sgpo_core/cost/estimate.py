@@ -31,7 +31,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
     workload = build_workload(settings, question.models, question.evidence, question.planner)
     if not workload.phases:
         raise InputError("No problem is learnable under these plan settings, so there is no training to estimate.")
-    layout = recipe_layout(settings, cluster)
+    layout = recipe_layout(settings, cluster, policy.kv_heads)
     if layout.samplers % layout.sampler_tensor or policy.kv_heads % layout.sampler_tensor:
         raise InputError(
             f"resources.tensor_parallel = {layout.sampler_tensor} must divide both the {layout.samplers} devices "
@@ -108,7 +108,7 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
         best = own
     advice: dict[str, Any] = {"layouts": [_layout_row(found, cluster) for found in ranked], "best": None}
     if best:
-        changes = overrides(best.layout, question.settings, cluster)
+        changes = overrides(best.layout, own.layout, question.settings, cluster)
         return advice | {"best": _layout_row(best, cluster) | {"settings": changes}}
     memory = lean.memory
     if not memory.short:

@@ -16,7 +16,7 @@ RUNNABLE_TECHNIQUES = ("data", "ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpo
 
 # vLLM's own default on an 80 GB card.
 _VLLM_MAX_NUM_SEQS = 1024
-_FOLLOWING = ("samplers", "learner", "zero_stage", "vllm.gpu_memory_utilization")
+_FOLLOWING = ("samplers", "tensor_parallel", "learner", "zero_stage", "vllm.gpu_memory_utilization")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def obstacles(layout: Parallelism) -> list[str]:
     return lacking + (["data parallelism without ZeRO"] if layout.data > 1 and not layout.zero else [])
 
 
-def recipe_layout(settings: Settings, cluster: Cluster) -> Parallelism:
+def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parallelism:
     """What a run with these settings would choose, where vLLM is installed."""
     resources, gpu, devices = settings.resources, cluster.device.is_gpu, cluster.devices
     asynchronous = settings.train.max_staleness > 0
@@ -104,7 +104,7 @@ def recipe_layout(settings: Settings, cluster: Cluster) -> Parallelism:
         micro_batch_tokens=micro_batch_tokens,
         element_bytes=2 if precision == "bfloat16" else 4,
         vllm=vllm,
-        sampler_tensor=resources.tensor_parallel,
+        sampler_tensor=resources.replica_size(vllm, apart or devices, cluster.per_node, kv_heads),
         sampler_share=share if isinstance(share, float) else VLLM_SHARE_ALONE if apart else VLLM_SHARE_BESIDE_LEARNER,
         max_samples=(most if isinstance(most, int) and most > 0 else _VLLM_MAX_NUM_SEQS)
         if vllm
@@ -112,9 +112,9 @@ def recipe_layout(settings: Settings, cluster: Cluster) -> Parallelism:
     )
 
 
-def overrides(layout: Parallelism, settings: Settings, cluster: Cluster) -> list[str]:
-    """The KEY=VALUE settings that turn a recipe into this runnable layout."""
-    own, wanted = _values(recipe_layout(settings, cluster)), _values(layout)
+def overrides(layout: Parallelism, recipes: Parallelism, settings: Settings, cluster: Cluster) -> list[str]:
+    """The KEY=VALUE settings that turn the recipe's layout into this runnable layout."""
+    own, wanted = _values(recipes), _values(layout)
     # Several defaults follow from the placement.
     moved = any(own[key] != wanted[key] for key in ("samplers", "tensor_parallel"))
     changed = {key: value for key, value in wanted.items() if value != own.get(key) or (moved and key in _FOLLOWING)}

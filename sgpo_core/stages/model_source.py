@@ -58,6 +58,12 @@ class ModelSource:
         config = self.config.get("text_config", self.config)
         return next((config[name] for name in _CONTEXT_FIELDS if config.get(name)), None)
 
+    @property
+    def kv_heads(self) -> int:
+        """0 where the config has another name for them."""
+        config = self.config.get("text_config", self.config)
+        return int(config.get("num_key_value_heads") or config.get("num_attention_heads") or 0)
+
     @cached_property
     def shape(self) -> Shape:
         with self._explained("build"):

@@ -28,8 +28,7 @@ def check_before_loading(settings: Settings, files: UserFiles, say: Callable[[st
     """These need the tokenizer or the hardware, so a cached run skips them."""
     model, split = files.model(settings), settings.resources.tensor_parallel
     model.stop_ids(settings.sampling.stop)
-    heads = model.config.get("num_key_value_heads") or model.config.get("num_attention_heads") or split
-    if heads % split:
+    if split and (heads := model.kv_heads) % split:
         raise InputError(f"resources.tensor_parallel = {split} must divide the model's {heads} key and value heads.")
     if critic := files.critic(settings):
         if critic.tokenizer.get_vocab() != model.tokenizer.get_vocab():

@@ -122,4 +122,5 @@ class Workspace:
             for tokens in (settings.sampling.max_tokens, settings.eval_max_tokens)
         )
         lora_rank = max(settings.train.lora_rank or 0, settings.sft.lora_rank or 0) or None
-        return Base(self.base_folder(), longest, settings.trust_remote_code, model.repository or "", lora_rank)
+        name = model.repository or ""
+        return Base(self.base_folder(), longest, settings.trust_remote_code, name, lora_rank, model.kv_heads)

@@ -86,6 +86,16 @@ def test_every_recipe_fits_its_hardware(brief, recipe):
     assert ("parameters", f"{estimate['parameters']:,}") in estimate_tables(estimate)[0].rows
 
 
+@pytest.mark.parametrize("recipe", ["paper-7b", "paper-1.5b", "paper-science"])
+def test_recipes_split_the_sampler_as_the_estimate_advises(tmp_path, recipe):
+    estimate = full_estimate(load_settings(recipe), Store(tmp_path), "h100")
+    assert estimate["layout"]["sampler_tensor"] == estimate["best"]["layout"]["sampler_tensor"]
+
+
+def test_the_recipes_split_gives_way_to_a_model_with_fewer_heads(brief):
+    assert brief("model=Qwen/Qwen2.5-Math-1.5B")["layout"]["sampler_tensor"] == 2
+
+
 def test_the_printed_settings_give_the_best_layout(full):
     estimate = full()
     layouts, best = estimate["layouts"], estimate["best"]

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-CHUNK_LOGITS = 2**26
-"""The most logits that the learner holds at once."""
+CHUNK_LOGITS, CUDA_CHUNK_LOGITS = 2**26, 2**28
+"""The most logits that the learner holds at once. Each chunk reads the head's whole weight and gradient, and a GPU
+hides that only behind more than a thousand rows."""
 
 MAX_SAMPLES = 256
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sgpo_core.config.defaults import CHUNK_LOGITS, TORCH_CACHE_SHARE, TORCH_CPU_CACHE_BYTES, VLLM_CPU_CACHE_BYTES
+from sgpo_core.config import defaults
 from sgpo_core.cost.cluster import GIB, Cluster
 from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.workload import Models, Workload
@@ -77,7 +77,8 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     tokens = max(min(layout.micro_batch_tokens, most), workload.context)
     kept = activations(models, layout, tokens)
     # A chunk of logits with its gradient, and the head's float32 gradient.
-    head = 4 * (2 * min(tokens * policy.vocabulary, CHUNK_LOGITS) + policy.vocabulary * policy.width) / layout.tensor
+    chunk = defaults.CUDA_CHUNK_LOGITS if device.is_gpu else defaults.CHUNK_LOGITS
+    head = 4 * (2 * min(tokens * policy.vocabulary, chunk) + policy.vocabulary * policy.width) / layout.tensor
     gathered = element * (policy.vocabulary * policy.width + 2 * policy.parameters / policy.layers) * (layout.zero == 3)
     # The torch learner frees its gradients after each step, and DeepSpeed keeps them.
     resident = state.total - (0 if layout.zero else state.gradients) if layout.shares_devices else 0
@@ -92,8 +93,9 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
         lacking, cache = max(0, least - cache), max(cache, least)
         sampling = cache + _VLLM_WORKSPACE
     else:
-        room = TORCH_CACHE_SHARE * (device.memory - device.runtime_bytes - resident - sampler)
-        room = room if device.is_gpu else VLLM_CPU_CACHE_BYTES if layout.vllm else TORCH_CPU_CACHE_BYTES
+        room: float = defaults.VLLM_CPU_CACHE_BYTES if layout.vllm else defaults.TORCH_CPU_CACHE_BYTES
+        if device.is_gpu:
+            room = defaults.TORCH_CACHE_SHARE * (device.memory - device.runtime_bytes - resident - sampler)
         batches = (*workload.profiles, *workload.evaluations, *(phase.sampled for phase in workload.phases))
         rows = min(layout.max_samples, max(batch.rollouts for batch in batches))
         cache = max(least, min(room, rows * least))

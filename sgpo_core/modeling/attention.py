@@ -126,3 +126,5 @@ def _dispatch(
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)
+# torch may prefer cuDNN on an H100. It builds a plan for each new shape, and decoding has one at every token.
+torch.backends.cuda.enable_cudnn_sdp(False)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sgpo_core.config.defaults import CHUNK_LOGITS
+from sgpo_core.config.defaults import CHUNK_LOGITS, CUDA_CHUNK_LOGITS
 from sgpo_core.modeling.head import LogitRule
 
 
-def chunk_rows(vocabulary: int) -> int:
-    return max(1, CHUNK_LOGITS // vocabulary)
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    return max(1, (CUDA_CHUNK_LOGITS if device.type == "cuda" else CHUNK_LOGITS) // vocabulary)
 
 
 class LogProbHead(nn.Module):
@@ -79,7 +79,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
 
 def _chunks(positions: int, vocabulary: int, rows: Tensor) -> list[tuple[slice, Tensor]]:
     """Each chunk of positions, with the places in `rows` that point into it."""
-    size = chunk_rows(vocabulary)
+    size = chunk_rows(vocabulary, rows.device)
     return [
         (slice(i * size, (i + 1) * size), (rows // size == i).nonzero()[:, 0]) for i in range(-(-positions // size))
     ]

@@ -55,7 +55,7 @@ class Policy(nn.Module):
             hidden_states = _packed_hidden if is_packed(self.model) else _padded_hidden
             hidden, rows, self.work = hidden_states(self.model, examples, device)
             logprobs, entropy = self.head(hidden, rows, targets)
-            size = chunk_rows(self.head.vocabulary)
+            size = chunk_rows(self.head.vocabulary, device)
             self.recomputed_logits = (len(hidden) - 1) // size * size
         else:  # Only the model's own forward pass knows its logits, and it holds them whole.
             inputs, predicting, work = _padded(examples, device)

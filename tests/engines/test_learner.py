@@ -188,3 +188,8 @@ def test_the_engines_need_only_torch_and_transformers():
     blocked = "polars", "math_verify", "pydantic", "prefect", "pyarrow", "xxhash"
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import sgpo_core.cluster.engines"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_gpu_takes_logits_in_chunks_of_over_a_thousand_rows_and_plans_no_attention():
+    assert logprobs.chunk_rows(152064, torch.device("cuda")) > 1024 > logprobs.chunk_rows(152064, torch.device("cpu"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

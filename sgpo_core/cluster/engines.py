@@ -179,7 +179,7 @@ class Engines:
         self._sampler.load_weights(weights, version)
 
     def _on_host(self, folder: str) -> PreTrainedModel:
-        return load_model(replace(self._spec.on_host(), folder=folder))
+        return load_model(replace(self._spec, folder=folder, device="cpu"))
 
     def _training(self) -> Learner:
         assert self._learner is not None, "start_training comes first"

@@ -14,7 +14,6 @@ from sgpo_core.config.settings import PlanSettings, Settings
 from sgpo_core.cost.calibration import calibrate_cpu, calibrate_gpu
 from sgpo_core.cost.cluster import PRESET_NOTE, Cluster, local_cpu, local_gpus, preset_cluster
 from sgpo_core.cost.configs import find_architecture
-from sgpo_core.cost.display import describe
 from sgpo_core.cost.estimate import Question, answer
 from sgpo_core.cost.published import PROBLEMS
 from sgpo_core.cost.workload import Evidence, Models, assumed_answer_tokens, assumed_table
@@ -22,7 +21,6 @@ from sgpo_core.curriculum.plan import make_plan
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.problems import load_problems, source_name
 from sgpo_core.problems.sources.files import is_hub_name
-from sgpo_core.report.tables import Table
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_difficulty, read_grades
@@ -61,11 +59,6 @@ def full_estimate(
 ) -> dict[str, Any]:
     """Also ranks the layouts, and measures this machine if the run would be on it."""
     return _estimate(settings, store, None, cluster, gpus, nodes, thorough=True)
-
-
-def estimate_tables(estimate: dict[str, Any]) -> list[Table]:
-    """For either kind of estimate. The first table is its summary."""
-    return [Table(*table) for table in describe(estimate)]
 
 
 def _estimate(

@@ -7,8 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.commands.estimate import estimate_if_possible, estimate_tables
+from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.summary import summarise
+from sgpo_core.cost.display import estimate_tables
 from sgpo_core.evaluation.scores import judged, pass_rates
 from sgpo_core.report.record import Completion, Example, RunRecord
 from sgpo_core.stages.dag import Pipeline

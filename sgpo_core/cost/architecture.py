@@ -1,7 +1,7 @@
 """A model's dimensions and counts, from its config.json. The common families need neither torch nor transformers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import log2, pow
 from typing import Any
@@ -13,8 +13,7 @@ _COUNTED = ("gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3"
 
 
 @dataclass(frozen=True)
-class Architecture:
-    shape: Shape
+class Architecture(Shape):
     layers: int
     width: int
     heads: int
@@ -27,10 +26,6 @@ class Architecture:
     experts: int = 0
     active_experts: int = 0
     expert_parameters: int = 0
-
-    @property
-    def parameters(self) -> int:
-        return self.shape.parameters
 
     @property
     def kv_elements(self) -> int:
@@ -50,7 +45,7 @@ class Architecture:
 
     def forward(self, tokens: float, pairs: float, logits: float) -> float:
         """FLOPs."""
-        return tokens * self.shape.per_token + pairs * self.shape.per_pair + logits * self.shape.per_logit
+        return tokens * self.per_token + pairs * self.per_pair + logits * self.per_logit
 
     def depth(self, length: float) -> float:
         """Of a forward pass: in each layer, one reduction over the width and one over the sequence."""
@@ -58,11 +53,9 @@ class Architecture:
 
     def weights_read(self, rows: float) -> float:
         """By one decoding step. An expert is read only if some row is routed to it."""
-        always = (self.shape.per_token + self.shape.per_logit) / 2
-        if not self.experts:
-            return always
-        share = self.active_experts / self.experts
-        return always + self.expert_parameters * (1 - pow(1 - share, max(rows, 1)) - share)
+        share = self.active_experts / self.experts if self.experts else 1
+        further = self.expert_parameters * (1 - pow(1 - share, max(rows, 1)) - share)
+        return (self.per_token + self.per_logit) / 2 + further
 
 
 def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_code: bool = False) -> Architecture:
@@ -71,10 +64,10 @@ def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_
     if config.get("model_type") in _COUNTED and not config.get("auto_map"):
         return architecture
     try:
-        shape = read_shape(folder, trust_remote_code)
+        shape = asdict(read_shape(folder, trust_remote_code))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"Cannot build the model of {folder}/config.json: {error}") from error
-    return replace(architecture, shape=shape, expert_parameters=min(architecture.expert_parameters, shape.parameters))
+    return replace(architecture, **shape, expert_parameters=min(architecture.expert_parameters, shape["parameters"]))
 
 
 def _size(config: Mapping[str, Any], *names: str, default: int | None = None) -> int:
@@ -123,6 +116,6 @@ def _count(config: Mapping[str, Any]) -> Architecture:
         vectors += projected + inner + 4 * width
         embeddings += (size("n_positions", default=1024) + 1) * width
     parameters = multiplied + expert * (experts - active) + layers * vectors + embeddings
-    shape = Shape(parameters, 2 * multiplied, 4 * layers * heads * head_dim, 2 * vocabulary * width)
+    shape = parameters, 2 * multiplied, 4 * layers * heads * head_dim, 2 * vocabulary * width
     dimensions = layers, width, heads, kv_heads, head_dim, vocabulary, met // layers
-    return Architecture(shape, *dimensions, gated, experts, active, expert * experts)
+    return Architecture(*shape, *dimensions, gated, experts, active, expert * experts)

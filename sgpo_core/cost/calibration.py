@@ -11,6 +11,7 @@ import psutil
 
 from sgpo_core.cost.architecture import Architecture, read_architecture
 from sgpo_core.cost.cluster import Device
+from sgpo_core.cost.published import model_config
 
 # Enough weights to overflow the caches, and few enough to take seconds.
 _PROBE_WEIGHTS, _WIDEST, _VOCABULARY = 16e6, 1024, 2048
@@ -57,7 +58,7 @@ def _measure(device: Device, model: Architecture, start: Start) -> Device:
     scale = min(1.0, _WIDEST / model.width)
     width, inner, kv_heads = (max(1, round(size * scale)) for size in (model.width, model.inner, model.kv_heads))
     heads = kv_heads * max(1, round(model.heads * scale / kv_heads))
-    layers = min(model.layers, max(1, round(_PROBE_WEIGHTS * model.layers / (model.shape.per_token / 2 * scale**2))))
+    layers = min(model.layers, max(1, round(_PROBE_WEIGHTS * model.layers / (model.per_token / 2 * scale**2))))
     with _probe(start, layers, heads, kv_heads, model.head_dim, width // heads * heads, inner) as (probe, small):
         (one, first), (many, _) = _step_seconds(probe, 1, 2 * _STEPS), _step_seconds(probe, _ROWS, _STEPS)
         least = _fastest(lambda: probe.update(2, _PROMPT, 1))
@@ -106,24 +107,16 @@ def _probe(
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config: Any = AutoConfig.for_model(
-        "llama",
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=head_dim,
-        hidden_size=width,
-        intermediate_size=inner,
-        vocab_size=_VOCABULARY if width > 32 else 128,
-        tie_word_embeddings=True,
-    )
+    vocabulary = _VOCABULARY if width > 32 else 128
+    sizes = model_config("llama", layers, width, inner, heads, kv_heads, head_dim, vocabulary, tied=True)
+    config: Any = AutoConfig.for_model(**sizes)
     with TemporaryDirectory(prefix="sgpo-probe-") as folder:
         # `save_pretrained` would import DeepSpeed, which takes seconds and memory that a run does not.
         weights = AutoModelForCausalLM.from_config(config).named_parameters()
         save_file(dict(weights), f"{folder}/model.safetensors", {"format": "pt"})
         config.save_pretrained(folder)
         with start(folder) as probe:
-            yield probe, read_architecture(config.to_dict())
+            yield probe, read_architecture(sizes)
 
 
 def _step_seconds(probe: Probe, rows: int, steps: int) -> tuple[float, float]:

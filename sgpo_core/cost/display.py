@@ -1,17 +1,18 @@
-"""An estimate in words: each table is a title, a header, rows and a note."""
+"""An estimate as tables and advice."""
 
 from typing import Any
 
-Rows = tuple[str, tuple[str, ...], list[tuple[str, ...]], str]
+from sgpo_core.report.tables import Table
 
 _METHODS = {"sgpo": "sGPO", "grpo": "uniform GRPO", "dapo": "DAPO", "ppo": "PPO", "sft": "supervised"}
 _FASTEST_SHOWN = 3
 
 
-def describe(estimate: dict[str, Any]) -> list[Rows]:
+def estimate_tables(estimate: dict[str, Any]) -> list[Table]:
+    """The first is its summary."""
     tables = [_summary(estimate), _stages(estimate), _parts(estimate), _methods(estimate)]
     tables += [_layouts(estimate)] if estimate.get("layouts") else []
-    return [*tables, ("Assumptions", ("",), [(line,) for line in estimate["assumptions"]], "")]
+    return [*tables, Table("Assumptions", ("",), [(line,) for line in estimate["assumptions"]])]
 
 
 def recommendation(estimate: dict[str, Any]) -> list[str]:
@@ -31,12 +32,12 @@ def recommendation(estimate: dict[str, Any]) -> list[str]:
     return [f"sgpo runs none of these layouts, since it lacks {' and '.join(estimate['needs']) or 'what they need'}."]
 
 
-def _summary(estimate: dict[str, Any]) -> Rows:
+def _summary(estimate: dict[str, Any]) -> Table:
     cluster, worst = estimate["cluster"], estimate["bottleneck"]
     device, nodes = cluster["device"], f" in {cluster['nodes']} nodes" if cluster["nodes"] > 1 else ""
     verdict = "fits" if estimate["fits"] else "does not fit"
     hours = f", {estimate['gpu_hours']:,.1f} GPU-hours" if device["is_gpu"] else ""
-    rows: list[tuple[str, ...]] = [
+    rows = [
         ("model", estimate["model"]),
         ("parameters", f"{estimate['parameters']:,}"),
         ("hardware", f"{cluster['devices']:,} × {device['name']}{nodes}"),
@@ -45,20 +46,20 @@ def _summary(estimate: dict[str, Any]) -> Rows:
         ("peak memory per device", f"{_bytes(estimate['peak_memory'])} of {_bytes(device['memory'])}: {verdict}"),
         ("bottleneck", f"{worst['part']} ({worst['share']:.0%} of the time), mostly {worst['cause']}"),
     ]
-    return "Estimate", ("", ""), rows, ""
+    return Table("Estimate", ("", ""), rows)
 
 
-def _stages(estimate: dict[str, Any]) -> Rows:
-    rows: list[tuple[str, ...]] = [
+def _stages(estimate: dict[str, Any]) -> Table:
+    rows = [
         (s["name"], *_counts(s), _si(s["flops"]["paper"]), _si(s["flops"]["executed"]), *_time(s))
         for s in estimate["stages"]
     ]
     header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours")
-    return "Estimated stages", header, rows, "Cached stages count too."
+    return Table("Estimated stages", header, rows, "Cached stages count too.")
 
 
-def _parts(estimate: dict[str, Any]) -> Rows:
-    rows: list[tuple[str, ...]] = []
+def _parts(estimate: dict[str, Any]) -> Table:
+    rows = []
     for part in estimate["parts"]:
         causes = sorted(part["causes"].items(), key=lambda cause: -cause[1])
         bound = ", ".join(f"{name} {s / part['seconds']:.0%}" for name, s in causes if s > part["seconds"] / 20)
@@ -66,11 +67,11 @@ def _parts(estimate: dict[str, Any]) -> Rows:
         rows.append((part["name"], _si(part["work"]), _si(part["depth"]), memory, _duration(part["seconds"]), bound))
     held = ", ".join(f"{name} {_bytes(size)}" for name, size in estimate["memory"].items() if size)
     header = ("", "work (FLOPs)", "depth", "memory", "time", "bound by")
-    return "Estimated work, depth and memory", header, rows, f"Per device, not all at once: {held}."
+    return Table("Estimated work, depth and memory", header, rows, f"Per device, not all at once: {held}.")
 
 
-def _methods(estimate: dict[str, Any]) -> Rows:
-    rows: list[tuple[str, ...]] = []
+def _methods(estimate: dict[str, Any]) -> Table:
+    rows = []
     for method in estimate["methods"]:
         flops = method["flops"]
         paper = " + ".join(_si(x) for x in (flops["paper_profile"], flops["paper"] - flops["paper_profile"]) if x)
@@ -79,11 +80,11 @@ def _methods(estimate: dict[str, Any]) -> Rows:
         rows.append((name, *_counts(method), paper or "-", _si(flops["executed"]), *_time(method), memory))
     header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours", "memory")
     note = "Same problems, epochs and layout, with profiling and without evaluation. This says nothing of accuracy."
-    return "Estimated cost of each method", header, rows, note
+    return Table("Estimated cost of each method", header, rows, note)
 
 
-def _layouts(estimate: dict[str, Any]) -> Rows:
-    rows: list[tuple[str, ...]] = []
+def _layouts(estimate: dict[str, Any]) -> Table:
+    rows = []
     seen: set[str] = set()
     runnable = 0
     for place, row in enumerate(estimate["layouts"], 1):
@@ -95,7 +96,8 @@ def _layouts(estimate: dict[str, Any]) -> Rows:
             rows.append((str(place), *cells, "yes" if row["runnable"] else "no"))
         seen |= features
     note = f"The fastest, and the best with each schedule and technique. --json lists all {len(estimate['layouts'])}."
-    return "Layouts that fit", ("", "schedule", "layout", "time", "GPU-hours", "memory", "sgpo runs it"), rows, note
+    header = ("", "schedule", "layout", "time", "GPU-hours", "memory", "sgpo runs it")
+    return Table("Layouts that fit", header, rows, note)
 
 
 def _counts(row: dict[str, Any]) -> tuple[str, ...]:

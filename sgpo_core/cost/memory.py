@@ -1,6 +1,7 @@
 """Bytes on the fullest device, in each part of a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from sgpo_core.config import defaults
 from sgpo_core.cost.cluster import GIB, Cluster
@@ -10,18 +11,11 @@ from sgpo_core.cost.workload import Models, Workload
 _VLLM_WORKSPACE = 2 * GIB
 
 
-@dataclass(frozen=True)
-class ModelState:
+class ModelState(NamedTuple):
     weights: float
     gradients: float
     optimizer: float
     reference: float
-    host: float
-    """Offloaded from this device."""
-
-    @property
-    def total(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.reference
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,6 @@ def model_state(models: Models, layout: Parallelism) -> ModelState:
         gradients=models.trained_parameters * gradients * 4,
         optimizer=0 if layout.offload else moments,
         reference=models.reference * models.policy.parameters * held * element,
-        host=moments if layout.offload else 0,
     )
 
 
@@ -73,6 +66,7 @@ def activations(models: Models, layout: Parallelism, tokens: float) -> float:
 def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -> Memory:
     models, policy, device = workload.models, workload.models.policy, cluster.device
     element, state = layout.element_bytes, model_state(models, layout)
+    host = model_state(models, replace(layout, offload=False)).optimizer if layout.offload else 0
     most = max((phase.sampled.counts[0] for phase in workload.phases), default=0) / layout.data
     tokens = max(min(layout.micro_batch_tokens, most), workload.context)
     kept = activations(models, layout, tokens)
@@ -81,7 +75,7 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     head = 4 * (2 * min(tokens * policy.vocabulary, chunk) + policy.vocabulary * policy.width) / layout.tensor
     gathered = element * (policy.vocabulary * policy.width + 2 * policy.parameters / policy.layers) * (layout.zero == 3)
     # The torch learner frees its gradients after each step, and DeepSpeed keeps them.
-    resident = state.total - (0 if layout.zero else state.gradients) if layout.shares_devices else 0
+    resident = sum(state) - (0 if layout.zero else state.gradients) if layout.shares_devices else 0
     one_copy = not (layout.vllm or layout.zero or models.lora_rank) and element == 4 and layout.shares_devices
     sampler = 0 if one_copy else policy.parameters * element / layout.sampler_tensor
     per_token = policy.kv_elements * element / min(layout.sampler_tensor, policy.kv_heads)
@@ -106,8 +100,8 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     awake = sampler if layout.shares_devices and not (layout.vllm and device.is_gpu) else 0
 
     generation = device.runtime_bytes + resident + sampler + sampling + reordered
-    assessment = device.runtime_bytes + state.total + awake + (head if models.reference else 0)
-    training = device.runtime_bytes + state.total + awake + kept + head + gathered
+    assessment = device.runtime_bytes + sum(state) + awake + (head if models.reference else 0)
+    training = device.runtime_bytes + sum(state) + awake + kept + head + gathered
     # A rank loads its whole share of the model before ZeRO splits it.
     loading = device.runtime_bytes + state.reference + models.parameters * held_share(models, layout) * element
     peak = max(generation, training, loading)
@@ -115,20 +109,16 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     if not device.is_gpu:
         # The heap keeps what training freed. A checkpoint's copy reuses it, and lives on while sampling resumes.
         heap = max(state.gradients + kept, reordered)
-        floor = device.runtime_bytes + resident + state.host + sampler + max(sampling, head)
+        floor = device.runtime_bytes + resident + host + sampler + max(sampling, head)
         saved = 4 * policy.parameters + 8 * models.trained_parameters
         needed = floor + heap
         # The copy is made only where there is room for it.
         peak = floor + max(heap, saved + reordered) if needed + 2 * saved < device.memory else needed
-    parts = {
-        "weights": state.weights,
-        "gradients": state.gradients,
-        "optimizer": state.optimizer,
-        "reference": state.reference,
+    parts = state._asdict() | {
         "activations": kept + head + gathered,
         "sampler weights": sampler + reordered,
         "KV cache": cache,
-        "offloaded to the host": state.host,
+        "offloaded to the host": host,
     }
     short = max(0, needed - device.memory, lacking)
     return Memory(generation, assessment, training, peak, short, cache / per_token, parts)

@@ -13,15 +13,15 @@ _SIZES = (
 )
 
 
-def _config(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
+def model_config(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
     return {"model_type": family, "tie_word_embeddings": tied, **dict(zip(_SIZES, sizes, strict=True))}
 
 
 MODELS = {
-    "Qwen/Qwen2.5-Math-7B": _config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, tied=False),
-    "Qwen/Qwen2.5-Math-1.5B": _config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
-    "Qwen/Qwen3-4B-Instruct-2507": _config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": _config("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
+    "Qwen/Qwen2.5-Math-7B": model_config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, tied=False),
+    "Qwen/Qwen2.5-Math-1.5B": model_config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
+    "Qwen/Qwen3-4B-Instruct-2507": model_config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": model_config("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
 }
 
 # The sGPO paper's 7B profile, by successes of 8. It gives 3 to 6 and 7 to 8 as totals, which are spread evenly here.

@@ -58,7 +58,8 @@ def _decoding(
         end = longest if stretch == _STRETCHES else min(longest, answers.at((stretch - 0.5) / _STRETCHES))
         alive = slots * (1 - (stretch - 1) / _STRETCHES)
         if stretch == _STRETCHES:
-            alive = min(alive, slots * max(0, answers.mean - _fed(stretches[1:]) / slots) / max(end - done, 1))
+            fed = sum(count * steps for count, steps in stretches[1:])
+            alive = min(alive, slots * max(0, answers.mean - fed / slots) / max(end - done, 1))
         stretches.append((max(1, alive), end - done))
         done = end
 
@@ -124,10 +125,6 @@ def weight_sync(models: Models, layout: Parallelism, cluster: Cluster) -> Part:
         moving += cluster.gather_seconds(size, cluster.devices)
     # Written once, and read on both sides for a checksum.
     return Part(causes={"communication": moving, "memory bandwidth": 4 * size / device.bandwidth})
-
-
-def _fed(stretches: list[tuple[float, float]]) -> float:
-    return sum(alive * steps for alive, steps in stretches)
 
 
 def _slowdown(device: Device, element: int) -> int:

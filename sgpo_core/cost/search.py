@@ -130,7 +130,7 @@ def _samplers(workload: Workload, learner: Parallelism, cluster: Cluster) -> Ite
     """vLLM gets what the learner's state leaves."""
     device, share = cluster.device, learner.sampler_share
     if learner.vllm and device.is_gpu:
-        resident = model_state(workload.models, learner).total if learner.shares_devices else 0
+        resident = sum(model_state(workload.models, learner)) if learner.shares_devices else 0
         share = max(1, floor(20 * (1 - _HEADROOM - (resident + device.runtime_bytes) / device.memory))) / 20
     for tensor in _DEGREES if learner.vllm and device.is_gpu else (1,):
         if tensor <= cluster.per_node and learner.samplers % tensor == 0 == workload.models.policy.kv_heads % tensor:

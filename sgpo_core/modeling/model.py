@@ -1,7 +1,7 @@
 """Loads a transformers model, and runs its layers on packed tokens."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,9 +27,6 @@ class ModelSpec:
     @property
     def dtype(self) -> torch.dtype:
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[self.precision]
-
-    def on_host(self) -> "ModelSpec":
-        return replace(self, device="cpu")
 
 
 def load_model(spec: ModelSpec, dtype: torch.dtype | None = None) -> PreTrainedModel:

@@ -1,11 +1,11 @@
 """A sequence classifier that scores whole answers."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from inspect import signature
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
 from sgpo_core.modeling.model import ModelSpec, load_whole
@@ -29,31 +29,26 @@ class RewardModel:
     @torch.inference_mode()
     def scores(self, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
         """The logit, or with two labels the second's log-odds; and the FLOPs. Equal inputs are scored once."""
-        places: dict[str, list[int]] = defaultdict(list)
-        for place, encoding in enumerate(inputs):
-            places[repr(encoding)].append(place)
-        waiting = sorted(places.values(), key=lambda same: -len(inputs[same[0]]["input_ids"]))
-        scores, flops = [0.0] * len(inputs), 0
+        distinct = {repr(encoding): encoding for encoding in inputs}
+        waiting = sorted(distinct.values(), key=lambda encoding: -len(encoding["input_ids"]))
+        scores: dict[str, float] = {}
+        flops = 0
         while waiting:
-            width = len(inputs[waiting[0][0]]["input_ids"])
+            width = len(waiting[0]["input_ids"])
             # Without a padding id a classifier cannot find the ends of several rows.
             rows = 1 if self._pad_id is None else max(1, self._batch_tokens // width)
             batch, waiting = waiting[:rows], waiting[rows:]
-            logits = self._model(**self._padded([inputs[same[0]] for same in batch], width)).logits.float()
+            logits = self._model(**self._padded(batch)).logits.float()
             values = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-            for same, value in zip(batch, values.tolist(), strict=True):
-                for place in same:
-                    scores[place] = value
+            scores.update(zip(map(repr, batch), values.tolist(), strict=True))
             flops += len(batch) * width * (self._per_token + width * self._per_pair)
-        return scores, flops
+        return [scores[repr(encoding)] for encoding in inputs], flops
 
-    def _padded(self, batch: list[Encoding], width: int) -> dict[str, torch.Tensor]:
+    def _padded(self, batch: list[Encoding]) -> dict[str, torch.Tensor]:
         masked = [encoding | {"attention_mask": [1] * len(encoding["input_ids"])} for encoding in batch]
         fillers = {"input_ids": self._pad_id or 0, "attention_mask": 0, "token_type_ids": 0}
         return {
-            name: torch.tensor(
-                [row[name] + [filler] * (width - len(row[name])) for row in masked], device=self._model.device
-            )
+            name: pad_sequence([torch.tensor(row[name]) for row in masked], True, filler).to(self._model.device)
             for name, filler in fillers.items()
             if name in masked[0] and name in self._arguments
         }

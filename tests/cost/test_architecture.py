@@ -1,7 +1,7 @@
 """Counts from a config.json, against transformers, torch's FLOP counter and the survey's formulas."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -43,7 +43,7 @@ def saved(folder, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_counts_equal_those_of_the_built_model(tmp_path, family):
-    assert saved(tmp_path, family)[1].shape == read_shape(str(tmp_path))
+    assert asdict(saved(tmp_path, family)[1]).items() >= asdict(read_shape(str(tmp_path))).items()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "mixtral", "qwen2_moe"])
@@ -87,7 +87,7 @@ def test_a_plain_transformer_has_the_surveys_formulas():
     assert model.kv_elements * m == 2 * m * layers * d
 
     p, layout = model.parameters, Parallelism(learners=ranks, element_bytes=4)
-    elements = [model_state(Models(model), replace(layout, zero=stage)).total / 4 for stage in range(4)]
+    elements = [sum(model_state(Models(model), replace(layout, zero=stage))) / 4 for stage in range(4)]
     assert elements == pytest.approx([4 * p, 2 * p + 2 * p / ranks, p + 3 * p / ranks, 4 * p / ranks])
 
     split = replace(layout, checkpointing=True, tensor=2, sequence=True, context=2)

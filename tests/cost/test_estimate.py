@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from sgpo_core.commands.estimate import brief_estimate, estimate_tables, full_estimate
+from sgpo_core.commands.estimate import brief_estimate, full_estimate
 from sgpo_core.config.load import builtin_recipes, load_settings
-from sgpo_core.cost.display import recommendation
+from sgpo_core.cost.display import estimate_tables, recommendation
 from sgpo_core.errors import InputError
 from sgpo_core.store.store import Store
 from support.runs import run, sgpo

@@ -1,6 +1,7 @@
 """Data-parallel ranks under ZeRO. The process group must be up already."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,8 @@ class DeepSpeedBackend(TorchBackend):
         self._device = torch.device(spec.device)
         # Its shared-memory collectives for CPUs would need a compiler, and gloo serves as well.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Its collectives would repeat this until it filled the log's tail, which is what a dead rank's error shows.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         super().__init__(policy, options)
         self._optimizer.register_step_pre_hook(_refuse_non_finite)
         config = _config(options, spec, memory)

@@ -128,6 +128,7 @@ def test_a_dead_rank_fails_the_call_with_its_own_error_and_leaves_no_process(tin
         os.kill(ranks[1].pid, signal.SIGSEGV)
         with pytest.raises(SgpoError, match=r"(?s)Rank 1 was killed by SIGSEGV.*Segmentation fault"):
             two.update(awkward_groups(), 1)
+    assert "deprecated" not in (tmp_path / "rank-1.log").read_text()
     assert len(ranks) == 2
     assert not alive(ranks)
 

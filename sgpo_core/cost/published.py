@@ -22,6 +22,7 @@ MODELS = {
     "Qwen/Qwen2.5-Math-1.5B": model_config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
     "Qwen/Qwen3-4B-Instruct-2507": model_config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
     "HuggingFaceTB/SmolLM2-135M-Instruct": model_config("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": model_config("llama", 32, 960, 2560, 15, 5, 64, 49152, tied=True),
 }
 
 # The sGPO paper's 7B profile, by successes of 8. It gives 3 to 6 and 7 to 8 as totals, which are spread evenly here.

@@ -1,8 +1,11 @@
 """Whole estimates: from assumptions, from a cached profile, and as a command."""
 
 import json
+import random
 import subprocess
 import sys
+from pathlib import Path
+from string import ascii_lowercase
 
 import pytest
 
@@ -80,7 +83,12 @@ def test_a_step_limit_and_a_reference_are_counted(brief):
 
 
 @pytest.mark.parametrize("recipe", builtin_recipes())
-def test_every_recipe_fits_its_hardware(brief, recipe):
+def test_every_recipe_fits_its_hardware(brief, recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Users fetch this file themselves.
+    rng = random.Random(0)
+    stories = (" ".join("".join(rng.choices(ascii_lowercase, k=6)) for _ in range(8)) for _ in range(100))
+    Path("SVAMP.json").write_text(json.dumps([{"problem": story, "answer": n} for n, story in enumerate(stories)]))
     estimate = brief(recipe=recipe)
     assert estimate["fits"] and estimate["runnable"]
     assert ("parameters", f"{estimate['parameters']:,}") in estimate_tables(estimate)[0].rows

@@ -43,6 +43,7 @@ SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 # Dense bfloat16, from the makers' data sheets, by the names that the SXM cards report.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989, "NVIDIA A100-SXM4-80GB": 312}
 MEMORY = MemoryOptions(CUDA_LEARNER.micro_batch_tokens, CUDA_LEARNER.activation_checkpointing)
+LEARNING_STEPS = 60
 WINS = [True, False] * 4
 """A group's verdicts, which give advantages of 1 and -1."""
 
@@ -157,7 +158,7 @@ def grade(attempt):
 
 def check_learning(bench):
     """A random model learns to repeat the last of three digits and stop. Any fixed answer earns about a quarter."""
-    rng, steps, prompts = random.Random(bench.seed), 60, 32
+    rng, steps, prompts = random.Random(bench.seed), LEARNING_STEPS, 32
     bench.model(SMALL, torch.float32, vocab_size=Digits.END + 1).save_pretrained(bench.folder)
     plan = FixedPlan([("".join(rng.choices("0123", k=3)), 8) for _ in range(steps * prompts)], prompts)
 

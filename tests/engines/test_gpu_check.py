@@ -21,17 +21,24 @@ def load(monkeypatch):
     return import_module
 
 
-def test_every_part_passes_with_only_torch_and_transformers_and_no_network():
+def test_every_part_runs_with_only_torch_and_transformers_and_no_network():
     code = f"""
 import socket, sys
 sys.modules.update(dict.fromkeys({ABSENT}))
 socket.socket.connect = socket.getaddrinfo = lambda *arguments, **options: sys.exit("It used the network.")
 import gpu_check, gpu_check_parts
 assert set(gpu_check.PARTS) == set(gpu_check_parts.PARTS)
+# Too few to learn anything, which the part must notice.
+gpu_check_parts.LEARNING_STEPS = 2
 for part in gpu_check.PARTS:
-    gpu_check_parts.main(part, "tiny", "cpu", "1")
+    try:
+        gpu_check_parts.main(part, "tiny", "cpu", "1")
+    except SystemExit as fault:
+        print("FAULT", part, fault)
 """
     shown = subprocess.run([sys.executable, "-c", code], cwd=BENCHMARKS, check=True, stdout=subprocess.PIPE, text=True)
+    faults = [line for line in shown.stdout.splitlines() if line.startswith("FAULT")]
+    assert faults == ["FAULT learning The reward did not rise."]
     assert shown.stdout.count("tokens/s") == shown.stdout.count("of peak") == 4
 
 

@@ -16,7 +16,7 @@ from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
 from sgpo_core.problems.cleaning.unused import telling_apart, warning
 from sgpo_core.problems.formats import read_rows, reading
-from sgpo_core.problems.problem_set import DROPPED, PROBLEMS, ProblemSet, drop, problem_id
+from sgpo_core.problems.problem_set import PROBLEMS, ProblemSet, drop, problem_id
 from sgpo_core.problems.sources import builtin, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files
 
@@ -34,12 +34,12 @@ def load_problems(
 
     A source that leaves no problem at all is an InputError.
     """
-    notes: list[str] = []
-    collector = Collector(source, notes)
-    _read_into(collector, seed)
+    collector = _filled(Collector(source), seed)
     problems, dropped = _cleaned(collector, accepts_golds, equal_golds)
     for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
-        notes.append(f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus.")
+        collector.notes.append(
+            f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus."
+        )
     found = _as_set(collector, problems, dropped)
     if not (isinstance(source, TrainSource) and source.holdout):
         return found
@@ -54,54 +54,48 @@ def load_problems(
 
 def load_pairs(source: Source) -> ProblemSet:
     """Prompts with whole answers to imitate, in `answer`. A prompt may have several."""
-    collector = PairCollector(source, [])
-    _read_into(collector, 0)
-    rows = collector.candidates()
-    dropped = rows.filter(pl.col("reason").is_not_null()).select(DROPPED.names())
-    rows = rows.filter(pl.col("reason").is_null()).unique(
-        ["problem", "history", "answer"], keep="first", maintain_order=True
-    )
+    collector = _filled(PairCollector(source), 0)
+    rows, dropped = collector.candidates()
+    rows = rows.unique(["problem", "history", "answer"], keep="first", maintain_order=True)
     ids = pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String)
     return _as_set(collector, rows.with_columns(problem_id=ids).select(PROBLEMS.names()), dropped)
 
 
-def _read_into(collector: Collector, seed: int) -> None:
+def _filled(collector: Collector, seed: int) -> Collector:
     source, notes = collector.source, collector.notes
     if source.path.startswith(builtin.PREFIX):
         collector.add(enumerate(builtin.generate(source.path, seed), 1), collector.request(), None)
-    else:
-        files = hub.download(source, notes) if is_hub_name(source.path) else local_files(source, notes)
-        root = Path(os.path.commonpath([file.absolute() for file in files]))
-        inner_split = source.split if files == [Path(source.path).expanduser()] else None
-        for file in files:
-            request = collector.request(inner_split)
-            shard = file.absolute().relative_to(root).as_posix() if len(files) > 1 else None
-            with reading(file):
-                collector.add(read_rows(file, request), request, shard)
-            if inner_split and not request.has_splits:
-                raise InputError(f"{file} has no splits. Unset `split`, or select rows by a column with `where`.")
+        return collector
+    files = hub.download(source, notes) if is_hub_name(source.path) else local_files(source, notes)
+    root = Path(os.path.commonpath([file.absolute() for file in files]))
+    inner_split = source.split if files == [Path(source.path).expanduser()] else None
+    for file in files:
+        request = collector.request(inner_split)
+        shard = file.absolute().relative_to(root).as_posix() if len(files) > 1 else None
+        with reading(file):
+            collector.add(read_rows(file, request), request, shard)
+        if inner_split and not request.has_splits:
+            raise InputError(f"{file} has no splits. Unset `split`, or select rows by a column with `where`.")
+    return collector
 
 
 def _as_set(collector: Collector, problems: pl.DataFrame, dropped: pl.DataFrame) -> ProblemSet:
-    source, notes = collector.source, collector.notes
     columns = {role: list(names) for role, names in collector.columns.items() if names}
     warnings = tuple(dict.fromkeys(warning(name, columns.get("problem", [])) for name in collector.unused))
-    notes = list(dict.fromkeys(notes))
-    result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, tuple(notes), warnings)
+    notes = tuple(dict.fromkeys(collector.notes))
+    result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, notes, warnings)
     if problems.is_empty():
         counts = result.reasons | ({"filtered out": result.filtered} if result.filtered else {})
         causes = "".join(f"; {reason}: {count}" for reason, count in counts.items())
         hints = collector.selection.explain() + "".join(f" {each}" for each in warnings)
-        raise InputError(f"{source.path} has no usable problem (rows: {result.read}{causes}).{hints}")
+        raise InputError(f"{collector.source.path} has no usable problem (rows: {result.read}{causes}).{hints}")
     return result
 
 
 def _cleaned(
     collector: Collector, accepts_golds: AcceptsGolds, equal_golds: EqualGolds | None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    rows = collector.candidates()
-    dropped = rows.filter(pl.col("reason").is_not_null()).select(DROPPED.names())
-    rows = rows.filter(pl.col("reason").is_null())
+    rows, dropped = collector.candidates()
     rows, dropped = drop(rows, dropped, rows["problem"] == "", "empty problem")
     rows = rows.with_columns(
         problem_id=_ids(rows), gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String)

@@ -3,13 +3,13 @@
 import re
 from typing import Any
 
-from sgpo_core.problems.cleaning.cells import as_text, lookup, plain_name, structured
+from sgpo_core.problems.cells import as_text, lookup, plain_name, structured
 from sgpo_core.problems.cleaning.choices import Options, options_of, shuffled
-from sgpo_core.problems.cleaning.columns import Layout, competing, holds_working
 from sgpo_core.problems.cleaning.golds import gold_of, is_object
 from sgpo_core.problems.cleaning.messages import messages_in
 from sgpo_core.problems.cleaning.numerals import comparable
-from sgpo_core.problems.cleaning.questions import Question
+from sgpo_core.problems.cleaning.questions import Question, competing
+from sgpo_core.problems.columns import Layout, holds_working
 from sgpo_core.problems.formats.rows import Values
 from sgpo_core.problems.problem_set import Unusable
 

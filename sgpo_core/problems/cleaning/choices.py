@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from sgpo_core.problems.cleaning.cells import as_text, jsonable, lookup, structured
+from sgpo_core.problems.cells import as_text, jsonable, lookup, structured
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.problem_set import Unusable
 

@@ -3,39 +3,47 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from sgpo_core.config.data import Source
+from sgpo_core.problems.cells import as_json, as_text, lookup, plain_name
 from sgpo_core.problems.chat import Chat, is_templated
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
-from sgpo_core.problems.cleaning.cells import as_json, as_text, lookup, plain_name
-from sgpo_core.problems.cleaning.columns import Layout, holds_working, is_picture_column, layout_of, top_columns
 from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, states
 from sgpo_core.problems.cleaning.messages import messages_in, tidied
 from sgpo_core.problems.cleaning.questions import Question, question_in
 from sgpo_core.problems.cleaning.selection import Selection
 from sgpo_core.problems.cleaning.unused import is_picture, unused_parts
-from sgpo_core.problems.formats.rows import TOO_DEEP, Malformed, Repeats, Request, Row, Values, check_limits
-from sgpo_core.problems.problem_set import PROBLEMS, Unusable
+from sgpo_core.problems.columns import Layout, holds_working, layout_of, top_columns
+from sgpo_core.problems.formats.rows import TOO_DEEP, Malformed, Repeats, Request, Row, Values, check_limits, digest_of
+from sgpo_core.problems.problem_set import DROPPED, Unusable
 
 MAX_PROBLEM_CHARACTERS = 200_000
 # A file is refused when this many rows have gone by without the columns we need.
 _PATIENCE = 1000
 _TOTALS = ("total", "totals", "grand total", "subtotal")
 _SPARE = "gold from a spare column"
-_CANDIDATES = pl.Schema(
-    {name: kind for name, kind in PROBLEMS.items() if name != "problem_id"} | {"reason": pl.String()}
-)
+
+
+class Candidate(NamedTuple):
+    problem: str
+    answer: str
+    history: str | None = None
+    columns: str | None = None
+    reason: str | None = None
+
+
+_CANDIDATES = pl.Schema({"row": pl.Int64} | dict.fromkeys(("file", *Candidate._fields), pl.String))
 
 
 class Collector:
     _NAMING = "data.{role}_column"
 
-    def __init__(self, source: Source, notes: list[str]) -> None:
+    def __init__(self, source: Source) -> None:
         self.source = source
-        self.notes = notes
+        self.notes: list[str] = []
         self.selection = Selection(source)
         self.read = 0
         self.filtered = 0
@@ -47,13 +55,7 @@ class Collector:
 
     def request(self, split: str | None = None) -> Request:
         """A fresh one for each file, with the split to look for inside it."""
-
-        def header_score(names: Sequence[str]) -> int:
-            layout = self._layout(tuple(names))
-            return bool(layout.problem) + bool(layout.answer)
-
-        source = self.source.model_copy(update={"split": split})
-        return Request(source, lambda names: self._layout(tuple(names)).used, self._compared, header_score, self.notes)
+        return Request(self.source.model_copy(update={"split": split}), self._layout, self.notes)
 
     def add(self, rows: Iterable[Row], request: Request, file: str | None) -> None:
         names: dict[str, None] = {}
@@ -76,35 +78,29 @@ class Collector:
         if names:
             self._require_columns(tuple(names))
 
-    def candidates(self) -> pl.DataFrame:
-        """The rows that pass the filters; `reason` is set on those that cannot be used."""
+    def candidates(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Of the rows that pass the filters, those that can be used and those that are dropped."""
         rows = self.selection.apply(pl.DataFrame(self._candidates, schema=_CANDIDATES, orient="row"))
         self.filtered += len(self._candidates) - rows.height
         # A `label` stands in for an `answer` that the whole file leaves empty, and not for one that a row lacks.
-        spare = pl.lit("empty gold" if rows["reason"].has_nulls() else None, pl.String)
-        return rows.with_columns(reason=pl.when(pl.col("reason") == _SPARE).then(spare).otherwise("reason"))
+        rows = rows.with_columns(pl.col("reason").replace(_SPARE, "empty gold" if rows["reason"].has_nulls() else None))
+        return rows.filter(pl.col("reason").is_null()), rows.drop_nulls("reason").select(DROPPED.names())
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
         return layout_of(names, self.source)
 
-    def _compared(self, names: Sequence[str]) -> Sequence[str]:
-        layout = self._layout(tuple(names))
-        return tuple(dict.fromkeys(layout.used + layout.optional)) if layout.used else names
-
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
         layout = self._layout(tuple(values))
-        if self._repeats.seen(values, self._compared(tuple(values))):
+        if not self._repeats.is_new(digest_of(values, layout)):
             return
         check_limits(values)
         if self.selection.keeps(values):
-            self._candidates.append(self._candidate(values, layout, number, request, file))
+            self._candidates.append((number, file, *self._candidate(values, layout, request)))
         else:
             self.filtered += 1
 
-    def _candidate(
-        self, values: Values, layout: Layout, number: int, request: Request, file: str | None
-    ) -> tuple[Any, ...]:
-        text, history, others, reason = "", None, None, None
+    def _candidate(self, values: Values, layout: Layout, request: Request) -> Candidate:
+        text = ""
         try:
             question = question_in(values, layout)
             text = question.text
@@ -121,23 +117,21 @@ class Collector:
             text = options.after(text) if options else text
             gold, gold_column = gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
         except Unusable as error:
-            reason = str(error)
-            gold = next(filter(None, (as_text(lookup(values, path)) for path in layout.answer)), "")[:1000]
-        else:
-            reason = None if options or gold_column in layout.answer else _SPARE
-            history = self._chat(question, gold, gold_column).dump()
-            cell = as_text(values.get(gold_column))
-            # A column that held more than the gold, such as a worked solution, is still of use to a verifier.
-            spent = {*question.columns, *([gold_column] if cell == gold else [])}
-            spent -= {layout.tools, layout.history, layout.code}
-            others = as_json({name: value for name, value in values.items() if name not in spent})
-            if has_other_boxes(cell, gold):
-                self._note(
-                    "Some solutions box several results. The last is the gold; data.answer_column names another."
-                )
-            choices = (*layout.choices, *layout.distractors) if options else ()
-            self._record(values, layout, replace(question, text=text), gold_column, choices)
-        return text, gold, others, number, file, history, reason
+            gold = next(filter(None, (as_text(lookup(values, path)) for path in layout.answer)), "")
+            return Candidate(text, gold[:1000], reason=str(error))
+        cell = as_text(values.get(gold_column))
+        # A column that held more than the gold, such as a worked solution, is still of use to a verifier.
+        spent = {*question.columns, *([gold_column] if cell == gold else [])}
+        spent -= {layout.tools, layout.history, layout.code}
+        others = as_json({name: value for name, value in values.items() if name not in spent})
+        if has_other_boxes(cell, gold):
+            self.notes.append(
+                "Some solutions box several results. The last is the gold; data.answer_column names another."
+            )
+        choices = (*layout.choices, *layout.distractors) if options else ()
+        self._record(values, layout, replace(question, text=text), gold_column, choices)
+        reason = None if options or gold_column in layout.answer else _SPARE
+        return Candidate(text, gold, self._chat(question, gold, gold_column).dump(), others, reason)
 
     def _record(self, values: Values, layout: Layout, question: Question, answer: str, choices: Sequence[str]) -> None:
         """Which columns this row used, and which it left out."""
@@ -147,7 +141,9 @@ class Collector:
         said = "\n".join([*(message["content"] for message in question.chat.before), question.text])
         self.unused |= dict.fromkeys(unused_parts(values, set(map(plain_name, used)), said))
         if is_templated(question.text):
-            self._note("Problems that are in a chat template already are used as written, without the prompt settings.")
+            self.notes.append(
+                "Problems that are in a chat template already are used as written, without the prompt settings."
+            )
 
     def _chat(self, question: Question, gold: str, gold_column: str) -> Chat:
         """What the prompt keeps of a chat. The assistant's last message stays if it only begins an answer."""
@@ -160,16 +156,12 @@ class Collector:
         if "tool_calls" not in after[-1] and (is_unfinished(last) or not (whole_chat or states(last, gold))):
             return replace(chat, after=[*after[:-1], chat.after[-1]])
         if gold_column not in question.columns:
-            self._note("The assistant's replies that end some chats are left out of the prompts.")
+            self.notes.append("The assistant's replies that end some chats are left out of the prompts.")
         return replace(chat, after=[])
 
     def _require_text(self, values: Values, layout: Layout) -> None:
-        if not layout.joined and any(is_picture(values[name]) for name in filter(is_picture_column, layout.optional)):
+        if not layout.joined and any(is_picture(values[name]) for name in layout.pictures):
             raise Unusable("problem needs a picture or a recording")
-
-    def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
     def _require_columns(self, names: tuple[str, ...]) -> None:
         source, layout = self.source, self._layout(names)

@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from sgpo_core.problems.cleaning.cells import as_json, as_text, jsonable, plain_name, structured
+from sgpo_core.problems.cells import as_json, as_text, jsonable, plain_name, structured
 from sgpo_core.problems.cleaning.numerals import LOST_DIGITS, comparable, respelled, without_separators
 from sgpo_core.problems.problem_set import Unusable
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from sgpo_core.problems.cells import as_text, jsonable, lookup, structured
 from sgpo_core.problems.chat import Message
-from sgpo_core.problems.cleaning.cells import as_text, jsonable, lookup, structured
 from sgpo_core.problems.problem_set import Unusable
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system", "bot": "assistant"}

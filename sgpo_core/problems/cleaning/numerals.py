@@ -3,7 +3,7 @@
 import re
 from decimal import Decimal
 
-from sgpo_core.problems.cleaning.cells import as_text
+from sgpo_core.problems.cells import as_text
 from sgpo_core.problems.problem_set import Unusable
 
 LOST_DIGITS = "gold lost digits when it was saved as a float"

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from sgpo_core.problems.cells import as_text, lookup, plain_name
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
-from sgpo_core.problems.cleaning.cells import as_text, lookup, plain_name
-from sgpo_core.problems.cleaning.collector import Collector
-from sgpo_core.problems.cleaning.columns import SYSTEM, Layout, holds_working
+from sgpo_core.problems.cleaning.collector import Candidate, Collector
 from sgpo_core.problems.cleaning.messages import messages_in, tidied
 from sgpo_core.problems.cleaning.questions import asked, question_in
+from sgpo_core.problems.columns import SYSTEM, Layout, holds_working
 from sgpo_core.problems.formats.rows import Malformed, Request, Values
 from sgpo_core.problems.problem_set import Unusable
 
@@ -25,12 +25,10 @@ class PairCollector(Collector):
             if found := tuple(name for name in names if plain_name(name) in rivals):
                 layout = replace(layout, answer=found)
                 break
-        more = (name for name in names if name in layout.answer or plain_name(name) in SYSTEM)
-        return replace(layout, used=tuple(dict.fromkeys((*layout.used, *more))))
+        more = [name for name in names if name in layout.answer or plain_name(name) in SYSTEM]
+        return replace(layout, used=(*layout.used, *more), compared=(*layout.compared, *more))
 
-    def _candidate(
-        self, values: Values, layout: Layout, number: int, request: Request, file: str | None
-    ) -> tuple[Any, ...]:
+    def _candidate(self, values: Values, layout: Layout, request: Request) -> Candidate:
         try:
             self._require_text(values, layout)
             question = question_in(values, layout)
@@ -48,19 +46,19 @@ class PairCollector(Collector):
                 if not holds_working(column):
                     answer, _ = gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
             if not text or not answer:
-                return text, answer, None, number, file, None, "empty answer" if text else "empty problem"
+                return Candidate(text, answer, reason="empty answer" if text else "empty problem")
             before = question.chat.before
             if as_text(values.get(layout.history)) not in ("", "[]") and not before:
                 raise Unusable("history is not a list of turns")
         except Unusable as error:
-            return "", "", None, number, file, None, str(error)
+            return Candidate("", "", reason=str(error))
         if not any(message["role"] == "system" for message in before):
             before = [*tidied([{"role": "system", "content": lookup(values, name)} for name in SYSTEM])[:1], *before]
         # The results of tools belong to the prompt, unless the answer is the same chat's own reply.
         after = tidied(question.chat.after) if column not in question.columns else []
         chat = replace(question.chat, before=before, after=after if after and after[-1]["role"] == "tool" else [])
         self._record(values, layout, replace(question, text=text, chat=chat), column, layout.choices if options else ())
-        return text, answer, None, number, file, chat.dump(), None
+        return Candidate(text, answer, chat.dump())
 
 
 def _reply(value: Any) -> str:

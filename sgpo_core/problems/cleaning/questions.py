@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sgpo_core.problems.cells import as_lines, as_text, is_content, lookup, plain_name, structured
 from sgpo_core.problems.chat import Chat, Message, is_templated
-from sgpo_core.problems.cleaning.cells import as_lines, as_text, is_content, lookup, plain_name, structured
-from sgpo_core.problems.cleaning.columns import PASSAGES, SYSTEM, Layout, competing
 from sgpo_core.problems.cleaning.messages import messages_in, schemas_in, tidied, turns_in
-from sgpo_core.problems.formats.rows import Values
+from sgpo_core.problems.columns import PASSAGES, SYSTEM, Layout
+from sgpo_core.problems.formats.rows import Malformed, Values
 from sgpo_core.problems.prompts.instructions import unwrapped
 
 
@@ -50,6 +50,11 @@ def asked(value: Any, name: str = "") -> Question:
     return Question(
         text + value[len(value.rstrip()) :] if isinstance(value, str) and is_templated(text) else text, chat
     )
+
+
+def competing(role: str, found: dict[str, str]) -> Malformed:
+    shown = " and ".join(f"{path!r} ({text[:40]!r})" for path, text in found.items())
+    return Malformed(f"the columns {shown} compete for the {role}. Name one with data.{role}_column.")
 
 
 def _found_columns(values: Values, layout: Layout) -> Question:

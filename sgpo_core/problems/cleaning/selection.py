@@ -6,7 +6,7 @@ import polars as pl
 
 from sgpo_core.config.data import Source
 from sgpo_core.errors import InputError
-from sgpo_core.problems.cleaning.cells import as_text, lookup
+from sgpo_core.problems.cells import as_text, lookup
 from sgpo_core.problems.formats.rows import Values
 from sgpo_core.problems.prompts.instructions import unwrapped
 

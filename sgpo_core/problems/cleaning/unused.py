@@ -9,8 +9,8 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.problems.cleaning.cells import as_lines, as_text, is_content, plain_name, structured
-from sgpo_core.problems.cleaning.columns import is_picture_column
+from sgpo_core.problems.cells import as_lines, as_text, is_content, plain_name, structured
+from sgpo_core.problems.columns import is_picture_column
 from sgpo_core.problems.formats.rows import Values
 
 _PART = re.compile(

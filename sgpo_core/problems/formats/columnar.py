@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sgpo_core.problems.formats.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed, Request, Row
+from sgpo_core.problems.formats.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed, Repeats, Request, Row
 
 _BATCH_ROWS = 8192
 _BATCH_BYTES = 64 << 20
@@ -17,20 +17,14 @@ _BATCH_BYTES = 64 << 20
 def columnar_rows(stream: IO[bytes], start: bytes, request: Request) -> Iterator[Row]:
     """Making Python objects is the slow part, so rows that repeat an earlier one are found before it."""
     request.unit = "row"
-    seen: set[int] = set()
-
-    def is_new(digest: int) -> bool:
-        new = digest not in seen
-        seen.add(digest)
-        return new
-
+    repeats = Repeats()
     number = 0
     try:
         for batch in _batches(stream, start):
-            used = request.compared_columns(batch.schema.names)
-            digests = pl.DataFrame(batch.select(list(used))).hash_rows().to_list()
+            used = request.layout(tuple(batch.schema.names)).compared
+            digests = pl.DataFrame(batch.select(list(dict.fromkeys(used)))).hash_rows().to_list()
             offset = 0
-            for fresh, run in groupby(digests, key=is_new):
+            for fresh, run in groupby(digests, key=repeats.is_new):
                 length = len(list(run))
                 rows = _widened(batch.slice(offset, length)).to_pylist() if fresh else repeat(None, length)
                 yield from enumerate(rows, number + offset + 1)

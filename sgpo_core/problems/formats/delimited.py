@@ -72,7 +72,7 @@ def _has_decimal_commas(rows: Iterator[Row], request: Request) -> bool:
     """Spreadsheets save with semicolons where the comma is the decimal sign. One 0.5 shows that this one did not."""
     example = None
     for _, values in rows:
-        for cell in filter(None, map((values or {}).get, request.used_columns(tuple(values or ())))):
+        for cell in filter(None, map((values or {}).get, request.layout(tuple(values or ())).used)):
             if _NOT_DECIMAL_COMMA.fullmatch(cell.strip()):
                 return False
             if _DECIMAL_COMMA.fullmatch(cell.strip()):

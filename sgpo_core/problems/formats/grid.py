@@ -18,7 +18,7 @@ def names_in(cells: Sequence[Any]) -> list[str]:
 def find_header(top: Sequence[Line], request: Request) -> tuple[int, int]:
     """The score and the index of the line that looks most like a header: the first, or else the widest."""
     ranks = [
-        (request.header_score(names), min(2, sum(map(bool, names))), -index)
+        (request.layout(tuple(names)).score, min(2, sum(map(bool, names))), -index)
         for index, names in enumerate(names_in(cells) for _, cells in top)
     ]
     score, _, index = max(ranks, default=(0, 0, 0))
@@ -30,7 +30,7 @@ def grid_rows(header: Line, body: Iterable[Line], request: Request, *, ragged: b
     names = names_in(header[1])
     while names and not names[-1]:
         names.pop()
-    used = request.used_columns(names)
+    used = request.layout(tuple(names)).used
     if twice := [name for name in used if names.count(name) > 1]:
         raise Malformed(f"two columns named {twice[0]!r} compete. Rename one.", header[0], request.unit)
     needed = max(map(names.index, used), default=0) + 1

@@ -18,6 +18,7 @@ from sgpo_core.problems.formats.rows import (
     Request,
     Row,
     Values,
+    digest_of,
 )
 from sgpo_core.problems.formats.text import checked, lines
 
@@ -60,7 +61,7 @@ def _line_rows(text: IO[str], request: Request) -> Iterator[Row]:
             quick = from_json(line)
         except ValueError:
             quick = None
-        if isinstance(quick, dict) and repeats.seen(quick, request.compared_columns(tuple(quick))):
+        if isinstance(quick, dict) and not repeats.is_new(digest_of(quick, request.layout(tuple(quick)))):
             yield number, None
         elif line := line.strip():
             value, end = _decode(line, 0, number)
@@ -110,7 +111,7 @@ def _document_rows(document: str, request: Request) -> Iterator[Row]:
 
 def _rows_within(whole: Values, request: Request) -> list[Values]:
     values = list(whole.values())
-    if request.header_score(list(whole)) == 2:
+    if request.layout(tuple(whole)).score == 2:
         # One row, or columns as lists or as pandas writes them.
         lists = all(isinstance(each, list) and len(each) == len(values[0]) for each in values)
         if lists and not any(isinstance(cell, dict) for each in values for cell in each):
@@ -121,7 +122,7 @@ def _rows_within(whole: Values, request: Request) -> list[Values]:
     tables = {
         name: rows
         for name, rows in whole.items()
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict) and request.header_score(list(rows[0]))
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict) and request.layout(tuple(rows[0])).score
     }
     if tables:
         rows = tables[request.choose(list(tables))]

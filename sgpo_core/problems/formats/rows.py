@@ -1,13 +1,14 @@
 """What every reader takes and gives, and the limits that they all keep."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
 from sgpo_core.config.data import Source
+from sgpo_core.problems.columns import Layout
 from sgpo_core.problems.sources.splits import choose_split
 
 MAX_ROW_SIZE = 8 << 20
@@ -36,12 +37,7 @@ class Request:
     """What a reader is told about the rows wanted, and what it reports back."""
 
     source: Source
-    used_columns: Callable[[Sequence[str]], Sequence[str]]
-    """Of these columns, the ones that reading looks at."""
-    compared_columns: Callable[[Sequence[str]], Sequence[str]]
-    """The ones in which a row has to equal an earlier one, to be a repeat."""
-    header_score: Callable[[Sequence[str]], int]
-    """How many of a problem column and an answer column these names have: 0, 1 or 2."""
+    layout: Callable[[tuple[str, ...]], Layout]
     notes: list[str] = field(default_factory=list)
     unit: str = "line"
     """What the rows' numbers count."""
@@ -55,19 +51,18 @@ class Request:
         return choose_split(splits, self.source, self.notes)
 
 
-class Repeats:
-    """Remembers rows by a digest of the columns that matter."""
+class Repeats(set[int]):
+    """The digests of the rows so far."""
 
-    def __init__(self) -> None:
-        self._digests: set[int] = set()
+    def is_new(self, digest: int) -> bool:
+        new = digest not in self
+        self.add(digest)
+        return new
 
-    def seen(self, values: Values, used: Sequence[str]) -> bool:
-        # Pickling is the quickest way to bytes that stand for nested values. Nothing is ever unpickled.
-        digest = xxhash.xxh3_128_intdigest(pickle.dumps([used, *map(values.get, used)]))
-        if digest in self._digests:
-            return True
-        self._digests.add(digest)
-        return False
+
+def digest_of(values: Values, layout: Layout) -> int:
+    # Pickling is the quickest way to bytes that stand for nested values. Nothing is ever unpickled.
+    return xxhash.xxh3_128_intdigest(pickle.dumps([layout.compared, *map(values.get, layout.compared)]))
 
 
 def check_limits(values: Values) -> None:

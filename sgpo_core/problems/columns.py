@@ -7,8 +7,7 @@ from itertools import takewhile
 from string import ascii_lowercase
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems.cleaning.cells import plain_name
-from sgpo_core.problems.formats.rows import Malformed
+from sgpo_core.problems.cells import plain_name
 
 # Names in one tuple are rivals, which have to agree. A later tuple counts only where the earlier ones are absent.
 _PROBLEM = (
@@ -79,8 +78,14 @@ class Layout:
     """Wrong options, which make a list together with the gold."""
     used: tuple[str, ...]
     """The top-level columns that these paths and the filters go through."""
-    optional: tuple[str, ...]
-    """Other columns that tell rows apart, and that a short line of CSV may lack."""
+    pictures: tuple[str, ...]
+    compared: tuple[str, ...]
+    """The columns in which a row has to equal an earlier one, to be a repeat."""
+
+    @property
+    def score(self) -> int:
+        """How much these names look like a header: 2 with both a problem and an answer."""
+        return bool(self.problem) + bool(self.answer)
 
 
 def layout_of(names: Sequence[str], source: Source) -> Layout:
@@ -117,6 +122,8 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
 
     paths = (*problem, *context, code, *answer, *choices, *distractors, *source.where)
     labels = (path for rank in spare for path in rank if not holds_working(path))
+    used = tuple(dict.fromkeys(name for path in paths if path for name in top_columns(path, names)))
+    pictures = tuple(filter(is_picture_column, names))
     return Layout(
         problem=problem,
         joined=bool(source.problem_column),
@@ -130,8 +137,9 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
         choices=choices,
         may_be_parameters=not source.choices_column and choices == lettered != () and "C" not in choices,
         distractors=distractors,
-        used=tuple(dict.fromkeys(name for path in paths if path for name in top_columns(path, names))),
-        optional=(*filter(None, (history, tools)), *labels, *filter(is_picture_column, names)),
+        used=used,
+        pictures=pictures,
+        compared=(*used, *filter(None, (history, tools)), *labels, *pictures) if used else tuple(names),
     )
 
 
@@ -151,8 +159,3 @@ def holds_working(path: str) -> bool:
 
 def is_picture_column(name: str) -> bool:
     return bool(_PICTURE.fullmatch(plain_name(name)))
-
-
-def competing(role: str, found: dict[str, str]) -> Malformed:
-    shown = " and ".join(f"{path!r} ({text[:40]!r})" for path, text in found.items())
-    return Malformed(f"the columns {shown} compete for the {role}. Name one with data.{role}_column.")

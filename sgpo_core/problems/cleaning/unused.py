@@ -103,12 +103,12 @@ def _kind(name: str) -> str | None:
 def _belongs(name: str, value: Any, prompt: str) -> bool:
     """Whether the prompt points to it or lacks its numbers, or it is named like a part or is running text."""
     kind, text = _kind(name), value[:300] if isinstance(value, str) else ""
-    word = name.casefold().replace("_", " ")
-    pointer = rf"\b(?:this|these|following|given|above|the) {re.escape(word)}\b|\b{re.escape(word)} (?:above|below)"
-    if word in prompt.casefold() and re.search(pointer, prompt, re.IGNORECASE):
-        return is_content(value) or len(text) > 5 or isinstance(value, int | float | Decimal)
+    if (word := name.casefold().replace("_", " ")) in prompt.casefold():
+        word = re.escape(word)
+        if re.search(rf"\b(?:this|these|following|given|above|the) {word}\b|\b{word} (?:above|below)", prompt, re.I):
+            return is_content(value) or len(text) > 5 or isinstance(value, int | float | Decimal)
     if not is_content(value):
         return False
-    if not _NUMBER.search(prompt) and not isinstance(value, dict) and re.search(r"\d", str(value)[:300]):
+    if not isinstance(value, dict) and re.search(r"\d", str(value)[:300]) and not _NUMBER.search(prompt):
         return True
     return kind != "formula" and bool(kind or _PROSE.search(text))

@@ -49,4 +49,6 @@ $(UV):
 	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-vllm
 	$(INSTALL) --python .venv-vllm/bin/python --excludes tests/vllm_engines/excludes.txt \
 		--requirement tests/vllm_engines/requirements.txt --editable '.[lora,deepspeed]' --group test
+	$(INSTALL) --python .venv-vllm/bin/python --no-deps --target .venv-vllm/supported \
+		--requirement tests/vllm_engines/supported.txt
 	@touch $@

@@ -4,10 +4,13 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import polars as pl
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
@@ -71,14 +74,30 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tmp_path, architecture
             assert logprob_gap(sample(), model) < 1e-4
 
 
-def test_the_checksums_catch_a_broken_sync(tiny, tmp_path):
-    environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+def outcomes_of(script, *arguments, **environment):
+    environment |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     environment |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    script = Path(__file__).with_name("broken_sync.py")
-    command = [sys.executable, script, tiny(), tiny(seed=1), tmp_path]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
-    outcomes = dict(re.findall(r"^outcome (.*?): (.*)", done.stdout, re.MULTILINE))
-    assert len(outcomes) == 9, done.stderr
+    assert done.returncode == 0, done.stderr
+    return dict(re.findall(r"^outcome (.*?): (.*)", done.stdout, re.MULTILINE))
+
+
+def test_the_version_for_gpus_syncs_and_leaves_the_learners_hooks_alone(tiny, tmp_path):
+    wheel, folders = Path(sys.prefix, "supported"), [tiny(name) for name in ("llama", "qwen2", "qwen3")]
+    outcomes = outcomes_of("makers_models.py", tmp_path, *folders, PYTHONPATH=str(wheel), VLLM_TARGET_DEVICE="cpu")
+    tested = Version(outcomes.pop("version"))
+    assert outcomes == {folder.name: "synced" for folder in folders}
+    extra = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    [allowed] = [each.specifier for each in map(Requirement, extra["gpu"]) if each.name == "vllm"]
+    assert tested in allowed and f"{tested.major}.{tested.minor + 1}" not in allowed
+
+
+def test_the_checksums_catch_a_broken_sync(tiny, tmp_path):
+    outcomes = outcomes_of("broken_sync.py", tiny(), tiny(seed=1), tmp_path)
+    assert len(outcomes) == 9
     assert {outcomes.pop(name) for name in ("sound", "sound rehearsal", "sound adapter")} == {"synced"}
     assert all("The weight sync failed" in outcome for outcome in outcomes.values()), outcomes
     assert "layer 0" in outcomes["ignored"] and 'resources.sampler="torch"' in outcomes["ignored in the rehearsal"]

@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
 
 from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.config.defaults import VLLM_SHARE_ALONE
-from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.errors import InputError
 from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
@@ -36,22 +36,6 @@ if TYPE_CHECKING:
 _VLLM_ALONE = {"gpu_memory_utilization": VLLM_SHARE_ALONE, "enable_sleep_mode": False}
 
 
-class _Elsewhere:
-    """Takes the sampler's place on a rank that only learns."""
-
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-        raise AssertionError("this rank only learns")
-
-    def load_weights(self, weights: NamedTensors, version: int) -> None:
-        """Weights leave by `send_weights`."""
-
-    def load_adapter(self, folder: Path | None, version: int) -> None: ...
-
-    def sleep(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class Engines:
     def __init__(self, layout: Layout, base: Base, device: str) -> None:
         self._layout, self._base = layout, base
@@ -66,14 +50,18 @@ class Engines:
             limit_threads()
             reuse_freed_memory()
         self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]))
-        if layout.sampler is None:
-            self._sampler: Sampler = _Elsewhere()
-        elif layout.sampler == "vllm":
-            from sgpo_core.rollout.vllm_sampler import VllmSampler
+        self._sampler: Sampler
+        """A rank that only learns has none."""
+        self._vllm: VllmSampler | None = None
+        if layout.sampler == "vllm":
+            from sgpo_core.rollout import vllm_sampler
 
             options = (_VLLM_ALONE if layout.samplers and device != "cpu" else {}) | layout.vllm
-            self._sampler = VllmSampler(self._spec, base.context, layout.tensor_parallel, options, base.lora_rank)
-        else:
+            self._vllm = vllm_sampler.VllmSampler(
+                self._spec, base.context, layout.tensor_parallel, options, base.lora_rank
+            )
+            self._sampler = self._vllm
+        elif layout.sampler:
             self._sampler = TorchSampler(load_model(self._spec), layout.max_samples)
 
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
@@ -87,18 +75,13 @@ class Engines:
     def rehearse_sync(self) -> None:
         """Raises now if the sampler could not take a learner's weights. It ends as `use_weights` of the base does."""
         self.use_weights(self._base.folder)
-        if self._layout.sampler != "vllm":
+        if self._vllm is None:
             return
-        cast("VllmSampler", self._sampler).rehearse_sync()
+        self._vllm.rehearse_sync()
         if self._base.lora_rank:
             with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
                 write_trial_adapter(Path(folder), self._spec, self._base.lora_rank)
-                try:
-                    self._sampler.load_adapter(Path(folder), 0)
-                except Exception as error:
-                    advice = 'Set resources.sampler="torch", or train without LoRA.'
-                    raise SgpoError(f"vLLM cannot take adapters for this model. {advice} The cause: {error}") from error
-            self._sampler.load_adapter(None, 0)
+                self._vllm.rehearse_adapter(Path(folder))
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         return self._sampler.sample(requests, decoding)
@@ -106,19 +89,20 @@ class Engines:
     def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
         """From the base model, or from saved weights and optimizer state. LoRA needs only the latter."""
         self._drop_learner()
-        self._sampler.sleep()
+        self._free_device()
         self._learner = self._new_learner(options, overwritten=state is not None)
         if state is not None:
             self._learner.load(*state)
-        self.sync(version)
+        if self._layout.sampler:
+            self.sync(version)
 
     def update(self, groups: Sequence[Group], step: int) -> Update:
-        self._sampler.sleep()
+        self._free_device()
         return self._training().update(groups, step)
 
     def sync(self, version: int) -> None:
         learner = self._training()
-        if self._layout.sampler and self._layout.sends_adapter(self._base, learner.options.lora_rank):
+        if self._layout.sends_adapter(self._base, learner.options.lora_rank):
             # vLLM takes adapters only as files.
             with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
                 write_adapter(Path(folder), learner.adapters(), learner.options.lora_alpha)
@@ -165,8 +149,14 @@ class Engines:
         return checkpoint.save(learner, weights, optimizer, in_background=in_background, base_name=base_name)
 
     def close(self) -> None:
+        """For engines in the caller's process. A rank ends by being killed."""
         self._drop_learner()
-        self._sampler.close()
+        del self._sampler
+
+    def _free_device(self) -> None:
+        """The torch sampler frees its KV cache after each call, and its weights are small beside the learner's."""
+        if self._vllm:
+            self._vllm.sleep()
 
     def _hold(self, folder: str, adapter: Path | None, version: int) -> None:
         if folder != self._folder:
@@ -194,7 +184,7 @@ class Engines:
             return Learner(load_model(spec), spec, options, layout.memory, backend)
         if options.lora_rank:
             model = load_model(spec)
-        elif isinstance(self._sampler, TorchSampler) and spec.dtype == torch.float32:
+        elif layout.sampler and isinstance(self._sampler, TorchSampler) and spec.dtype == torch.float32:
             # One copy of the model serves both, and a sync has nothing to move.
             if not overwritten:
                 self.use_weights(spec.folder)

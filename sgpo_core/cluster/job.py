@@ -4,16 +4,16 @@ import json
 import os
 import secrets
 import socket
-import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-from sgpo_core.cluster.link import Link
+from sgpo_core.cluster.link import Link, authenticate
 from sgpo_core.cluster.nodes import JOIN_SECONDS, OTHER_NODES, Nodes
-from sgpo_core.cluster.processes import LocalProcess
+from sgpo_core.cluster.processes import start_rank
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import die_with_parent, leave_signals_to_parent
 from sgpo_core.store.store import Store
@@ -24,30 +24,27 @@ def run_job(store: Path, command: Callable[[], int]) -> int:
     if os.environ["LOCAL_WORLD_SIZE"] != "1":
         raise InputError("sgpo starts the ranks of each node itself. Give torchrun --nproc-per-node 1.")
     die_with_parent(os.getppid())
-    node, nodes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if nodes == 1:
+    node, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if count == 1:
         return command()
     from torch.distributed.rendezvous import rendezvous
 
     key_values = next(rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))[0]
     entry = f"sgpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if node:
-        return _Host(node, store, **json.loads(key_values.get(entry))).serve()
-    return _lead(Nodes(nodes), store, lambda invitation: key_values.set(entry, json.dumps(invitation)), command)
-
-
-def _lead(nodes: Nodes, store: Path, invite: Callable[[dict[str, Any]], None], command: Callable[[], int]) -> int:
+        return _host(node, store, **json.loads(key_values.get(entry)))
     # Anyone can read torchrun's key-value store, so the key goes through sgpo's, readable by this user alone.
     key, ticket, status = secrets.token_bytes(32), f"job-{secrets.token_hex(8)}.key", 1
     with Store(store).explaining_disk_errors():
         Store(store).create()
         (path := store / "locks" / ticket).touch(0o600)
         path.write_bytes(key)
+    nodes = Nodes(count)
     with socket.create_server((_listening_address(), 0)) as server:
         try:
             try:
                 nodes.listen(server, key)
-                invite({"port": server.getsockname()[1], "ticket": ticket})
+                key_values.set(entry, json.dumps({"port": server.getsockname()[1], "ticket": ticket}))
                 nodes.await_all()
             finally:
                 path.unlink()
@@ -64,53 +61,34 @@ def _listening_address() -> str:
     return "" if address.startswith("127.") and name not in ("localhost", address) else address
 
 
-class _Host:
-    def __init__(self, node: int, store: Path, port: int, ticket: str) -> None:
-        self._node, self._port = node, port
-        try:
-            self._key = (store / "locks" / ticket).read_bytes()
-        except FileNotFoundError:
-            raise InputError(
-                f"Node {node} does not see the first node's store. Put {store} on a shared disk."
-            ) from None
-        self._processes: dict[int, LocalProcess] = {}
-        self._link = Link(self._call(None))
+def _host(node: int, store: Path, port: int, ticket: str) -> int:
+    """Starts and kills ranks on the first node's orders."""
+    address = socket.gethostbyname(os.environ["MASTER_ADDR"]), port
+    try:
+        key = (store / "locks" / ticket).read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"Node {node} does not see the first node's store. Put {store} on a shared disk.") from None
 
-    def serve(self) -> int:
-        leave_signals_to_parent()
+    def call(rank: int | None) -> tuple[Connection, str]:
         try:
-            how = self._link.listen(self._hear)
-        finally:
-            for process in self._processes.values():
-                process.kill()
-        raise SgpoError(f"The first node is lost: {how}. The same command resumes the run.")
-
-    def _hear(self, order: str | None = None, *arguments: Any) -> None:
-        if order == "exit":
-            sys.exit(arguments[0])
-        if order == "launch":
-            number, launch = arguments
-            self._processes[number] = LocalProcess(launch, self._call(number), self._address)
-        if order == "kill" and (process := self._processes.get(arguments[0])):
-            process.kill()
-            process.wait()
-        for number, process in list(self._processes.items()):
-            if (status := process.poll()) is not None:
-                self._processes.pop(number).kill()
-                self._link.send(number, status)
-
-    def _call(self, number: int | None) -> Connection:
-        address = socket.gethostbyname(os.environ["MASTER_ADDR"])
-        try:
-            line = socket.create_connection((address, self._port))
+            connection, own_address = authenticate(socket.create_connection(address), key, calling=True)
         except OSError as error:
-            raise SgpoError(
-                f"Node {self._node} cannot reach the first node at {address}:{self._port}: {error}"
-            ) from None
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._address: str = line.getsockname()[0]
-        connection = Connection(line.detach())
-        answer_challenge(connection, self._key)
-        deliver_challenge(connection, self._key)
-        connection.send((self._node, number, socket.gethostname()))
-        return connection
+            raise SgpoError(f"Node {node} cannot reach the first node at {address[0]}:{port}: {error}") from None
+        connection.send((node, rank, socket.gethostname()))
+        return connection, own_address
+
+    link, processes = Link(call(None)[0]), {}
+    leave_signals_to_parent()
+    with ExitStack() as at_exit:
+        for order, number, *arguments in link.messages():
+            if order == "exit":
+                return int(number)
+            if order == "kill":
+                processes[number].kill()
+            else:
+                layout, log = arguments
+                processes[number] = ended, kill = start_rank(layout, number, log, *call(number))
+                ended.add_done_callback(partial(lambda rank, end: link.send(rank, end.result()), number))
+                at_exit.callback(ended.result)
+                at_exit.callback(kill)
+    raise SgpoError(f"The first node is lost: {link.lost.result()}. The same command resumes the run.")

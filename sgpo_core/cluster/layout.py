@@ -1,15 +1,10 @@
 """Which engines run on which devices. Ranks get this instead of the settings."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from sgpo_core.config.defaults import MAX_SAMPLES
 from sgpo_core.training.options import MemoryOptions
-
-
-class Placement(NamedTuple):
-    node: int
-    gpu: int | None
 
 
 @dataclass(frozen=True)
@@ -64,15 +59,12 @@ class Layout:
         return 0 < (lora_rank or 0) <= (base.lora_rank or 0) and not self.merges_adapters
 
     @property
-    def placements(self) -> list[Placement]:
-        places = (divmod(rank, self.ranks // self.nodes) for rank in self.part or range(self.ranks))
-        return [Placement(node, self.gpus[place] if self.gpus else None) for node, place in places]
+    def members(self) -> range:
+        return self.part or range(self.ranks)
 
-    def learning_side(self) -> "Layout":
-        return replace(self, sampler=None, part=range(self.ranks - self.samplers))
-
-    def sampling_side(self) -> "Layout":
-        return replace(self, learner=None, part=range(self.ranks - self.samplers, self.ranks))
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
 
     def __str__(self) -> str:
         where = f"GPU {', '.join(map(str, self.gpus))}" if self.gpus else self.device.upper()

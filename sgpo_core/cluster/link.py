@@ -3,41 +3,46 @@
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-_PULSE_SECONDS = 1
 SILENCE_SECONDS = 30
+
+
+def authenticate(line: socket.socket, key: bytes, calling: bool) -> tuple[Connection, str]:
+    """Both ends show that they know the key, before anything is unpickled. Also returns this end's address."""
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address, connection = line.getsockname()[0], Connection(line.detach())
+    for prove in (answer_challenge, deliver_challenge) if calling else (deliver_challenge, answer_challenge):
+        prove(connection, key)
+    return connection, address
 
 
 class Link:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._sending = connection, threading.Lock()
-        threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
+        self.lost: Future[str] = Future()
+        """Says how, once `messages` has ended."""
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def send(self, *message: Any) -> None:
-        """A broken link shows in `listen`."""
+        """A broken link shows in `messages`."""
         with self._sending, suppress(OSError):
             self._connection.send(message)
 
-    def listen(self, hear: Callable[..., None]) -> str:
-        """Passes on each message, and the pulses as empty ones, until the other end is lost. Returns how."""
+    def messages(self) -> Iterator[tuple[Any, ...]]:
         try:
             while self._connection.poll(SILENCE_SECONDS):
-                hear(*self._connection.recv())
-        except (EOFError, ConnectionError):
-            return "its connection closed"
-        return f"it was silent for {SILENCE_SECONDS} s"
+                if message := self._connection.recv():
+                    yield message
+            self.lost.set_result(f"it was silent for {SILENCE_SECONDS} s")
+        except (EOFError, OSError):
+            self.lost.set_result("its connection closed")
 
-    def _pulse(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
             self.send()
-            time.sleep(_PULSE_SECONDS)
-
-
-def cut(connection: Connection) -> None:
-    """Wakes whoever is stuck sending to or receiving from a lost node."""
-    with suppress(OSError), socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
-        same.shutdown(socket.SHUT_RDWR)
+            time.sleep(1)

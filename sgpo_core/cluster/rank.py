@@ -5,9 +5,9 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -30,18 +30,9 @@ class _Rank:
 
     def serve(self) -> None:
         while True:
-            try:
-                number, method, arguments = self._connection.recv()
-            except EOFError:
-                return
-            if method == CANCEL:
-                continue
-            try:
-                with explaining_memory():
-                    target = self._start if method == "start" else getattr(self._engines, method)
-                    self._answer(number, target(*arguments))
-            except Exception as error:
-                self._fail(number, error)
+            number, method, arguments = self._connection.recv()
+            if method != CANCEL:
+                self._run(number, self._start if method == "start" else getattr(self._engines, method), *arguments)
 
     def _start(self, layout: Layout, base: Base, rendezvous: str) -> None:
         import torch
@@ -58,22 +49,25 @@ class _Rank:
         self._can_cancel = layout.tensor_parallel == 1
         self._engines = Engines(layout, base, device)
 
-    def _answer(self, number: int, result: Any) -> None:
-        if isinstance(result, Future):
-            result.add_done_callback(lambda future: self._finish(number, future))
-            return
-        if isinstance(result, Generator):
-            with closing(result):
-                for item in result:
-                    self._send(number, "item", item)
-                    if self._can_cancel and self._connection.poll():
-                        break
-            result = None
-        self._send(number, "done", result)
-
-    def _finish(self, number: int, future: Future[None]) -> None:
-        if error := future.exception():
+    def _run(self, number: int, method: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            with explaining_memory():
+                result = method(*arguments)
+                if isinstance(result, Future):
+                    result.add_done_callback(lambda future: self._run(number, future.result))
+                elif isinstance(result, Generator):
+                    self._stream(number, result)
+                else:
+                    self._send(number, "done", result)
+        except Exception as error:
             self._fail(number, error)
+
+    def _stream(self, number: int, items: Generator[Any, None, None]) -> None:
+        with closing(items):
+            for item in items:
+                self._send(number, "item", item)
+                if self._can_cancel and self._connection.poll():
+                    break
         self._send(number, "done", None)
 
     def _fail(self, number: int, error: BaseException) -> NoReturn:
@@ -94,15 +88,12 @@ class _Rank:
             self._connection.send(reply)
 
 
-def main() -> None:
+if __name__ == "__main__":
     descriptor, parent = map(int, sys.argv[1:])
     die_with_parent(parent)
     leave_signals_to_parent()
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
-    _Rank(Connection(descriptor)).serve()
+    with suppress(EOFError):
+        _Rank(Connection(descriptor)).serve()
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

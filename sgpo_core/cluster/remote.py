@@ -1,37 +1,44 @@
 """The engines of several ranks, behind the methods of one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from math import gcd
 from pathlib import Path
 from typing import Any
 
-from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.cluster.ranks import Ranks
 from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
-from sgpo_core.training.groups import Group, Update
-from sgpo_core.training.options import UpdateOptions
+
+
+def _forwarded(method: str) -> Callable[..., Any]:
+    """That method of `Engines`, on every rank. It returns the first rank's result."""
+    return lambda self, *arguments: self._on_all(method, *arguments)[0]
 
 
 class RemoteEngines:
-    def __init__(self, layout: Layout, base: Base, logs: Path, alarm: Alarm | None = None) -> None:
+    use_weights = _forwarded("use_weights")
+    rehearse_sync = _forwarded("rehearse_sync")
+    start_training = _forwarded("start_training")
+    update = _forwarded("update")
+    sync = _forwarded("sync")
+    send_adapter = _forwarded("send_adapter")
+    weight_shapes = _forwarded("weight_shapes")
+    send_weights = _forwarded("send_weights")
+
+    def __init__(self, layout: Layout, base: Base, logs: Path, failure: FirstFailure | None = None) -> None:
         # The layout was chosen without the model.
-        self._layout = layout = replace(layout, tensor_parallel=gcd(layout.tensor_parallel, base.kv_heads))
-        self._ranks = Ranks(layout, logs, alarm or Alarm())
+        layout = replace(layout, tensor_parallel=gcd(layout.tensor_parallel, base.kv_heads))
+        self._layout, self._size = layout, len(layout.members)
+        self._ranks = Ranks(layout, logs, failure or FirstFailure())
         self._waiter = ThreadPoolExecutor(1, "saving")
         try:
             self._on_all("start", layout, base, self._ranks.rendezvous)
         except BaseException:
             self.close()
             raise
-
-    def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
-        self._on_all("use_weights", folder, adapter, version)
-
-    def rehearse_sync(self) -> None:
-        self._on_all("rehearse_sync")
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         width = self._layout.tensor_parallel
@@ -47,53 +54,24 @@ class RemoteEngines:
             self._ranks.cancel()
             raise
 
-    def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
-        self._on_all("start_training", options, state, version)
-
-    def update(self, groups: Sequence[Group], step: int) -> Update:
-        update: Update = self._on_all("update", groups, step)[0]
-        return update
-
-    def sync(self, version: int) -> None:
-        self._on_all("sync", version)
-
-    def send_adapter(self, folder: Path) -> None:
-        self._on_all("send_adapter", folder)
-
-    def weight_shapes(self) -> list[tuple[str, list[int]]]:
-        return list(self._on_all("weight_shapes")[0])
-
-    def send_weights(self, route: dict[str, Any]) -> dict[str, int]:
-        return dict(max(self._on_all("send_weights", route), key=len))
-
     def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
         return self._on_all("receive_weights", route, version)
 
-    def receivers(self) -> int | None:
-        """How many would join vLLM's NCCL group, or None where it cannot be used."""
-        return len(self._layout.placements) if self._layout.device == "cuda" else None
-
     def judge(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
-        ranks, scores, flops = len(self._layout.placements), [0.0] * len(inputs), 0
+        ranks, scores, flops = self._size, [0.0] * len(inputs), 0
         for rank, _, (own, spent) in self._ranks.call("judge", [(folder, inputs[r::ranks]) for r in range(ranks)]):
             scores[rank::ranks], flops = own, flops + spent
         return scores, flops
 
-    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
-        replies = self._ranks.call("save", [(weights, optimizer, in_background)] * len(self._layout.placements))
-
-        def wait() -> None:
-            for _ in replies:
-                pass
-
-        return self._waiter.submit(wait)
+    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[Any]:
+        return self._waiter.submit(list, self._ranks.call("save", [(weights, optimizer, in_background)] * self._size))
 
     def close(self) -> None:
         self._ranks.close()
         self._waiter.shutdown()
 
     def _on_all(self, method: str, *arguments: Any) -> list[Any]:
-        return [value for _, _, value in self._ranks.call(method, [arguments] * len(self._layout.placements))]
+        return [value for _, _, value in sorted(self._ranks.call(method, [arguments] * self._size))]
 
 
 def _deal(requests: Sequence[Request], replicas: int) -> list[list[int]]:

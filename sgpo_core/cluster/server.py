@@ -2,21 +2,21 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, as_completed
 from filecmp import cmp
+from itertools import islice
 from pathlib import Path
-from queue import SimpleQueue
 from socket import gethostname
 from typing import Any
 from urllib.parse import urlsplit
 from uuid import uuid4
 
-from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Base, Server
-from sgpo_core.cluster.server_client import Refused, ServerClient
+from sgpo_core.cluster.server_client import LOAD_ADAPTER, Refused, ServerClient
 from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts, vllm_requests
 
 _FOR_TRAINING = (
     "Start it with VLLM_SERVER_DEV_MODE=1, --worker-extension-cls sgpo_core.vllm_extension.Worker "
@@ -24,17 +24,19 @@ _FOR_TRAINING = (
 )
 _FOR_ADAPTERS = "For LoRA, start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank >= {}."
 _ADAPTER = "sgpo-adapter"
+# The server would otherwise fill these in from the model's own defaults.
+_NO_MODEL_DEFAULTS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_AS_TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
 class ServerEngine:
-    def __init__(self, server: Server, base: Base, max_samples: int, alarm: Alarm) -> None:
+    def __init__(self, server: Server, base: Base, max_samples: int, failure: FirstFailure) -> None:
         self.host, self._base = urlsplit(server.url).hostname or "", base
-        self._where = f"The vLLM server at {server.url}"
-        self._client = ServerClient(server, max_samples, alarm)
+        self._client = ServerClient(server, max_samples, failure)
+        self._where, self._failure = self._client.where, failure
         self._label, self._version, self._adapted = "", 0, False
         self._folder: str | None = None
         """Where the weights under `_label` came from, or None if that is unknown or they are a learner's."""
-        self._client.watch()
         try:
             self._model = self._served_model()
             self._extension = self._describe_if_extended()
@@ -43,7 +45,7 @@ class ServerEngine:
             raise
 
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
-        if folder != self._folder or (self._extension and self._describe()["label"] != self._label):
+        if folder != self._folder or self._held_label() != self._label:
             self._replace_weights(folder)
         self._folder, self._version, self._adapted = folder, version, False
         if adapter:
@@ -67,36 +69,37 @@ class ServerEngine:
         if not self._extension or self._extension["logprobs"] != "processed_logprobs":
             raise InputError(f"{self._where} is not set up for training. {_FOR_TRAINING}")
 
-    def receivers(self) -> int | None:
+    def receivers(self) -> int:
+        """How many would join vLLM's NCCL group."""
         on_gpus = self._extension and self._extension["device"] == "cuda"
-        return int(self._client.call("/get_world_size")["world_size"]) if on_gpus else None
+        return int(self._client.call("/get_world_size")["world_size"]) if on_gpus else 0
 
     def shares_this_host(self) -> bool:
         return bool(self._extension and self._extension["host"] == gethostname())
 
     def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
-        results = self._load(route, f"{uuid4().hex}-{version}")
-        self._version = version
+        self._folder, self._adapted, self._version = None, False, version
+        # A broadcast happens once, so only files can be asked for again.
+        results = self._change("sgpo_load", json.dumps(route), label=uuid4().hex, retry="port" not in route)
         return [result["digests"] for result in results]
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         running: dict[Future[Any], tuple[int, int]] = {}
-        finished: SimpleQueue[Future[Any]] = SimpleQueue()
+        model = _ADAPTER if self._adapted else self._model["id"]
         try:
-            for place, request in enumerate(requests):
-                # A request with n > 1 would seed its samples seed, seed + 1, ..., so each sample is sent alone.
-                for index, seed in enumerate(request.seeds):
-                    future = self._client.start("/v1/completions", self._body(request, decoding, seed))
-                    running[future] = place, index
-                    future.add_done_callback(finished.put)
-            while running:
-                future = finished.get()
-                yield self._rollout(*running.pop(future), self._client.result(future), decoding)
+            for place, index, prompt, options in vllm_requests(requests, decoding):
+                if (needed := len(prompt) + decoding.max_tokens) > (room := self._model["max_model_len"]):
+                    raise InputError(f"{self._where} fits {room} tokens. Give it --max-model-len {needed}.")
+                body = {"model": model, "prompt": prompt} | options | _NO_MODEL_DEFAULTS | _AS_TOKEN_IDS
+                running[self._client.start("/v1/completions", body)] = place, index
+            for future in islice(as_completed([self._failure, *running]), len(running)):
+                self._failure.check()
+                yield self._rollout(*running.pop(future), future.result(), decoding)
         finally:
             for future in running:
                 future.cancel()
         # Callers keep nothing before the stream has ended.
-        if self._served_model() != self._model or (self._extension and self._describe()["label"] != self._label):
+        if self._served_model() != self._model or self._held_label() != self._label:
             raise SgpoError(f"{self._where} changed its weights meanwhile. It was restarted, or another run uses it.")
 
     def close(self) -> None:
@@ -104,17 +107,14 @@ class ServerEngine:
 
     def _replace_weights(self, folder: str) -> None:
         if self._serves(folder):
-            if self._extension and self._describe()["label"]:
-                self._load({}, "")
+            if self._held_label():
+                self._change("sgpo_load", "{}", label="")
             self._label = ""
         elif self._extension and folder != self._base.folder:
             self._require_base()
             self.receive_weights({"folder": str(Path(folder).absolute())}, 0)
         else:
-            advice = (
-                "Serve that." if folder == self._base.folder else f"Serve that, or let sgpo load it. {_FOR_TRAINING}"
-            )
-            raise InputError(f"{self._wrong_model(folder)} {advice}")
+            raise self._wrong_model(folder)
 
     def _load_adapter(self, folder: str) -> None:
         advice = _FOR_ADAPTERS.format(self._base.lora_rank)
@@ -122,9 +122,8 @@ class ServerEngine:
             raise InputError(f"{self._where} cannot take an adapter. Serve the merged weights. Or: {_FOR_TRAINING}")
         if self._extension["lora_rank"] < (self._base.lora_rank or 1):
             raise InputError(f"{self._where} has no room for the adapter. {advice}")
-        order = {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True}
         try:
-            self._client.call("/v1/load_lora_adapter", order, as_json=False)
+            self._client.call(LOAD_ADAPTER, {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True})
         except Refused as refusal:
             raise InputError(f"{refusal} {advice} It must see the store at the same path.") from None
         self._change("sgpo_verify_adapter", folder, label=uuid4().hex)
@@ -134,10 +133,9 @@ class ServerEngine:
         listed = self._client.call("/v1/models")
         try:
             model = next(model for model in listed["data"] if not model.get("parent"))
-            served = {name: model[name] for name in ("id", "root", "max_model_len")}
+            return {name: model[name] for name in ("id", "root", "max_model_len")}
         except (KeyError, TypeError, AttributeError, StopIteration):
             raise InputError(f"{self._where} does not list its model as vLLM does. Check resources.server.") from None
-        return served
 
     def _serves(self, folder: str) -> bool:
         """By the weights where this host sees both folders, and else by the name."""
@@ -154,11 +152,13 @@ class ServerEngine:
 
     def _require_base(self) -> None:
         if not self._serves(self._base.folder):
-            raise InputError(self._wrong_model(self._base.folder))
+            raise self._wrong_model(self._base.folder)
 
-    def _wrong_model(self, folder: str) -> str:
-        wanted = (folder == self._base.folder and self._base.name) or folder
-        return f"{self._where} serves {self._model['root']}, and this stage samples from {wanted}."
+    def _wrong_model(self, folder: str) -> InputError:
+        serves = f"{self._where} serves {self._model['root']}, and this stage samples from"
+        if folder == self._base.folder:
+            return InputError(f"{serves} {self._base.name or folder}. Serve that.")
+        return InputError(f"{serves} {folder}. Serve that, or let sgpo load it. {_FOR_TRAINING}")
 
     def _describe_if_extended(self) -> dict[str, Any] | None:
         """A passing fault must not pass for a plain server, whose weights nobody can have replaced."""
@@ -169,13 +169,11 @@ class ServerEngine:
                 return None
         return self._describe()
 
+    def _held_label(self) -> str:
+        return self._describe()["label"] if self._extension else ""
+
     def _describe(self, retry: bool = True) -> dict[str, Any]:
         return dict(self._client.call("/collective_rpc", {"method": "sgpo_describe"}, retry=retry)["results"][0])
-
-    def _load(self, route: dict[str, Any], label: str) -> list[dict[str, Any]]:
-        self._folder, self._adapted = None, False
-        # A broadcast happens once, so only files can be asked for again.
-        return self._change("sgpo_load", json.dumps(route), label=label, retry="port" not in route)
 
     def _change(self, method: str, *arguments: str, label: str, retry: bool = True) -> list[dict[str, Any]]:
         order = {"method": method, "args": [*arguments, label]}
@@ -186,25 +184,6 @@ class ServerEngine:
             raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
         self._label = label
         return results
-
-    def _body(self, request: Request, decoding: Decoding, seed: int) -> dict[str, Any]:
-        if (needed := len(request.prompt) + decoding.max_tokens) > self._model["max_model_len"]:
-            raise InputError(
-                f"{self._where} fits {self._model['max_model_len']} tokens. Give it --max-model-len {needed}."
-            )
-        return {
-            "model": _ADAPTER if self._adapted else self._model["id"],
-            "prompt": list(request.prompt),
-            "max_tokens": decoding.max_tokens,
-            "temperature": decoding.temperature,
-            "top_p": decoding.top_p,
-            "seed": seed,
-            "stop_token_ids": list(decoding.stop_ids),
-            "ignore_eos": True,
-            # The server would otherwise fill these in from the model's own defaults.
-            **{"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
-            **{"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True},
-        }
 
     def _rollout(self, place: int, index: int, answer: dict[str, Any], decoding: Decoding) -> Rollout:
         [choice], usage = answer["choices"], answer["usage"]

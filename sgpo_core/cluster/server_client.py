@@ -3,17 +3,19 @@
 import asyncio
 import os
 import threading
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from time import monotonic
 from typing import Any
 
 import httpx
 
-from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Server
 from sgpo_core.errors import InputError, SgpoError
 
 SILENCE_SECONDS = 30
+LOAD_ADAPTER = "/v1/load_lora_adapter"
+"""The one route that answers in plain text."""
 _LONGEST_PAUSE = 4
 _CONNECT_SECONDS = 5
 
@@ -27,10 +29,10 @@ class Refused(SgpoError):
 
 
 class ServerClient:
-    """Requests run on an event loop of its own. The alarm cancels them all."""
+    """Requests run on an event loop of its own."""
 
-    def __init__(self, server: Server, at_once: int, alarm: Alarm) -> None:
-        self._server, self._alarm = server, alarm
+    def __init__(self, server: Server, at_once: int, failure: FirstFailure) -> None:
+        self._retries, self._failure, self.where = server.retries, failure, f"The vLLM server at {server.url}"
         self._key = os.environ.get("VLLM_API_KEY", "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("VLLM_API_KEY holds characters that no API key has.")
@@ -46,56 +48,30 @@ class ServerClient:
         self._slots, self._loop = asyncio.Semaphore(at_once), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="server", daemon=True)
         self._thread.start()
-        self._open: set[Future[Any]] = set()
-        alarm.listen(self._cancel)
+        asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
 
-    def start(self, path: str, body: object = None, *, retry: bool = True, as_json: bool = True) -> Future[Any]:
+    def start(self, path: str, body: object = None, retry: bool = True) -> Future[Any]:
         """A GET, or with a body a POST."""
-        return self._run(self._request(path, body, self._server.retries if retry else 0, as_json))
+        self._failure.check()
+        return asyncio.run_coroutine_threadsafe(self._request(path, body, self._retries if retry else 0), self._loop)
 
-    def result(self, request: Future[Any]) -> Any:
-        try:
-            return request.result()
-        except CancelledError:
-            self._alarm.check()
-            raise
-
-    def call(self, path: str, body: object = None, *, retry: bool = True, as_json: bool = True) -> Any:
-        return self.result(self.start(path, body, retry=retry, as_json=as_json))
-
-    def watch(self) -> None:
-        """An answer may rightly take many minutes, so a time-out alone would notice a lost server too late."""
-        self._run(self._watch())
+    def call(self, path: str, body: object = None, retry: bool = True) -> Any:
+        return self._failure.result_of(self.start(path, body, retry))
 
     def close(self) -> None:
-        self._alarm.ring(SgpoError("The worker group is closed."))
+        self._failure.report(SgpoError("The worker group is closed."))
         asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
-    def _run(self, work: Any) -> Future[Any]:
-        if self._alarm.failure:
-            work.close()
-            self._alarm.check()
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        self._open.add(future)
-        future.add_done_callback(self._open.discard)
-        if self._alarm.failure:
-            self._cancel()
-        return future
-
-    def _cancel(self) -> None:
-        # wait() and as_completed() overlook a future that is only cancelled, so callers use callbacks.
-        for future in list(self._open):
-            future.cancel()
-
     async def _wind_up(self) -> None:
-        await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}), return_exceptions=True)
+        cancelled = [task for task in asyncio.all_tasks() if task is not asyncio.current_task() and task.cancel()]
+        await asyncio.gather(*cancelled, return_exceptions=True)
         await self._http.aclose()
 
-    async def _request(self, path: str, body: object, retries: int, as_json: bool) -> Any:
-        where = f"The vLLM server at {self._server.url}"
+    async def _request(self, path: str, body: object, retries: int) -> Any:
+        where = self.where
         async with self._slots:
             for attempt in range(retries + 1):
                 if attempt:
@@ -106,7 +82,7 @@ class ServerClient:
                     failure = SgpoError(f"{where} does not answer ({_cause(error)}), after {attempt + 1} tries.")
                 else:
                     if answer.is_success:
-                        return _json(answer, where) if as_json else answer.text
+                        return answer.text if path == LOAD_ADAPTER else _json(answer, where)
                     # A gateway may close the development routes to a key that is right.
                     if answer.status_code in (401, 403) and path.startswith("/v1/"):
                         raise InputError(f"{where} refused the API key. Set VLLM_API_KEY to the server's.")
@@ -118,8 +94,9 @@ class ServerClient:
         raise failure
 
     async def _watch(self) -> None:
+        """An answer may rightly take many minutes, so a time-out alone would notice a lost server too late."""
         heard, cause = monotonic(), ""
-        while monotonic() - heard < SILENCE_SECONDS:
+        while monotonic() - heard < SILENCE_SECONDS and not self._failure.done():
             await asyncio.sleep(2)
             try:
                 answer = await self._http.get("/health", timeout=10)
@@ -127,8 +104,7 @@ class ServerClient:
                 heard = heard if answer.is_server_error else monotonic()
             except httpx.TransportError as error:
                 cause = _cause(error)
-        lost = f"The vLLM server at {self._server.url} is lost: no sign of life for {SILENCE_SECONDS} s ({cause})."
-        self._alarm.ring(SgpoError(lost))
+        self._failure.report(SgpoError(f"{self.where} is lost: no sign of life for {SILENCE_SECONDS} s ({cause})."))
 
 
 def _json(answer: httpx.Response, where: str) -> Any:

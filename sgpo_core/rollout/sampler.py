@@ -1,10 +1,10 @@
 """The Sampler interface: prompts and group sizes in, rollouts out."""
 
 import hashlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from sgpo_core.cost.work import Work
 
@@ -57,10 +57,17 @@ class Sampler(Protocol):
     def load_adapter(self, folder: Path | None, version: int) -> None:
         """Computes with this LoRA adapter beside its weights, or with none. The folder may then be removed."""
 
-    def sleep(self) -> None:
-        """Frees device memory for the learner, until it next loads weights or an adapter."""
 
-    def close(self) -> None: ...
+def vllm_requests(
+    requests: Sequence[Request], decoding: Decoding
+) -> Iterator[tuple[int, int, list[int], dict[str, Any]]]:
+    """Each sample's places, prompt and options. With n > 1, vLLM would seed a group seed, seed + 1, and so on."""
+    options = {"temperature": decoding.temperature, "top_p": decoding.top_p, "max_tokens": decoding.max_tokens}
+    # Our stop ids are the only ones, as in the torch sampler.
+    stops = {"stop_token_ids": list(decoding.stop_ids), "ignore_eos": True}
+    for place, request in enumerate(requests):
+        for index, seed in enumerate(request.seeds):
+            yield place, index, list(request.prompt), {**options, **stops, "seed": seed, "logprobs": 0}
 
 
 def derive_seed(*parts: int | str) -> int:

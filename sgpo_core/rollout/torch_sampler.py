@@ -61,12 +61,6 @@ class TorchSampler:
             self.model.set_submodule(name, _Adapted(self.model.get_submodule(name), down, up))
         self._version = version
 
-    def sleep(self) -> None:
-        """The KV cache is freed after each call, and the weights are small beside the learner's."""
-
-    def close(self) -> None:
-        del self.model
-
 
 class _Adapted(nn.Module):
     def __init__(self, layer: Any, down: Tensor, up: Tensor) -> None:

@@ -4,6 +4,7 @@ A route is JSON, since it may go to a server: {"folder": …}, or {"address", "p
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +37,8 @@ class Transfer:
 
     def receive(self, route: Route) -> Iterator[tuple[str, Tensor]]:
         if "folder" not in route:
-            empty = (
-                torch.empty(shape, dtype=getattr(torch, route["precision"]), device="cuda")
-                for _, shape in route["tensors"]
-            )
-            names = (name for name, _ in route["tensors"])
-            return self._summed(
-                (name, self._broadcast(route, tensor)) for name, tensor in zip(names, empty, strict=True)
-            )
+            empty = partial(torch.empty, dtype=getattr(torch, route["precision"]), device="cuda")
+            return self._summed((name, self._broadcast(route, empty(shape))) for name, shape in route["tensors"])
         if not Path(route["folder"]).is_dir():
             raise InputError(f"The sampler does not see {route['folder']}. The store must be on a disk that it shares.")
         return self._summed(TensorReader(Path(route["folder"]), "model").items())

@@ -19,7 +19,10 @@ from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
 from sgpo_core.rollout import vllm_weights
-from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts, vllm_requests
+
+# Without flat log-probs, vLLM makes an object for each sampled token.
+_LEAN_OUTPUT: dict[str, Any] = {"flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
 
 
 class VllmSampler:
@@ -41,10 +44,11 @@ class VllmSampler:
             tunable |= {"enforce_eager": True, "enable_chunked_prefill": False}
             tunable["kv_cache_memory_bytes"] = VLLM_CPU_CACHE_BYTES
             _avoid_shared_memory()
-        self._sleeps = bool((tunable | dict(options)).get("enable_sleep_mode"))
+        tunable |= options
+        self._sleeps = bool(tunable.get("enable_sleep_mode"))
         # Level 2 discards every weight, but a sync would not bring back a draft model's, or those under an adapter.
         self._sleep_level = 1 if lora_rank or options.get("speculative_config") else 2
-        with sparing_the_learner(spec):
+        with _keeping_forward_hooks(spec):
             self._llm = LLM(
                 model=spec.folder,
                 dtype=spec.precision,
@@ -55,7 +59,7 @@ class VllmSampler:
                 # Log-probs include the temperature, and the model's own sampling defaults do not apply.
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",
-                **(tunable | dict(options)),
+                **tunable,
             )
         self._ids = count()
         self._version = 0
@@ -68,12 +72,10 @@ class VllmSampler:
         engine = self._llm.llm_engine
         running: dict[str, tuple[int, int]] = {}
         try:
-            for place, request in enumerate(requests):
-                # A request with n > 1 would seed its samples seed, seed + 1, ..., so each sample is sent alone.
-                for index, seed in enumerate(request.seeds):
-                    name, prompt = str(next(self._ids)), tokens_input(list(request.prompt))
-                    engine.add_request(name, prompt, _parameters(decoding, seed), lora_request=self._adapter)
-                    running[name] = place, index
+            for place, index, prompt, options in vllm_requests(requests, decoding):
+                name, parameters = str(next(self._ids)), SamplingParams(**options, **_LEAN_OUTPUT)
+                engine.add_request(name, tokens_input(prompt), parameters, lora_request=self._adapter)
+                running[name] = place, index
             while engine.has_unfinished_requests():
                 for output in engine.step():
                     if output.finished:
@@ -97,13 +99,19 @@ class VllmSampler:
         with self._new_policy(0):
             self._llm.collective_rpc(vllm_weights.rehearse_sync)
 
+    def rehearse_adapter(self, folder: Path) -> None:
+        try:
+            self.load_adapter(folder, 0)
+        except Exception as error:
+            advice = 'Set resources.sampler="torch", or train without LoRA.'
+            raise SgpoError(f"vLLM cannot take adapters for this model. {advice} The cause: {error}") from error
+        self.load_adapter(None, 0)
+
     def sleep(self) -> None:
+        """Frees device memory for the learner, until it next loads weights or an adapter."""
         if self._sleeps and not self._asleep:
             self._llm.sleep(level=self._sleep_level)
             self._asleep = True
-
-    def close(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown()
 
     @contextmanager
     def _new_policy(self, version: int) -> Iterator[None]:
@@ -136,7 +144,7 @@ class VllmSampler:
 
 
 @contextmanager
-def sparing_the_learner(spec: ModelSpec) -> Iterator[None]:
+def _keeping_forward_hooks(spec: ModelSpec) -> Iterator[None]:
     """vLLM's Transformers backend patches the model's class, so that models built later skip their forward hooks."""
     config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code).get_text_config()
     body: Any = MODEL_MAPPING.get(type(config), None)
@@ -152,21 +160,6 @@ def _slot_rank(rank: int) -> int:
     if rank > max(ranks):
         raise InputError(f'vLLM takes a LoRA rank of {max(ranks)} at most. Lower it, or set resources.sampler="torch".')
     return min(slot for slot in ranks if slot >= rank)
-
-
-def _parameters(decoding: Decoding, seed: int) -> Any:
-    return SamplingParams(
-        temperature=decoding.temperature,
-        top_p=decoding.top_p,
-        max_tokens=decoding.max_tokens,
-        stop_token_ids=list(decoding.stop_ids),
-        ignore_eos=True,  # Our stop ids are the only ones, as in the torch sampler.
-        seed=seed,
-        logprobs=0,
-        flat_logprobs=True,
-        detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-    )
 
 
 def _avoid_shared_memory() -> None:

@@ -8,6 +8,7 @@ import torch
 
 from sgpo_core import cores
 from sgpo_core.cluster import processes
+from sgpo_core.cluster.layout import Layout
 from sgpo_core.cost.cluster import local_cpu
 from sgpo_core.modeling import cpu
 from support.ranks import engines_for
@@ -52,11 +53,18 @@ def test_cores_and_memory_are_the_containers(tmp_path, monkeypatch, membership, 
 
 
 @pytest.mark.parametrize(("device", "threads"), [("cpu", "3"), ("cuda", None)])
-def test_ranks_share_the_cores_only_on_a_cpu(tmp_path, monkeypatch, device, threads):
+def test_ranks_share_the_cores_only_on_a_cpu(monkeypatch, device, threads):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(processes, "usable_cores", lambda: 6)
-    launch = processes.Launch(0, 2, 0, [], device, 2, tmp_path)
-    assert processes._environment(launch, "127.0.0.1").get("OMP_NUM_THREADS") == threads
+    assert processes._environment(Layout(device, ranks=2), 0, "127.0.0.1").get("OMP_NUM_THREADS") == threads
+
+
+def test_a_rank_sees_the_gpus_of_its_own_side_and_node(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    samplers = Layout("cuda", gpus=(1, 3), ranks=4, nodes=2, samplers=3, part=range(1, 4))
+    environments = [processes._environment(samplers, rank, "127.0.0.1") for rank in samplers.members]
+    seen = [(each["RANK"], each["LOCAL_RANK"], each["CUDA_VISIBLE_DEVICES"]) for each in environments]
+    assert seen == [("0", "0", "7"), ("1", "0", "5,7"), ("2", "1", "5,7")]
 
 
 def test_engines_in_this_process_keep_to_the_quota(tiny, tmp_path, monkeypatch, request):

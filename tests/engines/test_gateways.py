@@ -11,7 +11,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from sgpo.tasks.relay import Relay
 from sgpo_core.cluster import server_client
-from sgpo_core.cluster.alarm import Alarm
+from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Base, Server
 from sgpo_core.cluster.network import LOOPBACK, free_port, reaches_other_hosts
 from sgpo_core.cluster.server import ServerEngine
@@ -43,7 +43,7 @@ def gateway(root="Org/Model"):
 
 
 def engine_on(url, folder):
-    return closing(ServerEngine(Server(url), Base(str(folder), 9, name="Org/Model"), 4, Alarm()))
+    return closing(ServerEngine(Server(url), Base(str(folder), 9, name="Org/Model"), 4, FirstFailure()))
 
 
 def test_closed_routes_mean_a_plain_server_and_no_proxy_is_asked(tmp_path, monkeypatch):

@@ -42,7 +42,8 @@ class Store:
     def __init__(self, root: Path, say: Callable[[str], None] = lambda _: None) -> None:
         """Writes nothing until `create`."""
         self.root, self._say = root.expanduser().absolute(), say
-        self._checked: dict[Path, tuple[float, bool]] = {}
+        self._sound: dict[tuple[Path, float | None], bool] = {}
+        """By path and time of creation, since an artifact may be made again."""
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {self.root} is not a folder.")
         marker = self.root / _MARKER
@@ -78,21 +79,17 @@ class Store:
         path = self.path(kind, key)
         if not path.is_dir():
             return None
-        created = 0.0
+        copy: tuple[Path, float | None] = path, None
         try:
             artifact = Artifact.read(path)
-            created = artifact.manifest.created
-            if self._checked.get(path) == (created, False):
-                return None
-            if self._checked.get(path) != (created, True):
+            if (copy := (path, artifact.manifest.created)) not in self._sound:
                 artifact.verify()
+            return artifact if self._sound.setdefault(copy, True) else None
         except (Damaged, FileNotFoundError) as damage:
-            if path.is_dir() and self._checked.get(path) != (created, False):
+            if path.is_dir() and copy not in self._sound:
                 self._say(f"Damaged artifact: {damage}. It is not used, and is rebuilt if a stage needs it.")
-            self._checked[path] = created, False
+            self._sound[copy] = False
             return None
-        self._checked[path] = created, True
-        return artifact
 
     def listing(self, *kinds: str) -> Iterator[Artifact]:
         """Every artifact whose manifest is sound. Their files are not checked."""
@@ -123,7 +120,7 @@ class Store:
         draft.rename(path)
         _flush(path.parent)
         artifact = Artifact.read(path)
-        self._checked[path] = artifact.manifest.created, True
+        self._sound[path, artifact.manifest.created] = True
         return artifact
 
     def remove(self, kind: str, key: str) -> str | None:
@@ -168,13 +165,10 @@ class Store:
                     f"The disk is full: {error}. The store {self.root} is sound. "
                     "Free some space, for example with `sgpo artifacts gc`, and run the same command again."
                 ) from error
-            if code in _CANNOT_WRITE and self._holds(error):
+            path = Path(str(getattr(error, "filename", "")))
+            if code in _CANNOT_WRITE and (path.is_relative_to(self.root) or self.root.is_relative_to(path)):
                 raise InputError(f"Cannot write to the store {self.root}: {error}") from error
             raise
-
-    def _holds(self, error: Exception) -> bool:
-        path = Path(str(getattr(error, "filename", "")))
-        return path.is_relative_to(self.root) or self.root.is_relative_to(path)
 
 
 def write_atomically(path: Path, text: str) -> None:

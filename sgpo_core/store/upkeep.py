@@ -18,9 +18,8 @@ _NOTHING_TO_RESUME = ("export", "report", "check", "compare-report")
 def differences(store: Store, wanted: Manifest) -> list[str]:
     """The settings and inputs in which the nearest earlier artifact of the same stage differs."""
     before = wanted.created or float("inf")
-    earlier = [found.manifest for found in store.listing(wanted.kind) if found.manifest.created < before]
-    earlier = [manifest for manifest in earlier if manifest.stage == wanted.stage]
-    newest_first = sorted(earlier, key=lambda manifest: -manifest.created)
+    manifests = sorted((found.manifest for found in store.listing(wanted.kind)), key=lambda each: -each.created)
+    newest_first = [each for each in manifests if each.created < before and each.stage == wanted.stage]
     return min((_compare(manifest, wanted) for manifest in newest_first), key=len, default=[])
 
 
@@ -29,7 +28,7 @@ def locate(store: Store, name: str) -> Artifact:
     name = name.rstrip("/")
     if Path(name).is_dir():
         name = "/".join(Path(name).absolute().parts[-2:])
-    matches = [found for found in store.listing() if name and f"/{found.name}".find(f"/{name}") >= 0]
+    matches = [found for found in store.listing() if name and f"/{name}" in f"/{found.name}"]
     # A phase's weights and optimizer state share its key.
     if len({found.manifest.key for found in matches}) != 1:
         problem = f"{len(matches)} artifacts match" if matches else "No artifact matches"

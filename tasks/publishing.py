@@ -27,7 +27,7 @@ def answers(outcome: Outcome[Stage]) -> None:
 
 
 def difficulty(outcome: Outcome[ProfileStage]) -> None:
-    publish("difficulty", tables.difficulty_table(histogram(read_difficulty(outcome), outcome.stage.threshold)))
+    publish("difficulty", tables.histogram_table(histogram(read_difficulty(outcome), outcome.stage.threshold)))
 
 
 def plan(outcome: Outcome[Stage]) -> None:

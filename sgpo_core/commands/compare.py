@@ -12,7 +12,7 @@ from sgpo_core.commands.report import record_of
 from sgpo_core.config.settings import Settings
 from sgpo_core.evaluation.comparison import Rates, flops_to_reach, paired_difference
 from sgpo_core.evaluation.scores import pass_rates
-from sgpo_core.report.record import RunRecord
+from sgpo_core.report.record import FinishedRun
 from sgpo_core.report.variants import Variant, check_target
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_grades
@@ -29,7 +29,7 @@ _MEASURES = ("paper", "executed")
 
 @dataclass(frozen=True)
 class _Finished:
-    record: RunRecord
+    record: FinishedRun
     rates: Rates
     trained: tuple[Path, str]
     """The store and the last phase's key."""
@@ -162,7 +162,7 @@ def _summarise(finished: dict[str, list[_Finished]], target: float | None) -> di
     }
 
 
-def _run_row(variant: str, record: RunRecord, target: float) -> dict[str, Any]:
+def _run_row(variant: str, record: FinishedRun, target: float) -> dict[str, Any]:
     curve = [{name: point[name] for name in ("step", "avg", "flops")} for point in record.curve]
     method = [part for part in record.result["ledger"] if part["part"] != "evaluate"]
     return {

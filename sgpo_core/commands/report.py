@@ -11,7 +11,7 @@ from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.summary import summarise
 from sgpo_core.cost.display import estimate_tables
 from sgpo_core.evaluation.scores import judged, pass_rates
-from sgpo_core.report.record import Completion, Example, RunRecord
+from sgpo_core.report.record import FinishedRun, ShownProblem
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_grades, read_score
 from sgpo_core.stages.report import REPORT, ReportStage
@@ -36,7 +36,7 @@ def write_report(pipeline: Pipeline) -> str | None:
     return str(found.path / REPORT) if found else None
 
 
-def record_of(pipeline: Pipeline) -> RunRecord:
+def record_of(pipeline: Pipeline) -> FinishedRun:
     settings, steps = pipeline.settings, _steps(pipeline)
     read: dict[str, Any] = {}
     for outcome in _shown(pipeline):
@@ -45,7 +45,7 @@ def record_of(pipeline: Pipeline) -> RunRecord:
     model = Path(settings.model).name if Path(settings.model).is_absolute() else settings.model
     curve = _curve(pipeline, steps)
     examples = [example for benchmark in pipeline.benchmarks for example in _examples(pipeline, benchmark)]
-    return RunRecord(model, settings.plan.strategy, settings.seed, read, summarise(pipeline), steps, curve, examples)
+    return FinishedRun(model, settings.plan.strategy, settings.seed, read, summarise(pipeline), steps, curve, examples)
 
 
 def _shown(pipeline: Pipeline) -> list[Outcome[Stage]]:
@@ -87,7 +87,7 @@ def _curve(pipeline: Pipeline, steps: pl.DataFrame) -> list[dict[str, Any]]:
     ]
 
 
-def _examples(pipeline: Pipeline, benchmark: str) -> list[Example]:
+def _examples(pipeline: Pipeline, benchmark: str) -> list[ShownProblem]:
     """The problems that training helped most, typically and least, so that the choice flatters nothing."""
     evaluations = {policy: pipeline.evaluation(policy, benchmark) for policy in ("base", "final")}
     base, final = (pass_rates(read_grades(evaluation)) for evaluation in evaluations.values())
@@ -95,15 +95,15 @@ def _examples(pipeline: Pipeline, benchmark: str) -> list[Example]:
     picked: dict[str, str] = {}
     for why, place in (("best change", 0), ("median change", len(ranked) // 2), ("worst change", -1)) if ranked else ():
         picked.setdefault(ranked[place], why)
-    completions: dict[str, list[Completion]] = {problem: [] for problem in picked}
+    completions: dict[str, list[dict[str, Any]]] = {problem: [] for problem in picked}
     for policy, evaluation in evaluations.items():
         grades = judged(read_grades(evaluation)).filter(pl.col("problem_id").is_in(picked))
         right = (pl.col("verdict") == "right").sum()
         firsts = grades.group_by("problem_id").agg(pl.first("index", "verdict"), successes=right, samples=pl.len())
         for row in evaluation.stage.samples.stage.texts(firsts).to_dicts():
-            shown = Completion(policy, row["text"], row["verdict"], row["successes"], row["samples"])
-            completions[row["problem_id"]].append(shown)
+            completions[row["problem_id"]].append(row | {"policy": policy})
     rows = {problem: pipeline.benchmarks[benchmark].row(problem) for problem in picked}
     return [
-        Example(benchmark, row["problem"], row["answer"], picked[id_], completions[id_]) for id_, row in rows.items()
+        ShownProblem(benchmark, row["problem"], row["answer"], picked[id_], completions[id_])
+        for id_, row in rows.items()
     ]

@@ -8,18 +8,18 @@ from jinja2 import Environment, StrictUndefined
 
 from sgpo_core.report import plots
 from sgpo_core.report.comparison import comparison_tables
-from sgpo_core.report.record import RunRecord
+from sgpo_core.report.record import FinishedRun
 from sgpo_core.report.tables import Table, flops, gains_table, ledger_table, plan_table, scores_table
 from sgpo_core.text import printable
 
 _LONGEST_TEXT = 6000
 
 
-def run_page(run: RunRecord) -> str:
+def run_page(run: FinishedRun) -> str:
     return _render(title=f"{run.strategy} on {run.model}", run=_section(run), comparison=None)
 
 
-def comparison_page(result: dict[str, Any], first_runs: dict[str, RunRecord]) -> str:
+def comparison_page(result: dict[str, Any], first_runs: dict[str, FinishedRun]) -> str:
     """`first_runs` has each variant's first seed, which is shown in full."""
     overall = [row for row in result["differences"] if row["benchmark"] is None and row["difference"] is not None]
     comparison = {
@@ -33,18 +33,15 @@ def comparison_page(result: dict[str, Any], first_runs: dict[str, RunRecord]) ->
     return _render(title=f"Comparison on {models}", run=None, comparison=comparison)
 
 
-def _section(run: RunRecord) -> dict[str, Any]:
+def _section(run: FinishedRun) -> dict[str, Any]:
     result = run.result
     scores, histogram = result.get("scores"), result.get("histogram")
-    tiles = {
-        "executed FLOPs": flops(result["flops"]["executed"]),
-        "by the paper's formula": flops(result["flops"]["paper"]),
-        "training steps": f"{len(run.steps):,}",
-    }
+    tiles = {}
     if scores:
-        tiles = {
-            f"avg@{scores[0]['k']}, base to final": f"{run.curve[0]['avg']:.1%} → {run.curve[-1]['avg']:.1%}"
-        } | tiles
+        tiles[f"avg@{scores[0]['k']}, base to final"] = f"{run.curve[0]['avg']:.1%} → {run.curve[-1]['avg']:.1%}"
+    tiles["executed FLOPs"] = flops(result["flops"]["executed"])
+    tiles["by the paper's formula"] = flops(result["flops"]["paper"])
+    tiles["training steps"] = f"{len(run.steps):,}"
     gains = [gains_table(result["gains"])] if result.get("gains") else []
     return {
         "record": run,

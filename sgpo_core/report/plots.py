@@ -4,7 +4,6 @@ import warnings
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import wraps
 from io import BytesIO
 from typing import Any, ParamSpec
 
@@ -16,7 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from sgpo_core.report.record import RunRecord
+from sgpo_core.report.record import FinishedRun
 from sgpo_core.report.tables import flops
 
 _P = ParamSpec("_P")
@@ -52,7 +51,6 @@ _STYLE: dict[str, Any] = {
 
 
 def _image(draw: Callable[_P, Figure]) -> Callable[_P, str]:
-    @wraps(draw)
     def image(*arguments: _P.args, **options: _P.kwargs) -> str:
         with style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -105,7 +103,7 @@ def training(steps: pl.DataFrame) -> Figure:
 
 
 @_image
-def run_accuracy(run: RunRecord) -> Figure:
+def run_accuracy(run: FinishedRun) -> Figure:
     figure = Figure((5, 3.1))
     axes, benchmarks = figure.subplots(), list(run.curve[0]["scores"])
     spent = [float(point["flops"]["executed"]) for point in run.curve]

@@ -10,26 +10,17 @@ from sgpo_core.report.tables import Table
 
 
 @dataclass(frozen=True)
-class Completion:
-    policy: str
-    text: str
-    verdict: str
-    successes: int
-    """Of all this policy's samples on the problem."""
-    samples: int
-
-
-@dataclass(frozen=True)
-class Example:
+class ShownProblem:
     benchmark: str
     problem: str
     answer: str
     why: str
-    completions: list[Completion]
+    completions: list[dict[str, Any]]
+    """Each `policy`'s first `text` and its `verdict`, with the `successes` among all its `samples`."""
 
 
 @dataclass(frozen=True)
-class RunRecord:
+class FinishedRun:
     model: str
     strategy: str
     seed: int
@@ -41,7 +32,7 @@ class RunRecord:
     """Every phase's steps, with the phase's name and the FLOPs `spent_paper` and `spent_executed` so far."""
     curve: list[dict[str, Any]]
     """Each evaluated step's `avg` over the benchmarks, its `scores` on each, and the `flops` spent by then."""
-    examples: list[Example]
+    examples: list[ShownProblem]
     estimate: Sequence[Table] = ()
 
     @property

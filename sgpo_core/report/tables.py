@@ -24,7 +24,7 @@ class Table:
 
 def result_tables(result: dict[str, Any]) -> list[Table]:
     makers: dict[str, Callable[[Any], Table]] = {
-        "histogram": difficulty_table,
+        "histogram": histogram_table,
         "plan": plan_table,
         "answers": answers_table,
         "scores": scores_table,
@@ -34,7 +34,7 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
     return [make(result[name]) for name, make in makers.items() if result.get(name)]
 
 
-def difficulty_table(histogram: list[dict[str, Any]]) -> Table:
+def histogram_table(histogram: list[dict[str, Any]]) -> Table:
     most = max(row["problems"] for row in histogram)
     rows = [
         (
@@ -60,13 +60,8 @@ def plan_table(plan: dict[str, Any]) -> Table:
 
 
 def answers_table(facts: dict[str, Any]) -> Table:
-    row = (
-        f"{facts['problems']:,}",
-        f"{facts['kept']:,}",
-        f"{facts['right_tokens']:.1f}",
-        f"{facts['kept_tokens']:.1f}",
-    )
     header = ("problems", "with a right answer", "tokens in a right answer", "in the shortest")
+    row = [cell.format_map(facts) for cell in ("{problems:,}", "{kept:,}", "{right_tokens:.1f}", "{kept_tokens:.1f}")]
     return Table("The teacher's answers", header, [row])
 
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,9 @@ class Trackers:
         with ExitStack() as stack:
             stack.callback(self._writers.clear)
             if log.tensorboard:
-                self._writers.append(stack.enter_context(_tensorboard(Path(log.tensorboard).expanduser() / name)))
+                self._writers.append(_tensorboard(stack, Path(log.tensorboard).expanduser() / name))
             if log.wandb:
-                self._writers.append(stack.enter_context(_wandb(log, name, settings, store)))
+                self._writers.append(_wandb(stack, log, name, settings, store))
             stack.callback(self._send_scores)
             yield
 
@@ -75,8 +75,7 @@ def _numbers(group: str, values: Mapping[str, Any]) -> dict[str, float]:
     return {f"{group}/{name}": float(value) for name, value in values.items() if isinstance(value, int | float)}
 
 
-@contextmanager
-def _tensorboard(folder: Path) -> Iterator[_Write]:
+def _tensorboard(stack: ExitStack, folder: Path) -> _Write:
     # TensorBoard's own writer, since torch's would import torch into a cached run.
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
@@ -84,7 +83,7 @@ def _tensorboard(folder: Path) -> Iterator[_Write]:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        writer = EventFileWriter(str(folder), flush_secs=5)
+        writer = stack.enter_context(closing(EventFileWriter(str(folder), flush_secs=5)))
     except OSError as error:
         raise InputError(f"Cannot write to log.tensorboard = {folder.parent}: {error}") from None
 
@@ -92,16 +91,12 @@ def _tensorboard(folder: Path) -> Iterator[_Write]:
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()])
         writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
 
-    try:
-        # Tells TensorBoard that this replaces what an earlier attempt with the same settings wrote.
-        writer.add_event(Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START)))
-        yield write
-    finally:
-        writer.close()
+    # Tells TensorBoard that this replaces what an earlier attempt with the same settings wrote.
+    writer.add_event(Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START)))
+    return write
 
 
-@contextmanager
-def _wandb(log: LogSettings, name: str, settings: dict[str, Any], store: Path) -> Iterator[_Write]:
+def _wandb(stack: ExitStack, log: LogSettings, name: str, settings: dict[str, Any], store: Path) -> _Write:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -131,11 +126,7 @@ def _wandb(log: LogSettings, name: str, settings: dict[str, Any], store: Path) -
         raise InputError(
             f"Weights & Biases did not start: {error} Check log.wandb and `wandb login`, or set log.wandb_offline=true."
         ) from None
+    stack.push(lambda failure, *_: run.finish(exit_code=int(failure is not None)))
     # W&B's own step may only rise, and scores arrive after the steps that they belong to.
     run.define_metric("*", step_metric="step")
-    failed = True
-    try:
-        yield lambda step, values: run.log({"step": step, **values})
-        failed = False
-    finally:
-        run.finish(exit_code=int(failed))
+    return lambda step, values: run.log({"step": step, **values})

@@ -31,15 +31,13 @@ def load_variants(
     for entry, *swept in product(entries, *map(_sweep, sweeps)):
         strategy, *own = _OWN_SETTING.split(entry)
         changes = [*([f"plan.strategy={strategy}"] if entry else []), *own, *swept]
-        _check_keys([change.partition("=")[0] for change in changes])
+        _check_keys(keys := [change.partition("=")[0] for change in changes])
         try:
             settings = load_settings(recipe, [*overrides, *changes])
         except InputError as error:
             # Only the keys, since a refused value may be a secret.
-            keys = ", ".join(change.partition("=")[0] for change in changes)
-            raise InputError(
-                f"{error}\n(In variant {len(variants) + 1}, which sets {keys}.)" if keys else error
-            ) from None
+            where = f"\n(In variant {len(variants) + 1}, which sets {', '.join(keys)}.)" if keys else ""
+            raise InputError(f"{error}{where}") from None
         shown = [change for change in (*own, *swept) if not change.startswith("plan.strategy=")]
         name = " ".join([settings.plan.strategy, *shown])
         if twin := next((variant for variant in variants if variant.runs[0] == settings), None):

@@ -17,7 +17,7 @@ from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.evaluation.gain import gain
 from sgpo_core.report.page import run_page
-from sgpo_core.report.record import Completion, Example
+from sgpo_core.report.record import ShownProblem
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.stage import look_up
 from sgpo_core.store.store import Store
@@ -71,7 +71,8 @@ def test_a_browser_shows_markup_as_text_and_requests_nothing(recipe, finished, t
     from playwright.sync_api import sync_playwright
 
     record = record_of(looked_up(recipe, finished))
-    example = Example(NAME, MARKUP, MARKUP, "best change", [Completion("final", MARKUP, "right", 1, 2)])
+    completion = {"policy": "final", "text": MARKUP, "verdict": "right", "successes": 1, "samples": 2}
+    example = ShownProblem(NAME, MARKUP, MARKUP, "best change", [completion])
     curve = [point | {"scores": {NAME: point["scores"]["test"]}} for point in record.curve]
     file = tmp_path / "report.html"
     file.write_text(run_page(replace(record, model="</title><i>", examples=[example], curve=curve)))

@@ -41,7 +41,7 @@ class Engines:
         self._layout, self._base = layout, base
         self._spec = ModelSpec(base.folder, device, layout.precision, base.trust_remote_code)
         self._learner: Learner | None = None
-        self._judge: RewardModel | None = None
+        self._reward_model: RewardModel | None = None
         self._folder: str | None = base.folder
         """Where the sampler's weights came from, or None once they are a learner's."""
         if not Path(base.folder).is_dir():
@@ -136,12 +136,12 @@ class Engines:
         self._load(self._transfer.receive(route), version)
         return self._transfer.digests
 
-    def judge(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
+    def reward_scores(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
         """A reward model's scores, and the FLOPs that they took."""
-        if self._judge is None or self._judge.folder != folder:
-            self._judge = None
-            self._judge = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
-        return self._judge.scores(inputs)
+        if self._reward_model is None or self._reward_model.folder != folder:
+            self._reward_model = None
+            self._reward_model = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
+        return self._reward_model.scores(inputs)
 
     def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
         learner = self._training()

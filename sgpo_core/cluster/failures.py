@@ -1,9 +1,7 @@
-"""Spreads what went wrong in an engine to the whole worker group, and explains it to the user."""
+"""Turns what went wrong in an engine into an error for the user."""
 
 from collections.abc import Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 from sgpo_core.errors import SgpoError
 
@@ -13,24 +11,6 @@ MEMORY_ADVICE = (
 )
 
 _MEMORY_SIGNS = ("out of memory", "can't allocate memory", "gpu memory utilization", "gpu_memory_utilization")
-
-
-class FirstFailure(Future[Any]):
-    """Done once any part of a worker group has failed. The other parts stop in its callbacks."""
-
-    def report(self, failure: BaseException) -> None:
-        with suppress(InvalidStateError):
-            self.set_exception(failure)
-
-    def check(self) -> None:
-        if self.done():
-            self.result()
-
-    def result_of(self, future: Future[Any]) -> Any:
-        """Waits for that future, unless a failure comes first."""
-        wait([self, future], return_when=FIRST_COMPLETED)
-        self.check()
-        return future.result()
 
 
 @contextmanager

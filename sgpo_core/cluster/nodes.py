@@ -10,12 +10,11 @@ from multiprocessing import AuthenticationError, Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Layout
 from sgpo_core.cluster.link import Link, authenticate
 from sgpo_core.cluster.network import LOOPBACK
 from sgpo_core.cluster.processes import RankProcess, start_rank
-from sgpo_core.errors import SgpoError
+from sgpo_core.errors import FirstFailure, SgpoError
 
 JOIN_SECONDS = 300
 

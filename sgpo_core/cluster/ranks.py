@@ -12,12 +12,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Layout
 from sgpo_core.cluster.nodes import OTHER_NODES
 from sgpo_core.cluster.processes import RankProcess
 from sgpo_core.cluster.rank import CANCEL
-from sgpo_core.errors import SgpoError
+from sgpo_core.errors import FirstFailure, SgpoError
 
 Reply = tuple[int, str, Any]
 """The rank's place in its group, "item" or "done", and the value."""

@@ -7,9 +7,9 @@ from math import gcd
 from pathlib import Path
 from typing import Any
 
-from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.cluster.ranks import Ranks
+from sgpo_core.errors import FirstFailure
 from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
 
 
@@ -57,9 +57,11 @@ class RemoteEngines:
     def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
         return self._on_all("receive_weights", route, version)
 
-    def judge(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
+    def reward_scores(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
         ranks, scores, flops = self._size, [0.0] * len(inputs), 0
-        for rank, _, (own, spent) in self._ranks.call("judge", [(folder, inputs[r::ranks]) for r in range(ranks)]):
+        for rank, _, (own, spent) in self._ranks.call(
+            "reward_scores", [(folder, inputs[r::ranks]) for r in range(ranks)]
+        ):
             scores[rank::ranks], flops = own, flops + spent
         return scores, flops
 

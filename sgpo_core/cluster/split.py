@@ -11,14 +11,14 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, cast
 
-from sgpo_core.cluster.failures import FirstFailure
 from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.cluster.network import address_towards, free_port, reaches_other_hosts
 from sgpo_core.cluster.nodes import OTHER_NODES
 from sgpo_core.cluster.remote import RemoteEngines
-from sgpo_core.cluster.server import ServerEngine
-from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.errors import FirstFailure, InputError, SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
+from sgpo_core.rollout.server_client import ServerClient
+from sgpo_core.rollout.server_sampler import ServerSampler
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
 
@@ -32,9 +32,10 @@ class SplitEngines:
         """Makes an empty folder that the sampler sees too."""
         self._adapted: str | None = None
         """The folder of the weights under the adapter, while only the adapter is sent."""
-        self._sampler: RemoteEngines | ServerEngine
-        if layout.server:
-            self._sampler = ServerEngine(layout.server, base, layout.max_samples, self._failure)
+        self._sampler: RemoteEngines | ServerSampler
+        if server := layout.server:
+            client = ServerClient(server.url, server.timeout_seconds, server.retries, layout.max_samples, self._failure)
+            self._sampler = ServerSampler(client, base.folder, base.name, base.lora_rank)
         else:
             side = replace(layout, learner=None, part=range(layout.ranks - layout.samplers, layout.ranks))
             self._sampler = RemoteEngines(side, base, logs, self._failure)
@@ -43,17 +44,22 @@ class SplitEngines:
         self._sampler.use_weights(folder, adapter, version)
 
     def rehearse_sync(self) -> None:
-        if isinstance(self._sampler, RemoteEngines):
-            self._sampler.rehearse_sync()
-        else:
+        self._sampler.rehearse_sync()
+        if isinstance(self._sampler, ServerSampler) and self._base.lora_rank:
+            from sgpo_core.modeling.model import ModelSpec
+            from sgpo_core.training.lora import write_trial_adapter
+
+            spec = ModelSpec(self._base.folder, trust_remote_code=self._base.trust_remote_code)
             with self._shared_folder() as folder:
-                self._sampler.rehearse_sync(folder)
+                write_trial_adapter(folder, spec, self._base.lora_rank)
+                self.use_weights(spec.folder, str(folder))
+            self.use_weights(spec.folder)
 
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
         return self._sampler.sample(requests, decoding)
 
     def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
-        if isinstance(self._sampler, ServerEngine):
+        if isinstance(self._sampler, ServerSampler):
             self._sampler.require_training()
         self._learner.start_training(options, state, version)
         sends_adapter = self._layout.sends_adapter(self._base, options.lora_rank)
@@ -77,8 +83,9 @@ class SplitEngines:
         if any(digests != sent for digests in received):
             raise SgpoError("The weight sync failed: what reached the sampler differs from what the learner sent.")
 
-    def judge(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
-        return (self._sampler if isinstance(self._sampler, RemoteEngines) else self._learner).judge(folder, inputs)
+    def reward_scores(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
+        ranks = self._sampler if isinstance(self._sampler, RemoteEngines) else self._learner
+        return ranks.reward_scores(folder, inputs)
 
     def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
         return self._learner.save(weights, optimizer, in_background)
@@ -120,7 +127,7 @@ class SplitEngines:
         if layout.transfer == "files" or layout.device != "cuda" or not find_spec("vllm"):
             return None
         receivers, address, reachable = layout.samplers, OTHER_NODES.get().address, True
-        if isinstance(sampler, ServerEngine):
+        if isinstance(sampler, ServerSampler):
             receivers, address = sampler.receivers(), address_towards(sampler.host)
             reachable = sampler.shares_this_host() or reaches_other_hosts(address, layout.nodes)
         if receivers and reachable:

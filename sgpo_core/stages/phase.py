@@ -104,7 +104,7 @@ class PhaseStage(TrainingStage):
         model, sampling, engines = self.start.model, self.sampling, self.workspace.running_workers().engines
         environment = OneAnswer(model.tokenizer, self.workspace.grader(self.verifier).submit)
         decoding = Decoding(sampling.max_tokens, model.stop_ids(sampling.stop), sampling.temperature)
-        shaper = Shaper(self.reward, sampling.max_tokens, self.problems, self.reward_model, engines.judge)
+        shaper = Shaper(self.reward, sampling.max_tokens, self.problems, self.reward_model, engines.reward_scores)
         return Collector(self.problems.problem, environment, engines.sample, decoding, self.seed, shaper)
 
     def options(self) -> UpdateOptions:

@@ -10,12 +10,10 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from sgpo.tasks.relay import Relay
-from sgpo_core.cluster import server_client
-from sgpo_core.cluster.failures import FirstFailure
-from sgpo_core.cluster.layout import Base, Server
 from sgpo_core.cluster.network import LOOPBACK, free_port, reaches_other_hosts
-from sgpo_core.cluster.server import ServerEngine
-from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.errors import FirstFailure, InputError, SgpoError
+from sgpo_core.rollout import server_client
+from sgpo_core.rollout.server_sampler import ServerSampler
 
 
 @contextmanager
@@ -43,7 +41,9 @@ def gateway(root="Org/Model"):
 
 
 def engine_on(url, folder):
-    return closing(ServerEngine(Server(url), Base(str(folder), 9, name="Org/Model"), 4, FirstFailure()))
+    return closing(
+        ServerSampler(server_client.ServerClient(url, 1800, 3, 4, FirstFailure()), str(folder), "Org/Model", None)
+    )
 
 
 def test_closed_routes_mean_a_plain_server_and_no_proxy_is_asked(tmp_path, monkeypatch):

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from sgpo_core.cluster import server_client
 from sgpo_core.cluster.layout import Server
 from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rollout import server_client
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model

@@ -88,10 +88,9 @@ def test_the_version_for_gpus_syncs_and_leaves_the_learners_hooks_alone(tiny, tm
     outcomes = outcomes_of("makers_models.py", tmp_path, *folders, PYTHONPATH=str(wheel), VLLM_TARGET_DEVICE="cpu")
     tested = Version(outcomes.pop("version"))
     assert outcomes == {folder.name: "synced" for folder in folders}
-    extra = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
-        "optional-dependencies"
-    ]
-    [allowed] = [each.specifier for each in map(Requirement, extra["gpu"]) if each.name == "vllm"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    [allowed] = [each.specifier for each in map(Requirement, extras["gpu"]) if each.name == "vllm"]
     assert tested in allowed and f"{tested.major}.{tested.minor + 1}" not in allowed
 
 

@@ -8,15 +8,12 @@ from itertools import islice
 from pathlib import Path
 from socket import gethostname
 from typing import Any
-from urllib.parse import urlsplit
 from uuid import uuid4
 
-from sgpo_core.cluster.failures import FirstFailure
-from sgpo_core.cluster.layout import Base, Server
-from sgpo_core.cluster.server_client import LOAD_ADAPTER, Refused, ServerClient
 from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts, vllm_requests
+from sgpo_core.rollout.server_client import LOAD_ADAPTER, Refused, ServerClient
 
 _FOR_TRAINING = (
     "Start it with VLLM_SERVER_DEV_MODE=1, --worker-extension-cls sgpo_core.vllm_extension.Worker "
@@ -29,11 +26,11 @@ _NO_MODEL_DEFAULTS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _AS_TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
-class ServerEngine:
-    def __init__(self, server: Server, base: Base, max_samples: int, failure: FirstFailure) -> None:
-        self.host, self._base = urlsplit(server.url).hostname or "", base
-        self._client = ServerClient(server, max_samples, failure)
-        self._where, self._failure = self._client.where, failure
+class ServerSampler:
+    def __init__(self, client: ServerClient, base: str, base_name: str, lora_rank: int | None) -> None:
+        """`base` is the base model's folder, and `base_name` its name on the hub."""
+        self._client, self._where, self.host = client, client.where, client.http.base_url.host
+        self._base, self._base_name, self._lora_rank = base, base_name, lora_rank
         self._label, self._version, self._adapted = "", 0, False
         self._folder: str | None = None
         """Where the weights under `_label` came from, or None if that is unknown or they are a learner's."""
@@ -51,18 +48,10 @@ class ServerEngine:
         if adapter:
             self._load_adapter(str(Path(adapter).absolute()))
 
-    def rehearse_sync(self, scratch: Path) -> None:
+    def rehearse_sync(self) -> None:
         self.require_training()
-        self.use_weights(self._base.folder)
+        self.use_weights(self._base)
         self._change("sgpo_rehearse", label=self._label)
-        if rank := self._base.lora_rank:
-            from sgpo_core.modeling.model import ModelSpec
-            from sgpo_core.training.lora import write_trial_adapter
-
-            spec = ModelSpec(self._base.folder, trust_remote_code=self._base.trust_remote_code)
-            write_trial_adapter(scratch, spec, rank)
-            self._load_adapter(str(scratch))
-            self._adapted = False
 
     def require_training(self) -> None:
         self._require_base()
@@ -92,8 +81,8 @@ class ServerEngine:
                     raise InputError(f"{self._where} fits {room} tokens. Give it --max-model-len {needed}.")
                 body = {"model": model, "prompt": prompt} | options | _NO_MODEL_DEFAULTS | _AS_TOKEN_IDS
                 running[self._client.start("/v1/completions", body)] = place, index
-            for future in islice(as_completed([self._failure, *running]), len(running)):
-                self._failure.check()
+            for future in islice(as_completed([self._client.failure, *running]), len(running)):
+                self._client.failure.check()
                 yield self._rollout(*running.pop(future), future.result(), decoding)
         finally:
             for future in running:
@@ -110,17 +99,17 @@ class ServerEngine:
             if self._held_label():
                 self._change("sgpo_load", "{}", label="")
             self._label = ""
-        elif self._extension and folder != self._base.folder:
+        elif self._extension and folder != self._base:
             self._require_base()
             self.receive_weights({"folder": str(Path(folder).absolute())}, 0)
         else:
             raise self._wrong_model(folder)
 
     def _load_adapter(self, folder: str) -> None:
-        advice = _FOR_ADAPTERS.format(self._base.lora_rank)
+        advice = _FOR_ADAPTERS.format(self._lora_rank)
         if not self._extension:
             raise InputError(f"{self._where} cannot take an adapter. Serve the merged weights. Or: {_FOR_TRAINING}")
-        if self._extension["lora_rank"] < (self._base.lora_rank or 1):
+        if self._extension["lora_rank"] < (self._lora_rank or 1):
             raise InputError(f"{self._where} has no room for the adapter. {advice}")
         try:
             self._client.call(LOAD_ADAPTER, {"lora_name": _ADAPTER, "lora_path": folder, "load_inplace": True})
@@ -147,17 +136,17 @@ class ServerEngine:
             same = all((theirs / n).is_file() and cmp(ours / n, theirs / n, False) for n in ["config.json", *weights])
             if weights or not same:
                 return same
-        names = {str(ours), self._base.name if folder == self._base.folder else str(ours)}
+        names = {str(ours), self._base_name if folder == self._base else str(ours)}
         return bool(names & {self._model["id"], self._model["root"]})
 
     def _require_base(self) -> None:
-        if not self._serves(self._base.folder):
-            raise self._wrong_model(self._base.folder)
+        if not self._serves(self._base):
+            raise self._wrong_model(self._base)
 
     def _wrong_model(self, folder: str) -> InputError:
         serves = f"{self._where} serves {self._model['root']}, and this stage samples from"
-        if folder == self._base.folder:
-            return InputError(f"{serves} {self._base.name or folder}. Serve that.")
+        if folder == self._base:
+            return InputError(f"{serves} {self._base_name or folder}. Serve that.")
         return InputError(f"{serves} {folder}. Serve that, or let sgpo load it. {_FOR_TRAINING}")
 
     def _describe_if_extended(self) -> dict[str, Any] | None:

@@ -9,9 +9,7 @@ from typing import Any
 
 import httpx
 
-from sgpo_core.cluster.failures import FirstFailure
-from sgpo_core.cluster.layout import Server
-from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.errors import FirstFailure, InputError, SgpoError
 
 SILENCE_SECONDS = 30
 LOAD_ADAPTER = "/v1/load_lora_adapter"
@@ -31,17 +29,17 @@ class Refused(SgpoError):
 class ServerClient:
     """Requests run on an event loop of its own."""
 
-    def __init__(self, server: Server, at_once: int, failure: FirstFailure) -> None:
-        self._retries, self._failure, self.where = server.retries, failure, f"The vLLM server at {server.url}"
+    def __init__(self, url: str, timeout_seconds: float, retries: int, at_once: int, failure: FirstFailure) -> None:
+        self._retries, self.failure, self.where = retries, failure, f"The vLLM server at {url}"
         self._key = os.environ.get("VLLM_API_KEY", "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise InputError("VLLM_API_KEY holds characters that no API key has.")
-        self._http = httpx.AsyncClient(
-            base_url=server.url,
+        self.http = httpx.AsyncClient(
+            base_url=url,
             # A proxy from the environment cannot reach this host's loopback, and should not see the key.
             mounts=dict.fromkeys(("all://localhost", "all://127.0.0.1", "all://[::1]")),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(server.timeout_seconds, connect=_CONNECT_SECONDS),
+            timeout=httpx.Timeout(timeout_seconds, connect=_CONNECT_SECONDS),
             # The pool searches all idle connections on every request, so it keeps few.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=2),
         )
@@ -52,14 +50,14 @@ class ServerClient:
 
     def start(self, path: str, body: object = None, retry: bool = True) -> Future[Any]:
         """A GET, or with a body a POST."""
-        self._failure.check()
+        self.failure.check()
         return asyncio.run_coroutine_threadsafe(self._request(path, body, self._retries if retry else 0), self._loop)
 
     def call(self, path: str, body: object = None, retry: bool = True) -> Any:
-        return self._failure.result_of(self.start(path, body, retry))
+        return self.failure.result_of(self.start(path, body, retry))
 
     def close(self) -> None:
-        self._failure.report(SgpoError("The worker group is closed."))
+        self.failure.report(SgpoError("The worker group is closed."))
         asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -68,7 +66,7 @@ class ServerClient:
     async def _wind_up(self) -> None:
         cancelled = [task for task in asyncio.all_tasks() if task is not asyncio.current_task() and task.cancel()]
         await asyncio.gather(*cancelled, return_exceptions=True)
-        await self._http.aclose()
+        await self.http.aclose()
 
     async def _request(self, path: str, body: object, retries: int) -> Any:
         where = self.where
@@ -77,7 +75,7 @@ class ServerClient:
                 if attempt:
                     await asyncio.sleep(min(2 ** (attempt - 1), _LONGEST_PAUSE))
                 try:
-                    answer = await self._http.request("GET" if body is None else "POST", path, json=body)
+                    answer = await self.http.request("GET" if body is None else "POST", path, json=body)
                 except httpx.TransportError as error:
                     failure = SgpoError(f"{where} does not answer ({_cause(error)}), after {attempt + 1} tries.")
                 else:
@@ -96,15 +94,15 @@ class ServerClient:
     async def _watch(self) -> None:
         """An answer may rightly take many minutes, so a time-out alone would notice a lost server too late."""
         heard, cause = monotonic(), ""
-        while monotonic() - heard < SILENCE_SECONDS and not self._failure.done():
+        while monotonic() - heard < SILENCE_SECONDS and not self.failure.done():
             await asyncio.sleep(2)
             try:
-                answer = await self._http.get("/health", timeout=10)
+                answer = await self.http.get("/health", timeout=10)
                 cause = f"its health check gives {answer.status_code}"
                 heard = heard if answer.is_server_error else monotonic()
             except httpx.TransportError as error:
                 cause = _cause(error)
-        self._failure.report(SgpoError(f"{self.where} is lost: no sign of life for {SILENCE_SECONDS} s ({cause})."))
+        self.failure.report(SgpoError(f"{self.where} is lost: no sign of life for {SILENCE_SECONDS} s ({cause})."))
 
 
 def _json(answer: httpx.Response, where: str) -> Any:

@@ -17,7 +17,7 @@ from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, saved
 from support.runs import made, run, scores, sgpo_json, stage_path
-from support.tiny import EOS, save_model
+from support.tiny import ARCHITECTURES, EOS, save_model
 
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
 
@@ -83,11 +83,24 @@ def outcomes_of(script, *arguments, **environment):
     return dict(re.findall(r"^outcome (.*?): (.*)", done.stdout, re.MULTILINE))
 
 
-def test_the_version_for_gpus_syncs_and_leaves_the_learners_hooks_alone(tiny, tmp_path):
-    wheel, folders = Path(sys.prefix, "supported"), [tiny(name) for name in ("llama", "qwen2", "qwen3")]
+def test_the_version_for_gpus_syncs_a_model_or_refuses_it_at_once(tmp_path, monkeypatch):
+    shape = ARCHITECTURES["qwen3"][1]
+    # vLLM keeps some of the first one's tensors in float32, and never reloads the second one's experts.
+    hybrid = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    }
+    monkeypatch.setitem(ARCHITECTURES, "qwen3.5", ("qwen3_5_text", shape | hybrid))
+    monkeypatch.setitem(
+        ARCHITECTURES, "gpt-oss", ("gpt_oss", shape | {"num_local_experts": 4, "intermediate_size": 64})
+    )
+    names, wheel = ("llama", "qwen2", "qwen3", "qwen3.5", "gpt-oss"), Path(sys.prefix, "supported")
+    folders = [save_model(tmp_path / name, name) for name in names]
     outcomes = outcomes_of("makers_models.py", tmp_path, *folders, PYTHONPATH=str(wheel), VLLM_TARGET_DEVICE="cpu")
     tested = Version(outcomes.pop("version"))
-    assert outcomes == {folder.name: "synced" for folder in folders}
+    assert "vLLM cannot take new weights" in outcomes.pop("gpt-oss"), outcomes
+    assert outcomes == dict.fromkeys(names[:-1], "synced")
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     [allowed] = [each.specifier for each in map(Requirement, extras["gpu"]) if each.name == "vllm"]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sgpo_core.cluster.link import Link, authenticate
 from sgpo_core.cluster.nodes import JOIN_SECONDS, OTHER_NODES, Nodes
-from sgpo_core.cluster.processes import start_rank
+from sgpo_core.cluster.processes import RankProcess, start_rank
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import die_with_parent, leave_signals_to_parent
 from sgpo_core.store.store import Store
@@ -77,7 +77,8 @@ def _host(node: int, store: Path, port: int, ticket: str) -> int:
         connection.send((node, rank, socket.gethostname()))
         return connection, own_address
 
-    link, processes = Link(call(None)[0]), {}
+    link = Link(call(None)[0])
+    processes: dict[int, RankProcess] = {}
     leave_signals_to_parent()
     with ExitStack() as at_exit:
         for order, number, *arguments in link.messages():

@@ -17,7 +17,7 @@ def digest(value: Any) -> str:
 def file_digest(path: Path) -> str:
     """XXH3, which keeps up with a disk where SHA-256 does not."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def table_digest(table: pl.DataFrame, *columns: str) -> str:

@@ -31,7 +31,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         rule = LogitRule() if is_packed(model) else logit_rule(model)
-        self.head = rule and LogProbHead(output_head(model), rule, temperature)
+        self.head = None if rule is None else LogProbHead(output_head(model), rule, temperature)
         self.critic: PreTrainedModel | None = None
         self.value_head: nn.Linear | None = None
         self._temperature = temperature

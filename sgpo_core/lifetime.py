@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 END_TREE = signal.SIGUSR1
 """Send this to a process that called `die_with_descendants`. SIGKILL would leave its descendants behind."""
@@ -68,6 +69,14 @@ def leave_signals_to_parent() -> None:
     """Ctrl-C and Slurm signal every process of a job, but the parent needs its workers while it saves."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def let_children_take_signals() -> None:
+    """An ignored signal stays ignored in every descendant, where a user's `terminate()` would then do nothing."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _watch(parent: int, by: signal.Signals) -> None:

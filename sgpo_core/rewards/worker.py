@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent
+from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent, let_children_take_signals
 from sgpo_core.plugins import UserFunction
 
 MAX_MESSAGE = 2000
@@ -19,6 +19,7 @@ MAX_MESSAGE = 2000
 def main(parent: int) -> None:
     leave_signals_to_parent()
     die_with_descendants(parent)
+    let_children_take_signals()
     # The protocol moves to private descriptors, out of the way of whatever a verifier prints or reads.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

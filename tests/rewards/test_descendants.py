@@ -8,6 +8,10 @@ import sys
 import psutil
 import pytest
 
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.rewards.grade import Attempt, Verdict
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
 from support.runs import alive, kill_remaining, wait_until
 
 VERIFIER = """
@@ -54,3 +58,34 @@ def test_no_process_that_a_verifier_started_is_left(tmp_path, end):
             wait_until(lambda: not alive(started), "the verifier's processes to end", seconds=30)
         finally:
             kill_remaining(started)
+
+
+TERMINATING = """
+import multiprocessing, os, signal, subprocess, time
+
+def wait(started):
+    started.set()
+    time.sleep(600)
+
+def judge(completion, gold):
+    os.kill(os.getpid(), signal.SIGTERM)
+    if completion == "program":
+        child = subprocess.Popen(["sleep", "600"])
+        child.terminate()
+        return child.wait(10) == -signal.SIGTERM
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=wait, args=[started := context.Event()])
+    child.start()
+    started.wait()
+    child.terminate()
+    child.join(10)
+    return child.exitcode == -signal.SIGTERM
+"""
+
+
+@pytest.mark.parametrize("child", ["program", "fork"])
+def test_a_verifier_survives_sigterm_and_can_end_its_own_children_with_it(tmp_path, child):
+    (tmp_path / "terminating.py").write_text(TERMINATING)
+    settings = VerifierSettings(verifier=f"{tmp_path / 'terminating.py'}:judge", timeout_seconds=60)
+    with Grader(Verifier.find(settings), workers=1) as grader:
+        assert grader.submit(Attempt(child, "")).result().verdict == Verdict.RIGHT

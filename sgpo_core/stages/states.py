@@ -1,5 +1,6 @@
 """A phase's weights and optimizer state in the store: saving, finding and evicting them."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -49,7 +50,11 @@ class States:
 
     def require_space(self) -> None:
         """For a checkpoint, and the state that replaces it."""
-        self.workspace.store.require_space(2 * state_bytes(self.model, self.lora), "Training")
+        store, needed = self.workspace.store, 2 * state_bytes(self.model, self.lora)
+        if shutil.disk_usage(store.root).free < needed:
+            # A state that is still being written evicts others once it is there.
+            self.workspace.settle()
+        store.require_space(needed, "Training")
 
     def save_checkpoint(self, log: StepLog, afterwards: Callable[[], None]) -> None:
         draft, key, facts = self.workspace.lease.draft(), f"{self.phase.key}-{log.step:08}", log.facts()

@@ -147,13 +147,13 @@ class TrainingStage(Stage):
 
         def files() -> tuple[UpdateOptions, tuple[Path | None, Path] | None]:
             workspace.settle()
-            self.states.require_space()
             if checkpoint:
                 return self.options(), self.states.of_checkpoint(checkpoint)
             state = parent.stage.states.whole() if parent else None
             assert state or not parent, "prepare() made the parent's state, and this run's claim keeps it"
             return self.options(), state
 
+        self.states.require_space()
         key = parent.stage.key if parent and not checkpoint else f"{self.key}-{log.step}"
         workspace.running_workers().have_state(self.key, key, files, log.step)
         return log

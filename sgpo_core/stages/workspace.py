@@ -19,7 +19,7 @@ from sgpo_core.stages.preflight import check_before_loading
 from sgpo_core.stages.user_files import UserFiles
 from sgpo_core.store.artifact import Artifact, Manifest
 from sgpo_core.store.runs import Lease
-from sgpo_core.store.store import Store
+from sgpo_core.store.store import KINDS, Store
 
 _TRACKED = ("run", "train", "evaluate", "compare", "distill")
 
@@ -56,6 +56,7 @@ class Workspace:
                 settings = self._settings.model_dump(mode="json")
                 self._lease = lease = Lease(self.store, command, settings)
                 stack.callback(lambda: lease.close(finished))
+                self._claim_stored_models()
                 if command in _TRACKED:
                     stack.enter_context(self.trackers.opened(self._settings.log, settings, self.store.root))
             with self._cleanup:
@@ -103,6 +104,15 @@ class Workspace:
             self._background.exception()
             job, self._background = self._background, None
             job.result()
+
+    def _claim_stored_models(self) -> None:
+        """A run may start from the weights of an earlier one, which `gc` must then keep."""
+        settings = self._settings
+        for name in filter(None, (settings.model, settings.train.critic, settings.reward.model)):
+            folder = Path(name).expanduser().resolve()
+            for kind in KINDS:
+                if folder.is_relative_to(within := (self.store.root / kind).resolve()) and folder != within:
+                    self.lease.claim(kind, folder.relative_to(within).parts[0])
 
     @cached_property
     def _thread(self) -> ThreadPoolExecutor:

@@ -1,5 +1,6 @@
 """What is noticed early, and what never makes a run wait or grow."""
 
+import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,9 @@ from sgpo_core.cost.cluster import PRESETS
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rewards.health import Health
+from sgpo_core.stages import states
 from sgpo_core.stages.workspace import Workspace
+from sgpo_core.store import upkeep
 from sgpo_core.store.store import Store
 from support.runs import Heard, made, run, stage_path
 
@@ -99,6 +102,42 @@ def test_a_phase_begins_while_the_state_before_it_is_being_written(recipe, finis
     monkeypatch.setattr(Engines, "update", noted_update)
     run(recipe, finished, "train.lr=1e-3")
     assert len(pending) == 1
+
+
+def test_every_phase_looks_for_disk_space_before_it_trains(recipe, finished, monkeypatch):
+    usage, update, sizes = shutil.disk_usage(finished), Engines.update, set()
+
+    def noted_update(self, groups, step):
+        sizes.update(len(group.rollouts) for group in groups)
+        return update(self, groups, step)
+
+    monkeypatch.setattr(Engines, "update", noted_update)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0) if sizes else usage)
+    with pytest.raises(SgpoError, match="GB of disk space"):
+        run(recipe, finished, "train.lr=1e-3")
+    assert sizes == {2}
+
+
+@pytest.mark.parametrize(("free", "in_background"), [(10**12, True), (1000, False)])
+def test_a_state_is_copied_only_if_the_container_has_room(recipe, finished, monkeypatch, free, in_background):
+    save, asked = Engines.save, set()
+
+    def noted_save(self, weights, optimizer, copied):
+        asked.add(copied)
+        return save(self, weights, optimizer, copied)
+
+    monkeypatch.setattr(Engines, "save", noted_save)
+    monkeypatch.setattr(states, "available_memory", lambda: free)
+    run(recipe, finished, "train.lr=1e-3", "train.max_steps=1", command="train")
+    assert asked == {in_background}
+
+
+def test_gc_keeps_the_stored_weights_that_a_kept_run_started_from(recipe, finished):
+    start = Path(run(recipe, finished)["model"])
+    further = [f"model={start}", "plan.strategy=grpo", "train.max_steps=1"]
+    run(recipe, finished, *further)
+    assert upkeep.collect_garbage(Store(finished), 1, dry_run=False)["forgotten_runs"]
+    assert not made(run(recipe, finished, *further))
 
 
 def test_the_smoke_test_fills_a_micro_batch(recipe, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.report import record_of
 from sgpo_core.config.settings import Settings
+from sgpo_core.cost.ledger import MEASURES
 from sgpo_core.evaluation.comparison import Rates, flops_to_reach, paired_difference
 from sgpo_core.evaluation.scores import pass_rates
 from sgpo_core.report.record import FinishedRun
@@ -24,7 +25,6 @@ from sgpo_core.store.digests import digest
 from sgpo_core.store.store import Store
 
 _EVALUATIONS = 5
-_MEASURES = ("paper", "executed")
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _variant_row(name: str, runs: list[dict[str, Any]], target: float) -> dict[s
         "base": runs[0]["curve"][0]["avg"],
         **{field: fmean(run[field] for run in runs) for field in ("avg", "rollouts", "device_seconds")},
         "range": [min(finals), max(finals)],
-        "flops": {measure: fmean(run["flops"][measure] for run in runs) for measure in _MEASURES},
+        "flops": {measure: fmean(run["flops"][measure] for run in runs) for measure in MEASURES},
         "to_target": _to_target([run["curve"] for run in runs], target),
         "seeds_reaching": sum(run["to_target"] is not None for run in runs),
     }
@@ -197,7 +197,7 @@ def _variant_row(name: str, runs: list[dict[str, Any]], target: float) -> dict[s
 def _to_target(curves: list[list[dict[str, Any]]], target: float) -> dict[str, float | None] | None:
     spent = {
         measure: flops_to_reach([[(p["flops"][measure], p["avg"]) for p in curve] for curve in curves], target)
-        for measure in _MEASURES
+        for measure in MEASURES
     }
     return None if None in spent.values() else spent
 

@@ -10,6 +10,7 @@ import polars as pl
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.summary import summarise
 from sgpo_core.cost.display import estimate_tables
+from sgpo_core.cost.ledger import MEASURES
 from sgpo_core.evaluation.scores import judged, pass_rates
 from sgpo_core.report.record import FinishedRun, ShownProblem
 from sgpo_core.stages.dag import Pipeline
@@ -18,8 +19,6 @@ from sgpo_core.stages.report import REPORT, ReportStage
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.step_log import STEPS
 from sgpo_core.store.upkeep import dotted
-
-_MEASURES = ("paper", "executed")
 
 
 def write_report(pipeline: Pipeline) -> str | None:
@@ -61,22 +60,22 @@ def _steps(pipeline: Pipeline) -> pl.DataFrame:
         profiles += [each for each in pipeline.profiles if each in plan.stage.after and each not in profiles]
         costs = [profile.stage.samples.cost for profile in profiles]
         costs += [warm.cost for when, warm in pipeline.supervised.items() if when == "before"]
-        spent = {f"spent_{measure}": float(sum(getattr(cost, measure) for cost in costs)) for measure in _MEASURES}
+        spent = {f"spent_{measure}": float(sum(getattr(cost, measure) for cost in costs)) for measure in MEASURES}
         steps = pl.read_parquet(phase.artifact.path / STEPS, glob=False)
         parts.append(steps.with_columns(phase=pl.lit(phase.stage.name), **spent))
     steps = pl.concat(parts, how="diagonal_relaxed")
     if steps.is_empty():
         return steps
-    return steps.with_columns(pl.col(f"spent_{name}") + pl.col(f"flops_{name}").cum_sum() for name in _MEASURES)
+    return steps.with_columns(pl.col(f"spent_{name}") + pl.col(f"flops_{name}").cum_sum() for name in MEASURES)
 
 
 def _curve(pipeline: Pipeline, steps: pl.DataFrame) -> list[dict[str, Any]]:
-    spent = {row["step"]: {name: int(row[f"spent_{name}"]) for name in _MEASURES} for row in steps.to_dicts()}
-    spent[0] = dict.fromkeys(_MEASURES, 0)
+    spent = {row["step"]: {name: int(row[f"spent_{name}"]) for name in MEASURES} for row in steps.to_dicts()}
+    spent[0] = dict.fromkeys(MEASURES, 0)
     # The base has had the warm start, and the final model the instruction tuning.
     for when, outcome in pipeline.supervised.items():
         step, cost = 0 if when == "before" else max(spent), outcome.cost
-        spent[step] = {name: spent[step][name] + int(getattr(cost, name)) for name in _MEASURES}
+        spent[step] = {name: spent[step][name] + int(getattr(cost, name)) for name in MEASURES}
     scores: dict[int, dict[str, Any]] = {}
     for score in map(read_score, pipeline.evaluations):
         # The last step may be evaluated twice. The final score comes first, and is the one that tables show.

@@ -6,6 +6,8 @@ from typing import Any
 
 # The paper's FLOPs per parameter and generated token.
 PAPER_SAMPLING, PAPER_TRAINING, PAPER_UPDATE = 2, 12, 6
+MEASURES = ("paper", "executed")
+"""The fields of a cost that count FLOPs."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Each released commit is installed from the git history, and makes its runs once for all of these tests.
 
-SGPO_RELEASE_CACHE may name a folder that keeps those runs for later sessions on the same machine.
+SGPO_RELEASE_CACHE may name a folder that keeps those runs for later test runs on the same machine.
 """
 
 import hashlib

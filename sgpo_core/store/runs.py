@@ -91,12 +91,14 @@ def _lock_file(store: Store, run_id: str) -> Path:
     return store.root / "locks" / f"run-{run_id}.lock"
 
 
-def _with_defaults(settings: dict[str, Any]) -> Settings | dict[str, Any]:
-    """An earlier release's record lacks the settings that were added since."""
+def _work_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a run computes, whichever release recorded it and whatever hardware it had."""
     try:
-        return Settings.model_validate(settings)
+        whole = Settings.model_validate(settings)
     except (ValidationError, SgpoError):
         return settings
+    numerics = whole.resources.model_dump(include={"precision", "vllm"})
+    return whole.model_dump(exclude={"log"}) | {"resources": numerics}
 
 
 class Lease:
@@ -158,13 +160,13 @@ class Lease:
             self._alive.release()
 
     def _earlier(self) -> list[RunRecord]:
-        """Ended runs of the same command and settings."""
-        settings = _with_defaults(self._record.settings)
+        """Ended runs of the same command and work."""
+        work = _work_of(self._record.settings)
         return [
             record
             for record in run_records(self._store)
             if record.command == self._record.command
-            and _with_defaults(record.settings) == settings
+            and _work_of(record.settings) == work
             and not is_running(self._store, record.id)
         ]
 

@@ -35,6 +35,7 @@ CORRECTIONS = {
             r"weights/.*|steps/.*",
             tolerance=1e-5,
         ),
+        Correction("A verifier's error leaves the means of a step", "erring", r"steps/.*/(reward|accuracy)"),
         Correction(
             "A verifier's error is neither right nor wrong, so it leaves pass rates",
             "erring",

@@ -164,3 +164,15 @@ def test_an_interrupted_run_is_resumed_after_a_release_adds_settings(store):
     assert "unfinished" in {record.status for record in run_records(store)}
     ran(store, "run", settings=older | {"checkpoints": {"keep": "epochs"}, "log": {"wandb": None}})
     assert {record.status for record in run_records(store)} == {"finished"}
+
+
+@pytest.mark.parametrize(
+    ("resources", "resumed"), [({"micro_batch_tokens": 64}, True), ({"precision": "bfloat16"}, False)]
+)
+def test_a_run_on_other_hardware_takes_over_a_killed_one_unless_it_computes_something_else(
+    tmp_path, resources, resumed
+):
+    store = Store(tmp_path)
+    Lease(store, "run", {"model": "m"}).close(finished=False)
+    Lease(store, "run", {"model": "m", "resources": resources}).close(finished=True)
+    assert len(upkeep.collect_garbage(store, None, dry_run=True)["unfinished_runs"]) == (not resumed)

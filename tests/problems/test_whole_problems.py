@@ -51,6 +51,8 @@ def test_a_program_s_input_and_output_stay_as_written(save, pairs):
     [
         ({"code": "print(2 + 3)"}, "code"),
         ({"Starter Code": "def f(x):"}, "Starter Code"),
+        ({"func": "lambda x: x"}, "func"),
+        ({"impl": "sorted(xs)[::-n]"}, "impl"),
         ({"premises": ["All hens lay."]}, "premises"),
         ({"extra_info": {"table": "a | 1", "index": 4}}, "extra_info.table"),
         ({"setup": "Dot laid 4 eggs and Pip laid 6."}, "setup"),

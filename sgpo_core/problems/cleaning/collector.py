@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems.cells import as_json, as_text, lookup, plain_name
+from sgpo_core.problems.cells import as_json, as_text, is_content, lookup, plain_name
 from sgpo_core.problems.chat import Chat, is_templated
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
 from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, states
@@ -77,6 +77,11 @@ class Collector:
                 raise Malformed(TOO_DEEP, number, request.unit) from error
         if names:
             self._require_columns(tuple(names))
+        if request.shared:
+            used = {plain_name(name) for own in (*self.columns.values(), self.source.where) for name in own}
+            left = {name: each for name, each in request.shared.items() if plain_name(name) not in used}
+            stems = [name for name in self._layout(tuple(left)).problem if is_content(left.get(name))]
+            self.unused |= dict.fromkeys([*stems, *unused_parts(left, used, "")])
 
     def candidates(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Of the rows that pass the filters, those that can be used and those that are dropped."""

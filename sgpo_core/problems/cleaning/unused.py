@@ -17,7 +17,7 @@ _PART = re.compile(
     r"(?:table|code|snippet|program|function|passage|paragraph|article|document|context|background|scenario|story"
     r"|premise|hypothesis|fact|rule|clue|evidence|sentence|schema|description|constraint|hint|instruction|history"
     r"|dialog|dialogue|figure|diagram|caption|grid|puzzle|body|stem|input|tool|prefill|prefix|suffix|preamble"
-    r"|reference|subquestion|subproblem|followup(?:question)?)s?(?:\d|text|markdown|md|html|csv|str)?$|^(?:(?:pre|post)?text|system(?:prompt|message)?|nums|numbers)$"
+    r"|^(?:func|fn|src|script|sql)|reference|subquestion|subproblem|followup(?:question)?)s?(?:\d|text|markdown|md|html|csv|str)?$|^(?:(?:pre|post)?text|system(?:prompt|message)?|nums|numbers)$"
 )
 _OPTIONS = re.compile(
     r"(?:option|choice|candidate|ending|alternative|targetscore)s?$|^(?:op|ans|answer|ending|sol)[a-e\d]$"
@@ -37,6 +37,7 @@ _ABOUT = re.compile(
     r"|(?:level|difficulty|grade|year|date|time|split|id|url|score|rate|count|tokens|index)$"
 )
 _PROSE = re.compile(r"\S\s*\n\s*\S|(?:\S+ +){4}\S|[\u4e00-\u9fff]{8}")
+_CODE = re.compile(r"\b(?:def|lambda|return|import|fn|func|function|SELECT) \S|[a-z_]\w+\(.*\)|=>|==|;\s*\}")
 _NUMBER = re.compile(r"\d|\b(?:two|three|four|five|six|seven|eight|nine|ten|twelve|twice|half)\b", re.IGNORECASE)
 _MEDIA = re.compile(r"\.(?:png|jpe?g|gif|svg|webp|bmp|tiff?|wav|mp[34])$", re.IGNORECASE)
 _NOTHING = {"", "none", "null", "nan", "n/a", "na", "no", "false", "0", "-", "[]", "[none]"}
@@ -101,7 +102,7 @@ def _kind(name: str) -> str | None:
 
 
 def _belongs(name: str, value: Any, prompt: str) -> bool:
-    """Whether the prompt points to it or lacks its numbers, or it is named like a part or is running text."""
+    """Whether the prompt points to it or lacks its numbers, or it is named like a part or is prose or code."""
     kind, text = _kind(name), value[:300] if isinstance(value, str) else ""
     if (word := name.casefold().replace("_", " ")) in prompt.casefold():
         word = re.escape(word)
@@ -111,4 +112,4 @@ def _belongs(name: str, value: Any, prompt: str) -> bool:
         return False
     if not isinstance(value, dict) and re.search(r"\d", str(value)[:300]) and not _NUMBER.search(prompt):
         return True
-    return kind != "formula" and bool(kind or _PROSE.search(text))
+    return kind != "formula" and bool(kind or _PROSE.search(text) or _CODE.search(text))

@@ -126,10 +126,19 @@ def _rows_within(whole: Values, request: Request) -> list[Values]:
     }
     if tables:
         rows = tables[request.choose(list(tables))]
-        return [_row(row, number, "row") for number, row in enumerate(rows, 1)]
+        request.shared = {name: value for name, value in whole.items() if name not in tables}
+        return [_with_shared(_row(row, number, "row"), request) for number, row in enumerate(rows, 1)]
     if values and all(isinstance(each, dict) for each in values):
         return _rows_within(values[0], request) if len(values) == 1 else values
     return [whole]
+
+
+def _with_shared(row: Values, request: Request) -> Values:
+    """A passage or options beside the list belong to every row. A title or a version would change the rows' key."""
+    layout = request.layout(tuple(request.shared | row))
+    found = (*layout.answer, *(() if layout.joined else layout.problem))
+    taken = (name for name in layout.used if name not in found and row.get(name) in (None, ""))
+    return row | {name: request.shared[name] for name in taken if name in request.shared}
 
 
 def _skip(document: str, position: int) -> int:

@@ -44,6 +44,8 @@ class Request:
     decimal_comma: bool = False
     """Whether the file writes a half as 0,5."""
     has_splits: bool = False
+    shared: Values = field(default_factory=dict)
+    """What a document holds beside its list of rows."""
 
     def choose(self, splits: list[str]) -> str:
         """Which of the sheets or tables within one file to read."""

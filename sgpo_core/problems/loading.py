@@ -9,6 +9,7 @@ import polars as pl
 
 from sgpo_core.config.data import Source, TrainSource
 from sgpo_core.errors import InputError
+from sgpo_core.problems.chat import Chat
 from sgpo_core.problems.cleaning.collector import Collector
 from sgpo_core.problems.cleaning.golds import is_object
 from sgpo_core.problems.cleaning.holdout import held_out
@@ -16,7 +17,7 @@ from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
 from sgpo_core.problems.cleaning.unused import telling_apart, warning
 from sgpo_core.problems.formats import read_rows, reading
-from sgpo_core.problems.problem_set import PROBLEMS, ProblemSet, drop, problem_id
+from sgpo_core.problems.problem_set import PROBLEMS, ProblemSet, drop, problem_id, spacing
 from sgpo_core.problems.sources import builtin, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files
 
@@ -25,6 +26,8 @@ EqualGolds = Callable[[Sequence[tuple[str, str]]], list[bool]]
 
 # A list or a decimal comma? An option's number, an ion's charge, or an accountant's negative?
 _UNCLEAR = r"^(?:-?[\d.]+,\d+|-?\d+(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-)$"
+# Golds are compared in pairs. A problem with more than this many has conflicting ones.
+_MAX_GOLDS = 16
 
 
 def load_problems(
@@ -100,11 +103,7 @@ def _cleaned(
     rows = rows.with_columns(
         problem_id=_ids(rows), gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String)
     ).unique(["problem_id", "gold"], keep="first", maintain_order=True)
-    if equal_golds:
-        first = pl.col("answer").first().over("problem_id")
-        later = rows.with_row_index().with_columns(first=first).filter(pl.col("answer") != pl.col("first"))
-        equal = pl.Series(equal_golds(later.select("first", "answer").rows()), dtype=pl.Boolean)
-        rows = rows.filter(~pl.int_range(pl.len()).is_in(later["index"].filter(equal).to_list()))
+    rows = _without_equal_golds(rows, equal_golds) if equal_golds else rows
     conflicts = rows["problem_id"].is_duplicated()
     collector.unused |= dict.fromkeys(telling_apart(rows.filter(conflicts)))
     rows, dropped = drop(rows, dropped, conflicts, "conflicting golds")
@@ -117,8 +116,33 @@ def _cleaned(
     return rows.select(PROBLEMS.names()), dropped
 
 
+def _without_equal_golds(rows: pl.DataFrame, equal_golds: EqualGolds) -> pl.DataFrame:
+    """5 equals both 5 cm and 5 km. So that order does not matter, golds merge only if they equal the same ones."""
+    versions = rows.select("problem_id", "answer").with_row_index()
+    versions = versions.filter(pl.len().over("problem_id").is_between(2, _MAX_GOLDS))
+    pairs = versions.join(versions, on="problem_id").filter(pl.col("index") < pl.col("index_right"))
+    equal = pl.Series(equal_golds(pairs.select("answer", "answer_right").rows()), dtype=pl.Boolean)
+    links = pairs.filter(equal).select("index", "index_right").rows()
+    equals = {index: {index} for index in versions["index"]}
+    for one, other in links:
+        equals[one].add(other)
+        equals[other].add(one)
+    return rows.filter(~pl.int_range(pl.len()).is_in([other for one, other in links if equals[one] == equals[other]]))
+
+
 def _ids(rows: pl.DataFrame) -> pl.Series:
-    """By the text alone, unless it ends several chats: then the rest of each chat counts too."""
-    rows = rows.with_columns(id=pl.Series(map(problem_id, rows["problem"]), dtype=pl.String))
-    chats = rows.select("id", pl.when(pl.col("history").n_unique().over("id") > 1).then("history")).rows()
-    return pl.Series([problem_id(own + chat) if chat else own for own, chat in chats], dtype=pl.String)
+    """By the text alone, unless it ends several chats or has several spacings of its code: then those count too."""
+    ids = _told_apart(pl.Series(map(problem_id, rows["problem"]), dtype=pl.String), rows["history"])
+    texts = zip(rows["problem"], rows["history"], ids.is_duplicated(), strict=True)
+    spaces = (_spacing(text, Chat.load(chat)) if repeated else "" for text, chat, repeated in texts)
+    return _told_apart(ids, pl.Series(spaces, dtype=pl.String))
+
+
+def _told_apart(ids: pl.Series, more: pl.Series) -> pl.Series:
+    rows = pl.DataFrame({"id": ids, "more": more})
+    rows = rows.select("id", pl.when(pl.col("more").n_unique().over("id") > 1).then("more"))
+    return pl.Series([problem_id(own + rest) if rest else own for own, rest in rows.rows()], dtype=pl.String)
+
+
+def _spacing(text: str, chat: Chat) -> str:
+    return spacing("\n".join([text, *(str(each.get("content")) for each in (*chat.before, *chat.after))]))

@@ -8,6 +8,13 @@ from typing import Any
 import polars as pl
 
 _SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
+# Not the apostrophes of "Tom's" or f'(x).
+_QUOTED = re.compile(
+    r'"""(?s:.*?)"""|"(?:\\.|[^"\\\n])*"|`[^`\n]*`'
+    r"|'''(?s:.*?)'''|(?<!\w)[rbfu]{0,2}'(?:\\.|[^'\\\n])*'(?![\w(])"
+)
+_BLOCK = re.compile(r"^[ \t]*(?:def|class|for|while|if|try|with)\b.*:[ \t]*\n[ \t]", re.MULTILINE)
+_INDENT = re.compile(r"^[ \t]+(?=\S)", re.MULTILINE)
 
 # `row` is the line of JSON Lines, CSV or a sheet, else the position from 1. `file` is null unless there are several.
 DROPPED = pl.Schema(
@@ -66,6 +73,15 @@ def problem_id(text: str) -> str:
     Runs of spaces count as one. Line breaks count, since they give a table or a grid its shape.
     """
     return hashlib.sha256(_SPACES.sub(" ", text).encode()).hexdigest()[:16]
+
+
+def spacing(text: str) -> str:
+    """What `problem_id` ignores and code does not: spaces in quotes, and which lines are indented further."""
+    quoted = [each if _SPACES.search(each) else "" for each in _QUOTED.findall(text)]
+    widths = [len(each.expandtabs()) for each in _INDENT.findall(text)] if _BLOCK.search(text) else []
+    levels = {width: level for level, width in enumerate(sorted(set(widths)))}
+    found = (quoted if any(quoted) else [], [levels[width] for width in widths])
+    return hashlib.sha256(repr(found).encode()).hexdigest() if any(found) else ""
 
 
 def drop(

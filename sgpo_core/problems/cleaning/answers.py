@@ -5,7 +5,7 @@ from typing import Any
 
 from sgpo_core.problems.cells import as_text, lookup, plain_name, structured
 from sgpo_core.problems.cleaning.choices import Options, options_of, shuffled
-from sgpo_core.problems.cleaning.golds import gold_of, is_object
+from sgpo_core.problems.cleaning.golds import PLACEHOLDER, gold_of, is_object
 from sgpo_core.problems.cleaning.messages import messages_in
 from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.questions import Question, competing
@@ -18,6 +18,21 @@ _ASKS_FOR_ORDER = re.compile(
     r"\b(?:(?:as|in|return|output) (?:a|the) (?:\w+ )?list|sort|(?:\w+ing|in|what) order|ordered"
     r"|(?:give|find|is) the (?:\w+ )?(?:point|pair|matrix)|vector|(?<!-)coordinates|tuple|array|permutation"
     r"|respectively|(?:smallest|least|lowest|largest|greatest|highest) (?:first|to))\b",
+    re.IGNORECASE,
+)
+# "Find the quotient and remainder" and "solve for x and y", but not "find the real and complex roots".
+_ASKS_FOR_SEVERAL = re.compile(
+    r"\b(?:(?:find|give|compute|calculate|determine|state|what (?:is|are)) (?:the|its|their) (?:\w+,? ){1,3}?and "
+    r"(?!(?:\w+ ){1,2}(?:roots|solutions|zeros|values of [a-z] |factors|divisors)\b)"
+    r"|(?:find|solve for|values of|what are) (?:\$?[a-z]\$?,? ){1,4}and \$?[a-z]\b"
+    r"|and (?:its|their|how (?:many|much)|what is|(?:the )?remainder)\b)",
+    re.IGNORECASE,
+)
+# A lone sign marks an empty cell, unless the problem asks for a sign.
+_LONE_SIGN = re.compile(r"(?:\\text\{)?[-–—−_/]\}?")
+_ASKS_FOR_SIGN = re.compile(
+    r"\b(?:sign|symbol|operator|operation|character|punctuation|morse|print|plus or minus|positive or negative)s?\b"
+    r"""|["'`(][-–—−_/]["'`)]|\+ ?(?:,|or) ?[-−]|符号""",
     re.IGNORECASE,
 )
 
@@ -53,11 +68,13 @@ def gold_in(
                 given = (lookup(each, key) for each in structured(value) for key in ("ground_truth", "answer"))
                 value = next((each for each in given if each is not None), reply)
             worked = not options and _may_be_working(path, value, layout)
-            ordered = isinstance(value, list) and _asks_for_order(values, question)
+            brackets = _brackets(values, question) if isinstance(structured(value), list | dict) else ""
             # The cell may repeat an option's text, with the dollar signs that a gold loses.
             if options and (gold := as_text(value)) in options.texts and gold:
                 golds[path] = options.letter_of_text(gold) if layout.distractors else options.letters(value, gold)
-            elif gold := gold_of(value, worked=worked, decimal_comma=decimal_comma, ordered=ordered):
+            elif gold := gold_of(value, worked=worked, decimal_comma=decimal_comma, brackets=brackets):
+                if not options and _LONE_SIGN.fullmatch(gold) and not _ASKS_FOR_SIGN.search(question.text):
+                    raise Unusable(PLACEHOLDER)
                 golds[path] = options.letters(value, gold) if options else gold
         except Unusable as error:
             failure = error
@@ -70,8 +87,11 @@ def gold_in(
     return next((gold, path) for path, gold in golds.items())
 
 
-def _asks_for_order(values: Values, question: Question) -> bool:
-    return as_text(lookup(values, "answer_type")).startswith("list") or bool(_ASKS_FOR_ORDER.search(question.text))
+def _brackets(values: Values, question: Question) -> str:
+    """Those of a list or a tuple, where the order of a gold's parts counts."""
+    if as_text(lookup(values, "answer_type")).startswith("list") or _ASKS_FOR_ORDER.search(question.text):
+        return "[]"
+    return "()" if _ASKS_FOR_SEVERAL.search(question.text) else ""
 
 
 def _is_filled(values: Values, path: str) -> bool:

@@ -11,6 +11,7 @@ from sgpo_core.problems.cleaning.numerals import LOST_DIGITS, comparable, respel
 from sgpo_core.problems.problem_set import Unusable
 
 MAX_GOLD_CHARACTERS = 10_000
+PLACEHOLDER = "gold is a placeholder, such as 'proof'"
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?=\{)|\\boxed\s+([^\s$]+)")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -22,12 +23,19 @@ _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
 _LAYOUT = re.compile(r"\\begin\{(\w{1,20}\*?)\}.{0,10000}?\\end\{\1\}|\\[A-Za-z]+|^\W*\w+\s*=", re.DOTALL)
 _STEP = re.compile(r"=|[^\W\d_]{3}")
 _VALUE = re.compile(r"\d|\\|^(?:.|true|false)$", re.IGNORECASE)
-_WITH_UNIT = re.compile(r"^(-?[\d.,/]+) \([a-z][a-z ]{2,}\)$")  # "9 (apples)"
+_WITH_REMARK = re.compile(r"(-?[\d.,/]+) \(([A-Za-z][a-z ]{2,})\)")  # "9 (apples)"
+_SCALE = re.compile(r"(?:in )?(hundred|thousand|[mb]illion|trillion)s?\b(?: of)?( [a-z]+)?", re.IGNORECASE)
+_CHANGES_VALUE = re.compile(
+    r"\b(?:(?:ten|hundred|thousand|\w+illion)(?:th)?|dozen|lakh|crore|mil|mln|bl?n|half|halve|third|(?:four|fif|six"
+    r"|seven|eigh|nin)th|negative|minus|below|base|binary|octal|hex\w*|factorial|repeating|recurring|pi|or|least|most)s?\b"
+    r"|^(?:squared|cubed)$|^[A-Z]"
+)
 _MISSING = {"nan", "n/a", "#n/a", "null", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "<na>", "n.a.", "{}"}
 _PLACEHOLDER = re.compile(
     r"(?:proof|proved?|not[ _-]?(?:found|available|applicable|given|provided|specified|stated)|missing|omitted|tb[ad]"
     r"|todo|(?-i:NA)|<?no[ _-]?(?:answer|gold)>?|\.{3,}|…|证明题?|to be determined"
-    r"|answers (?:will|may) vary|\[invalid\]|<unk>|--+|\?+"
+    r"|n/?a\.|[(\[<](?:blank|empty|missing)[)\]>]|placeholder|no answer (?:given|provided)|暂无|待定"
+    r"|answers (?:will|may) vary|\[invalid\]|<unk>|[-–—_]{2,}|\?+"
     r"|(?:see|as in) (?:the )?(?:proof|solution|explanation)s?|(?:证明|答案)?(?:略|详?见解[析答]))[.。]?",
     re.IGNORECASE,
 )
@@ -42,15 +50,18 @@ _ABOUT_A_GOLD = re.compile(
 _EATEN_ESCAPES = {"\frac": r"\frac", "\boxed": r"\boxed", "\text": r"\text", "\times": r"\times", "\theta": r"\theta"}
 
 
-def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False, ordered: bool = False) -> str:
-    """The gold as text, empty if there is none. In a `worked` solution, prose without a marked result is no gold."""
+def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False, brackets: str = "") -> str:
+    """The gold as text, empty if there is none. `brackets` go around a list whose order counts.
+
+    In a `worked` solution, prose without a marked result is no gold.
+    """
     value = _unwrapped(value)
     if isinstance(value, dict | list | tuple) and len(as_json(value)) > MAX_GOLD_CHARACTERS and len(value) > 1:
         raise Unusable("gold too long")
     if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(_unwrapped(i), dict) for i in value)):
         return json.dumps(jsonable(value), ensure_ascii=False) if value else ""
     if isinstance(value, list | tuple):
-        return _listed(value, worked, ordered)
+        return _listed(value, worked, brackets)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         raise Unusable("gold is a date or time (a spreadsheet turns 1/2 into one)")
     if isinstance(value, str):
@@ -63,9 +74,13 @@ def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False, or
         raise Unusable("gold too long")
     if gold.count("$") == 2 and gold[0] == gold[-1] == "$":
         gold = gold[1:-1].strip()
-    gold = _WITH_UNIT.sub(r"\1", gold)
+    if remark := _WITH_REMARK.fullmatch(gold):
+        if scale := _SCALE.fullmatch(remark[2]):
+            gold = f"{respelled(remark[1], decimal_comma=decimal_comma)} {scale[1].lower()}{scale[2] or ''}"
+        elif not _CHANGES_VALUE.search(remark[2]):
+            gold = remark[1]
     if _PLACEHOLDER.fullmatch(gold.removeprefix("\\text{").removesuffix("}")):
-        raise Unusable("gold is a placeholder, such as 'proof'")
+        raise Unusable(PLACEHOLDER)
     return "" if gold.casefold() in _MISSING else respelled(gold, decimal_comma=decimal_comma)
 
 
@@ -90,9 +105,15 @@ def _has_result(text: str) -> bool:
 
 def has_other_boxes(solution: str, gold: str) -> bool:
     """Whether it boxes something that is not in its gold."""
-    ends = ((box.end(), solution.find("}", box.end())) for box in _BOX.finditer(solution) if not box[1])
-    boxes = [comparable(solution[start + 1 : end].partition("{")[0]).rstrip(".") for start, end in ends]
-    return len(boxes) > 1 and any(box not in comparable(gold) for box in boxes)
+    try:
+        boxes = [box for joined in _boxes(solution) for box in joined]
+    except Unusable:
+        return False
+    return len(set(boxes)) > 1 and not all(_items(box) <= _items(gold) for box in boxes)
+
+
+def _items(text: str) -> set[str]:
+    return {comparable(item) for item in without_separators(text.rstrip(".")).split(",")}
 
 
 def _unwrapped(value: Any) -> Any:
@@ -107,7 +128,7 @@ def _unwrapped(value: Any) -> Any:
     return value if filled else None
 
 
-def _listed(items: list[Any] | tuple[Any, ...], worked: bool, ordered: bool) -> str:
+def _listed(items: list[Any] | tuple[Any, ...], worked: bool, brackets: str) -> str:
     """One answer in several parts, in brackets where their order or their repeats count."""
     parts = [_part(each, worked) for each in items]
     filled, distinct = (
@@ -117,10 +138,11 @@ def _listed(items: list[Any] | tuple[Any, ...], worked: bool, ordered: bool) -> 
     if "" in parts[: len(filled)]:
         raise Unusable("gold has an empty part")
     # ["7", "7.0"] and ["Paris", "Paris"] say one thing twice, and [3, 3] does not.
-    respelt = len(distinct) == 1 and not ordered and all(isinstance(each, str) for each in items)
+    respelt = len(distinct) == 1 and brackets != "[]" and all(isinstance(each, str) for each in items)
     if len(filled) < 2 or (respelt and (len(set(items)) > 1 or not _VALUE.search(filled[0]))):
         return "".join(filled[:1])
-    return f"[{', '.join(filled)}]" if ordered or len(distinct) < len(filled) else ", ".join(filled)
+    brackets = "[]" if len(distinct) < len(filled) else brackets
+    return brackets[:1] + ", ".join(filled) + brackets[1:]
 
 
 def _part(value: Any, worked: bool) -> str:
@@ -131,11 +153,11 @@ def _part(value: Any, worked: bool) -> str:
 
 
 def _final_answer(text: str, worked: bool) -> str:
-    boxed = _last_boxes(text)
+    boxes = _boxes(text)
     if (marked := _HASHES.search(text[-MAX_GOLD_CHARACTERS:])) and not _BOX.search(marked[1]):
         return without_separators(marked[1].strip())
-    if boxed is not None:
-        return boxed
+    if boxes:
+        return ", ".join(boxes[-1])
     if said := _SAID.search(text[-300:]):
         return without_separators(said[1])
     # Line breaks part a solution's steps, but also a matrix's rows and a list's items.
@@ -145,16 +167,16 @@ def _final_answer(text: str, worked: bool) -> str:
     return text
 
 
-def _last_boxes(text: str) -> str | None:
-    """The last box's content, with that of the boxes joined to it by commas or "and". "Or" may join two spellings."""
-    contents: list[str] = []
+def _boxes(text: str) -> list[list[str]]:
+    """The boxes' contents, grouped where commas or "and" join them. "Or" may join two spellings."""
+    groups: list[list[str]] = []
     end = 0
     while box := _BOX.search(text, end):
-        if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
-            contents = []
+        if not (groups and _BETWEEN_BOXES.fullmatch(text, end, box.start())):
+            groups.append([])
         end = box.end() if box[1] else _group_end(text, box.end())
-        contents.append(box[1].rstrip(".,") if box[1] else text[box.end() + 1 : end - 1].strip())
-    return ", ".join(contents) if contents else None
+        groups[-1].append(box[1].rstrip(".,") if box[1] else text[box.end() + 1 : end - 1].strip())
+    return groups
 
 
 def _group_end(text: str, start: int) -> int:

@@ -12,18 +12,22 @@ _DECORATION = re.compile(
     r"\\(?:text\w*|math\w+|[mf]box|boxed|bold\w*|bf|bm|rm|underline|q?quad|left|right|displaystyle)\b|\\[^a-zA-Z]"
     r"|[{}$*`\"“”]|(?<![a-zA-Z])_|_(?![\w{])|(?i:\b(?:the )?(?:option|choice|letter)s?\b:?)|选项?"
 )
-# The E of E = mc^2 is no choice.
-_FORMULA = re.compile(r"[A-J](?:\(\w\)| ?(?:[=^_+<>≈×·]|- ?[a-zA-Z]\b|/ ?[a-z\d]|\\(?!frac|dfrac|sqrt)))")
 _JOINER = r"[\s,;/&、]|\b(?:and|or|maybe|perhaps|either)\b"
 _ONLY_LETTERS = re.compile(rf"(?:{_JOINER}|[()\[\].:]|\b[A-Ja-j]\b)+")
 _RUN = re.compile(r"(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
-# "A catalyst" and "I think" open with words, not with choices.
-_LEADING = re.compile(
-    r"[(\[]([A-Ja-j])[)\]]|([A-Ja-j])[).:](?!\w)|([B-HJ])(?![\w'.-])|([AI])(?=,| [-(]| is\b| because)"
+# What may follow a bare letter. "B cells", "I think" and E - 2 open with no choice.
+_AFTER_CHOICE = re.compile(
+    r"\W*$|[,;.:!)\]、，。：（](?![a-zA-Z])|[、，。]| \((?![a-z][,)])| ?[-–—] (?:[a-zA-Z]{3}|[A-Z][a-z])| ?[正是]"
+    r"| (?:because|since|as|which|(?:is|seems|must be) (?:the |my )?(?:correct|right|best|true|answer|only|most))\b"
 )
+_REJECTED = re.compile(r"\W*is (?:wrong|incorrect|not (?:correct|right|it|the))\b")
+_LEADING = re.compile(r"[(\[]([A-Ja-j])[)\]]|([A-Ja-j])[).:](?!\w)|(?P<bare>[A-J])(?![a-zA-Z\d_'.-])")
 _ANOTHER = re.compile(r"(?:\b(?:or|and|maybe|perhaps|also)|[,/]) +\(?([A-J])(?:[).:]|\W*$| or\b)|\(([A-J])\)")
+_CHANGE_OF_MIND = re.compile(
+    r"\b(?:so|but|thus|therefore|hence|actually|rather|wait),?(?: it is| it's)? \(?([A-J])\W*$"
+)
 _REASON = re.compile(r"\b(?:because|since|as|not|while|whereas)\b")
-_MENTION = re.compile(rf"(?<![\w'°.-])(?!{_FORMULA.pattern})(?:[B-HJ]|[AI](?! +(?!or\b|and\b|is\b)[a-z]))(?![\w'-])")
+_MENTION = re.compile(r"(?<![\w'°.-])(?:[B-HJ]|[AI](?! +(?!or\b|and\b|is\b)[a-z]))(?![\w'(-]| ?[=^+<>≈×·\\])")
 
 
 def chosen_letters(completion: str, mode: Extraction, problem: str = "") -> str | None:
@@ -51,7 +55,9 @@ def chosen_letters(completion: str, mode: Extraction, problem: str = "") -> str 
     if _ONLY_LETTERS.fullmatch(last_line) and (mode == "lenient" or not before):
         return _letters(last_line)
     if mode == "lenient":
-        return " or ".join(sorted(set(_MENTION.findall(last_line)))) or None
+        mentions = list(_MENTION.finditer(last_line))
+        if any(_is_picked(last_line[: mention.start()], last_line[mention.end() :]) for mention in mentions):
+            return " or ".join(sorted({mention[0] for mention in mentions}))
     return None
 
 
@@ -67,13 +73,20 @@ def _letters(statement: str) -> str | None:
     if _ONLY_LETTERS.fullmatch(statement):
         letters = set(re.findall(r"\b[A-J]\b", statement.upper()))
         guessing = bool(re.search(r"\b(?:or|maybe|perhaps)\b|/", statement))
-    elif (leading := _LEADING.match(statement)) and not _FORMULA.match(statement):
-        rest = _REASON.split(statement[leading.end() :])[0]
-        letters = {"".join(leading.groups("")).upper(), *map("".join, _ANOTHER.findall(rest))}
+    elif leading := _LEADING.match(statement):
+        rest = statement[leading.end() :]
+        others = {*map("".join, _ANOTHER.findall(_REASON.split(rest)[0])), *_CHANGE_OF_MIND.findall(rest)}
+        letters = {"".join(leading.groups("")).upper(), *others}
+        if len(letters) == 1 and (_REJECTED.match(rest) or (leading["bare"] and not _AFTER_CHOICE.match(rest))):
+            return None
         guessing = True
     else:
         return None
     return (" or " if guessing else "").join(sorted(letters)) or None
+
+
+def _is_picked(before: str, after: str) -> bool:
+    return bool(_AFTER_CHOICE.match(after)) and not (_REJECTED.match(after) or before.rstrip(" (").endswith("not"))
 
 
 def _plain(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from sgpo_core.rewards.math.domains import Domain
+from sgpo_core.rewards.math.domains import covers
 from sgpo_core.rewards.math.inequalities import as_intervals
 from sgpo_core.rewards.math.names import arguments, renamed, same_name, variables
 from sgpo_core.rewards.math.notation import squeeze, tidy
@@ -110,7 +110,9 @@ def _same(gold: Shape, answer: Shape, algebra: Algebra) -> bool:
     if isinstance(gold, Group) and isinstance(answer, Group) and _comparable(gold, answer):
         if gold.kind == answer.kind == "union" or {gold.kind, answer.kind} <= {*_UNORDERED}:
             return _same_members(gold, answer, algebra)
-        return _same_in_order(_in_order(gold), _in_order(answer), algebra)
+        if all(item.name for item in gold.items + answer.items) and "()" in (gold.kind, answer.kind):
+            return _same_members(gold, answer, algebra)
+        return _same_in_order(gold.items if gold.declared else _in_order(gold), _in_order(answer), algebra)
     # One value may be said twice ("1/2 or 0.5") or be put in a set. A list of guesses fails here.
     if isinstance(answer, Group) and answer.kind in _UNORDERED and answer.items:
         return all(_same(gold, item, algebra) for item in answer.items)
@@ -136,7 +138,9 @@ def _comparable(gold: Group, answer: Group) -> bool:
 
 
 def _in_order(group: Group) -> Sequence[Shape]:
-    """`y = 8, x = 3` is the point (3, 8)."""
+    """`y = 8, x = 3` is the point (3, 8). `(n, k) = (5, 2)` keeps its order, as its letters have no usual one."""
+    if group.declared and not any({item.name for item in group.items} <= {*usual} for usual in ("xyz", "abcd")):
+        return group.items
     named = group.kind in ("list", "()") and all(re.fullmatch(r"\\\w+|\w(?:_.+)?", item.name) for item in group.items)
     return sorted(group.items, key=lambda item: item.name.lstrip("\\")) if named else group.items
 
@@ -169,7 +173,7 @@ def _same_members(gold_group: Group, answer_group: Group, algebra: Algebra) -> b
 
 def _same_value(gold: Value, answer: Value, algebra: Algebra) -> bool:
     answer = _with_variables_of(gold, answer)
-    if not _covers(gold.domain or Domain(), answer.domain or Domain()):
+    if not covers(gold.domain, answer.domain, gold.text):
         return False
     # Where either side is an equation that stayed whole, `y = 2x` is an equation too, not a named value.
     if "=" in gold.text + answer.text or not same_name(gold.name, answer.name):
@@ -196,11 +200,6 @@ def _with_variables_of(gold: Value, answer: Value) -> Value:
     names = dict(zip(ours, theirs, strict=True))
     name = answer.name[:1] + squeeze(renamed(answer.name[1:], names))
     return replace(answer, text=renamed(answer.text, names), name=name)
-
-
-def _covers(gold: Domain, answer: Domain) -> bool:
-    """The gold's bounds must be given. The kind of number may be left out, but not changed."""
-    return gold.bounds in ("", answer.bounds) and len({gold.numbers, answer.numbers} - {""}) < 2
 
 
 def _with_unit_of(other: Value, value: Value) -> Value:

@@ -46,6 +46,20 @@ def split_domain(text: str, before: str = "") -> tuple[str, Domain | None]:
     return text, None
 
 
+def covers(gold: Domain | None, answer: Domain | None, formula: str) -> bool:
+    """Whether the answer's domain is the gold's. The kind of number may be left out, but not changed."""
+    if not answer:
+        return not (gold and gold.bounds)
+    if gold:
+        usual = ("Z", "N", "N0") if gold.variable in "ijkmn" else ("R",)
+        return gold.bounds == answer.bounds and answer.numbers in ("", *([gold.numbers] if gold.numbers else usual))
+    # A gold leaves out only what questions commonly set, and the point where it would divide by zero.
+    if hole := re.fullmatch(r"\(-\\infty,(-?)(\d+)\)\\cup\(\1\2,\\infty\)", answer.bounds):
+        factor = "" if hole[2] == "0" else rf".*{'[+]' if hole[1] else '-'}{hole[2]}\b"
+        return bool(re.search(rf"(?:\}}\{{|/){factor}", squeeze(formula)))
+    return answer.bounds in ("", "(0,\\infty)", "[0,\\infty)", "[1,\\infty)")
+
+
 def _domain(clause: str) -> Domain | None:
     rest = " ".join(re.sub(r"\\mathbb ?\{?([A-Z])\}?", r" \1", unquote(clause)).split())
     numbers = ""

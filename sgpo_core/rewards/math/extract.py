@@ -5,9 +5,10 @@ from collections import deque
 
 from sgpo_core.config.reward import Extraction
 from sgpo_core.rewards.math.boxes import last_boxes
-from sgpo_core.rewards.math.compare import MAX_ANSWER
+from sgpo_core.rewards.math.compare import MAX_ANSWER, decide, normal_form
 from sgpo_core.rewards.math.markers import Statement, marked_statements
-from sgpo_core.rewards.math.prose import DOUBT, PROSE, QUANTITY, result_of
+from sgpo_core.rewards.math.numbers import exact
+from sgpo_core.rewards.math.prose import DOUBT, PROSE, QUANTITY, has_second_answer, result_of
 from sgpo_core.rewards.math.question import before_copies
 from sgpo_core.rewards.math.words import NUMBER_WORD
 
@@ -31,7 +32,13 @@ _UNFINISHED_SUM = re.compile(r"\W*\d+(?: ?(?:[-+*x×]|\\times) ?\d+)+\W*")
 _GUESS_GAP = r"(?=[\s*,;a-zA-Z])(?:[^\S\n]|\*)*+(?i:[,;]? *(?:(?:or )?(?:maybe|perhaps)|or)|[,;])?(?:[^\S\n]|\*)*+"
 _GUESSES = re.compile(rf"(?>{QUANTITY.pattern})(?:{_GUESS_GAP}(?>{QUANTITY.pattern}))*")
 _ROUNDED = re.compile(r"\b(?:approx\w*|about|roughly|around)\b|≈|约", re.IGNORECASE)
-_VALUE_IN_WORDS = re.compile(rf"(?i)\W*(?:{NUMBER_WORD}|no(?:ne| \w+)?|undefined|impossible|infinit\w+)\W*")
+_SPELLED = re.compile(rf"(?i)\W*(?!one of)((?:(?:{NUMBER_WORD}|negative|minus|hundred|thousand|million)\b[- ]?)+)")
+_NO_VALUE = re.compile(r"(?i)\W*(?:no(?:ne| \w+)?|undefined|impossible|infinit\w+)\W*")
+# "A multiple of 3" and "consistent with step 2" describe an answer. "Equal to 3" and "a total of 3" give one.
+_DESCRIPTION = re.compile(
+    r"(?!equal|\w+ (?:total|number|value)(?: of)? \W?\d)(?:an?|the|[a-z]+ (?:with|by|in|from|to|for|and)) "
+)
+_HEDGE = re.compile(r"(?:\b(?:or|maybe|perhaps|not)|\d\W?(?:,| and)) \W{0,2}\d|(?:或|不是)\d")
 _OPTION = re.compile(r"(?:\W|\\[a-z]+)*(?:(?i:option|choice) \W*)?([A-E])\W*")
 
 
@@ -79,23 +86,37 @@ def _marked_answer(text: str, boxed: str | None) -> str | None:
 
 def _replaces(boxed: str, statement: Statement, answer: str) -> bool:
     """Whether a later statement gives an answer of its own, rather than describes, repeats or rounds the boxed one."""
-    if re.search(r"\b(?:above|box)", statement.text) or (_ROUNDED.search(statement.text) and not boxed.isdigit()):
+    if not re.search(r"\d", answer) and re.search(r"\b(?:above|boxed|the box)\b", statement.text):
         return False
     if not re.search(r"[\d\\$]", answer):
+        if (spelled := _SPELLED.match(answer)) and answer not in ("negative", "minus"):
+            return normal_form(spelled[1]) != normal_form(boxed)
         if re.search(r"\d|\\(?!text)", boxed):
-            return bool(_VALUE_IN_WORDS.fullmatch(answer))
+            return bool(_NO_VALUE.fullmatch(answer))
         return len(answer.split()) <= 2 and bool(statement.labelled or re.match(r"\W*(?:[A-Z]|yes$|no$)", answer))
+    stated = QUANTITY.findall(answer.rpartition("=")[2])
+    if stated and _ROUNDED.search(statement.text) and _rounds_to(boxed, stated[-1]):
+        return False
     if not PROSE.search(re.sub(r"\\text\w*\{[^{}]*\}", "", statement.text)):
         return True
-    describes = PROSE.search(QUANTITY.split(statement.text)[0]) and not statement.text.startswith("that ")
-    if not statement.labelled and (describes or DOUBT.search(answer)):
+    if not stated or decide(boxed, answer) or (len(stated) > 1 and decide(boxed, ", ".join(stated))):
+        return False
+    if _HEDGE.search(answer) or has_second_answer(answer):
+        return True
+    if not statement.labelled and (_DESCRIPTION.match(statement.text) or DOUBT.search(answer)):
         return False
     stated = QUANTITY.findall(answer.rpartition("=")[2].partition(", ")[0])
-    return bool(stated) and _numbers(boxed) not in map(_numbers, (stated[0], stated[-1], answer))
+    return not any(decide(boxed, quantity) for quantity in stated[:1] + stated[-1:])
 
 
-def _numbers(text: str) -> set[str]:
-    return set(re.findall(r"\d+(?:\.\d+)?", re.sub(r"(?<=\d)(?:,|\{,\}|,?\\[,!])(?=\d{3}\b)|\.0+\b", "", text)))
+def _rounds_to(boxed: str, quantity: str) -> bool:
+    """Only a worker could evaluate a box such as 2√3, so any decimal is taken for its rounding."""
+    value, rounded = (exact(normal_form(text).removesuffix("%")) for text in (boxed, quantity))
+    decimals = re.search(r"\.(\d+)", quantity)
+    if value is None or rounded is None:
+        return bool(value is None and decimals)
+    scale = 100 if "%" in quantity and "%" not in boxed else 1
+    return bool(abs(value * scale - rounded) * 10 ** len(decimals[1] if decimals else "") < 1 and value.denominator > 1)
 
 
 def _is_vague(answer: str) -> bool:

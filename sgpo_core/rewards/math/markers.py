@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from sgpo_core.rewards.math.compare import MAX_ANSWER
-from sgpo_core.rewards.math.prose import PROSE
+from sgpo_core.rewards.math.compare import MAX_ANSWER, decide, normal_form
+from sgpo_core.rewards.math.prose import DOUBT, PROSE, QUANTITY, result_of
 from sgpo_core.rewards.math.words import NUMBER_WORD
 
 # Only the last few markers are looked at, which bounds the work on a completion that repeats one for ever.
@@ -35,9 +35,10 @@ _SENTENCE_END = re.compile(
 _SECOND_GUESS = re.compile(r"\W{0,8}(?:or|maybe|perhaps|possibly)\b([^\n]{1,40})", re.IGNORECASE)
 _BULLETS = re.compile(r"(?:(?:[-*•]|\d{1,2}[.)]) [^\n]+(?:\n\s*|$)){2,}")
 _WORKING = re.compile(r"[^\W\d]{2,},? +[^\W\d]{2,}|[^\W\d]{2,} \$?\d[\d.,]* [^\W\d]{2,}|\d *=|[一-鿿]\d|^\W*step", re.I)
+_NEW_QUESTION = re.compile(r"\W*(?:question|problem|q) ?\d*\**(?:[:：]|$)", re.IGNORECASE)
 _AFTERWORD = re.compile(
-    r"\W*(?:(?:(?:this is|that is|that's) (?:because|since)|because|indeed|note|explanation|reason|question|problem"
-    r"|q)\b|(?:to |we can |let's )?(?:check|verif)|因为|[检验][验算]|解析)",
+    r"\W*(?:(?:(?P<reason>(?:this is|that is|that's) (?:because|since))|because|indeed|note|explanation|reason)\b"
+    r"|(?P<check>(?:to |we can |let's )?(?:check|verif)|[检验][验算])|因为|解析)",
     re.IGNORECASE,
 )
 _HAS_VALUE = re.compile(rf"\d|\$[^$\s]|\b(?!one\b)(?:{NUMBER_WORD}|twice|double|half)\b")
@@ -96,13 +97,35 @@ def _end_of_working(first: str, block: str, *, tagged: bool) -> str:
     if not (working or tagged):
         return first
     later: list[str] = []
+    afterword, last = None, ""
     for sentence in _SENTENCE_END.split(block[len(first) :] if block.startswith(first) else block)[1:]:
-        if _AFTERWORD.match(sentence):
+        if _NEW_QUESTION.match(sentence):
             break
+        afterword = afterword or _AFTERWORD.match(sentence)
         if _HAS_VALUE.search(sentence):
-            later.append(sentence.strip()[: MAX_ANSWER + 1].removeprefix("- "))
+            last = sentence.strip()[: MAX_ANSWER + 1].removeprefix("- ")
+            later += [] if afterword else [last]
     if later and (working or _CONCLUSION.match(later[-1]) or (re.search("[:=]", first) and PROSE.search(later[-1]))):
-        return later[-1]
-    # Further values in the tags are more of the answer, or more guesses.
-    values = [value for value in later if value not in first and (value[0].isdigit() or not _WORKING.search(value))]
-    return ", ".join([first, *values])
+        answer = later[-1]
+    else:
+        # Further values in the tags are more of the answer, or more guesses.
+        values = [value for value in later if value not in first and (value[0].isdigit() or not _WORKING.search(value))]
+        answer = ", ".join([first, *values])
+    rival = "" if last in answer else _rival(result_of(answer), last, afterword)
+    return f"{result_of(answer)} or {rival}" if rival else answer
+
+
+def _rival(result: str, last: str, afterword: re.Match[str] | None) -> str:
+    """The other result that a block's last sentence states, if it does. Nothing tells which of the two is meant."""
+    other = result_of(re.split(r"=|\b(?:because|since) ", last)[-1] if afterword else last.rpartition("=")[2].strip())
+    if not afterword:
+        differs = len(QUANTITY.findall(other)) == 1
+    elif _CONCLUSION.match(last):
+        differs = True
+    elif afterword["check"]:
+        differs = normal_form(result) not in map(normal_form, QUANTITY.findall(last))
+    else:
+        differs = not afterword["reason"] or bool(re.search(r"(?:=|\bis) ?\W{0,2}\d", last))
+    # "Note that 5 is prime" only speaks of the result.
+    mentions = QUANTITY.findall(other) == [result] and not DOUBT.search(other)
+    return other if differs and not mentions and not decide(result, other) else ""

@@ -45,11 +45,14 @@ def split_label(text: str) -> tuple[str, str]:
 
 
 def same_name(first: str, second: str) -> bool:
-    """A missing name fits any, and a word may be shortened: `Area` and `A`, `min` and `Minimum`."""
+    """A missing name fits any. `Area` may be shortened to `A` and `Minimum` to `min`, but not `Anna` to `Ann`."""
     shorter, longer = sorted(map(_plain, (first, second)), key=len)
-    is_word = re.fullmatch(r"[a-zA-Z][a-z]{2,}", longer)
-    shortened = is_word and longer.lower().startswith(shorter.lower())
-    return bool(not shorter or shorter == longer or shortened or (shorter, longer) == ("y", "f(x)"))
+    if re.fullmatch(r"[a-zA-Z][a-z]{2,}", longer):
+        shorter, longer = (
+            re.sub(r"(?:(?<=min|max)imum)?(?:\Bvalue)?$", "", name.lower()) for name in (shorter, longer)
+        )
+        return shorter in ("", longer, longer[0])
+    return shorter in ("", longer) or (shorter, longer) == ("y", "f(x)")
 
 
 def _plain(name: str) -> str:

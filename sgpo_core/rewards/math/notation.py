@@ -50,6 +50,8 @@ _LAYOUT = _rules(
 _SPELLINGS = _rules(
     (r" +", " "),
     (r"” ?“", " "),
+    (r"(?i)(^|[=,(] ?)“?(?:negative|minus|负|零下)”? ?(?=[\d\\.]|square|根)", r"\1-"),
+    (r"(?:(?:the )?square root of |根号)(\d+)$", r"\\sqrt{\1}"),
     (r"\\begin\{cases\}([^&]*?)[ ;]*\\end\{cases\}", r"(\1)"),
     (r"&(?=.*\\end\{align)|\\(?:begin|end)\{(?:align|gather)[a-z*]*\}", ""),
     (rf"\\(?:lor|vee){_END}|∨", " or "),
@@ -128,6 +130,8 @@ def unquote(text: str) -> str:
 
 def _plain_characters(text: str) -> str:
     if not text.isascii():
+        # After an option's letter, 、 is a full stop and no comma.
+        text = re.sub(r"^([A-J])、(?! ?[A-J](?![a-zA-Z]))", r"\1. ", text)
         # NFKC alone would turn 2³ into 23, and 1½ into 11⁄2.
         text = _SUPERSCRIPT.sub(r"^{\g<0>}", text)
         text = _SUBSCRIPT.sub(r"_{\g<0>}", text)

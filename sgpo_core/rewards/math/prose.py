@@ -8,15 +8,22 @@ from sgpo_core.rewards.math.words import NUMBER_WORD
 _MATH = r"\$(?=\S)[^$\n]+(?<=\S)\$(?!\d)|\\\(.+?\\\)|\\\[.+?\\\]"
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _SIGN = r"(?:(?<![a-zA-Z\d_)}α-ω])[-−])?"
-_NUMBER = rf"{_SIGN}(?:\\?\$-?)?{_DIGITS}(?:[eE][+-]?\d+|/\d+|:\d\d| \d+/\d+)?(?: ?\\?%| (?:[mb]illion|thousand))?"
+_SCALE = r" (?:[mb]illion|trillion|thousand|hundred|dozen|squared|cubed|and a half)|[万亿]"
+_NUMBER = rf"{_SIGN}(?:\\?\$-?)?{_DIGITS}(?:[eE][+-]?\d+|/\d+|:\d\d| \d+/\d+)?(?: ?\\?%|{_SCALE})?"
 # A formula is taken whole, so that the last number of 2\sqrt{3} is not 3. Chinese sets no space before it.
 _GLUED = r"[^\s一-鿿，：。]"
 _FORMULA = rf"(?<!{_GLUED})(?={_GLUED}*(?:\\[a-zA-Z]|[\^√π]))(?={_GLUED}*\d)(?:(?!=){_GLUED})++(?!=)"
-QUANTITY = re.compile(rf"{_MATH}|{_FORMULA}|{_NUMBER}")
+# Words that change a number are part of it. After a noun, "minus" is no sign, so the noun is kept too.
+_OPERATOR = (
+    r"\b(?i:negative|(?:(?!(?:is|are|be|was|equals|of|to|gets?) )[a-z]+ )?minus|twice|double|triple|half|root"
+    r"|(?:half|root|(?:square|cube) root|square|cube|third|quarter|reciprocal|inverse|opposite|factorial|log\w*"
+    r"|(?:co)?sine|tangent)s? of) (?:the )?|负|零下|\d{0,9}根号|\d{1,9}分之"
+)
+QUANTITY = re.compile(rf"(?:{_OPERATOR}){{0,3}}(?:{_MATH}|{_FORMULA}|{_NUMBER})")
 PROSE = re.compile(r"(?<![\\\w{])[a-zA-Z']{2,},? +[a-zA-Z']{2,}\b|^\W*[a-zA-Z]+ [a-z]{2,}\b|[一-鿿]")
 _REASON = re.compile(
     r",? +(?:because|since|(?:just )?as|which|when|so(?! on\b)|given|i\.e|where(?![ $\\(]+[a-zA-Z]\b))\b.*"
-    r"| \((?!or\b)[a-z.]{2,} .*|(?<=[\w$]), not [^,]+$|[，,](?:因为|其中).*",
+    r"| \((?!or\b)[a-z.]{2,} (?:[^()]|\([^()]*\))*\)?|(?<=[\w$]), not [^,]+$|[，,](?:因为|其中).*",
     re.IGNORECASE,
 )
 _LEAD_IN = re.compile(
@@ -29,6 +36,12 @@ DOUBT = re.compile(
     r"\b(?:not|never|cannot|or|either|between|than|least|most|maybe|perhaps|might|could be|if|unless|wrong"
     r"|incorrect)\b|n't|不[是到能会等够足止]|或|可能|也许|如果|[大小多少]于|超过|至[少多] ?\d",
     re.IGNORECASE,
+)
+_VALUE = rf"\W{{0,3}}(?:\d|(?!one)(?:{NUMBER_WORD})\b)"
+_SECOND_ANSWER = re.compile(
+    rf"(?:[,;] (?:and|while|whereas)|\(and|\bas is|\b(?:also|otherwise|alternatively)(?: be)?"
+    rf"|\b(?:(?:an)?other|second|alternative)(?: \w+)? (?:is|being)) {_VALUE}|另一.{{0,4}}\d"
+    rf"|\d\W? (?:\w+ )?(?:also|too|as well|otherwise)\b|\bwhen\b.{{0,80}}(?:\bwhen\b|(?:[,;]|\band) {_VALUE})"
 )
 _VERB = re.compile(r"\b(?:is|are|be|equals|was|(?:cost|make|give|leave|hold)s?(?= \W?\d))\b|[:=：是为有共剩了要得]")
 _CLAUSE = re.compile(r"([,;] +|[，；]| +[—–] +| - (?=[a-z]{3})|—| (?=and ))")
@@ -47,6 +60,9 @@ _LETTER_UNIT = re.compile(r"^([\d.,]+) ([mgshL])$")
 def result_of(sentence: str) -> str:
     """Doubts stay in, and so equal no gold. Several results come as a list."""
     if sentence.isdigit():
+        return sentence
+    sentence = sentence.replace(" as well as ", " and ")
+    if has_second_answer(sentence):
         return sentence
     # In "A box holds 12, so five hold 60" the first number is a step.
     step, _, conclusion = sentence.rpartition(" so ")
@@ -68,11 +84,16 @@ def result_of(sentence: str) -> str:
     return ", ".join(_LETTER_UNIT.sub(r"\1 \\text{\2}", _from_quantity(clause)) for clause in clauses)
 
 
+def has_second_answer(sentence: str) -> bool:
+    first = QUANTITY.search(sentence)
+    return bool(first and _SECOND_ANSWER.search(sentence, first.end()))
+
+
 def _is_remark(clause: str) -> bool:
     if not _REMARK.match(clause) or _GUESS.search(clause):
         return False
     # A number may describe the result ("the cost of 3 pens"), but a statement about one is another result.
-    describes = re.match(r"(?:the|for|in|at the|after) ", clause) and not _VERB.search(clause)
+    describes = re.match(r"(?:the|for|in|at the|after) .*(?:\bof |[a-z]$)", clause) and not _VERB.search(clause)
     return bool(describes or not QUANTITY.search(clause))
 
 
@@ -85,4 +106,7 @@ def _from_quantity(clause: str) -> str:
     start = next(at for at in starts if at >= verb_end)
     # A clause that opens with a quantity states it, unless a verb leads straight to another: "7 pens cost $42".
     leads_on = clause[:verb_end][-1:].isalpha() and not re.search(r"[a-z]", clause[verb_end:start])
-    return clause[start:] if leads_on or PROSE.search(clause[: starts[0]]) else clause
+    if not (leads_on or PROSE.search(clause[: starts[0]])):
+        return clause
+    # The brackets of a tuple or a matrix open before its first number.
+    return clause[len(clause[:start].rstrip("([")) if "," in clause[start:] else start :]

@@ -30,6 +30,8 @@ class Group:
     """One of "list", "set", "union", "matrix", or the pair of brackets around a tuple or an interval."""
     items: tuple["Value | Group", ...]
     name: str = ""
+    declared: bool = False
+    """Whether its order was spelled out, as in `(n, k) = (5, 2)`."""
 
 
 Shape = Value | Group
@@ -78,6 +80,9 @@ def _read(text: str) -> Shape:
         formula, domain = split_domain(part, before=split_domain(parts[0])[0] if items else "")
         if formula or not domain:
             items += [_read_named(choice) for choice in _both_signs(formula)]
+        # In `(y, x) = (4, 1), (2, 3)` the names hold for both.
+        if len(items) > 1 and isinstance(before := items[-2], Group) and before.declared:
+            items[-1] = _with_names(items[-1], [item.name for item in before.items])
         # A clause also covers the formulas before it that have none.
         items = [replace(i, domain=domain) if domain and isinstance(i, Value) and not i.domain else i for i in items]
     if len(items) == 1:
@@ -132,11 +137,22 @@ def _read_named(text: str) -> Shape:
     if any(_CONDITION.search(side) for side in rest[:-1]) or (len(rest) > 1 and re.search(r"\\in\b[^=]*$", text)):
         return Value(text)
     if rest and rest[-1] and is_name(first):
+        if enclosed(first) and "," in first:
+            return _with_names(_read_bare(rest[-1]), squeeze(first)[1:-1].split(","))
         return replace(_read_bare(rest[-1]), name=squeeze(first))
     # "3 + 4 = 7" is a worked sum. With an unknown on the left it is an equation, and stays whole.
     if rest and rest[-1] and not _UNKNOWN.search(re.sub("“[^”]*”", "", first)):
         return _read_bare(rest[-1])
     return _read_bare(text)
+
+
+def _with_names(shape: Shape, names: list[str]) -> Shape:
+    if isinstance(shape, Value) or any(item.name for item in shape.items):
+        return shape
+    if shape.kind == "()" and len(shape.items) == len(names):
+        items = tuple(replace(item, name=name) for item, name in zip(shape.items, names, strict=True))
+        return replace(shape, items=items, declared=True)
+    return replace(shape, items=tuple(_with_names(item, names) for item in shape.items))
 
 
 def _read_bare(text: str) -> Shape:

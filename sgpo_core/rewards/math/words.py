@@ -9,8 +9,13 @@ _PHRASE = re.compile(r"[^\W\d_]+(?:[ .'-]+[^\W\d_]{2,}| +[^\W\d_])*")
 _PRODUCT = re.compile(r"(?!no$|on$)(?:[a-z]{2}|[^aeiouA-Z]+|[abc]{3}|[abcd]{4}|[uvw]{3}|[a-z][A-Z]\w?|\w(?:[ -]+\w)+)")
 _NUMBERS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen twenty"""
-NUMBER_WORD = "|".join([*_NUMBERS.split(), "(?:thir|for|fif|six|seven|eigh|nine)ty"])
-_NUMBER_WORDS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_NUMBER_WORDS = {word: value for value, word in enumerate(_NUMBERS.split())}
+_NUMBER_WORDS |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
+NUMBER_WORD = "|".join(_NUMBER_WORDS)
+_NUMBER_WORDS |= {
+    f"{ten} {one}": _NUMBER_WORDS[ten] + _NUMBER_WORDS[one] for ten in _TENS.split() for one in _NUMBERS.split()[1:10]
+}
 
 
 def as_words(text: str) -> str | None:
@@ -27,4 +32,5 @@ def as_words(text: str) -> str | None:
 
 
 def spelled_number(text: str) -> str | None:
-    return _NUMBER_WORDS.get(unquote(text).lower())
+    value = _NUMBER_WORDS.get(unquote(text).lower().replace("-", " "))
+    return None if value is None else str(value)

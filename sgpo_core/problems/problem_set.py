@@ -10,8 +10,8 @@ import polars as pl
 _SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
 # Not the apostrophes of "Tom's" or f'(x).
 _QUOTED = re.compile(
-    r'"""(?s:.*?)"""|"(?:\\.|[^"\\\n])*"|`[^`\n]*`'
-    r"|'''(?s:.*?)'''|(?<!\w)[rbfu]{0,2}'(?:\\.|[^'\\\n])*'(?![\w(])"
+    r'"""(?s:.*?)"""|(?<!\\)"(?:\\.|[^"\\\n])*"|`[^`\n]*`'
+    r"|'''(?s:.*?)'''|(?<![\w\\])[rbfu]{0,2}'(?:\\.|[^'\\\n])*'(?![\w(])"
 )
 _BLOCK = re.compile(r"^[ \t]*(?:def|class|for|while|if|try|with)\b.*:[ \t]*\n[ \t]", re.MULTILINE)
 _INDENT = re.compile(r"^[ \t]+(?=\S)", re.MULTILINE)

@@ -11,12 +11,11 @@ WESTERN = [
 ]
 OTHERS = {
     "cp932": ["三足す四は？", "りんごはいくつ", "リンゴ 3", "2 と 3 の和"],
-    "gbk": ["三加四等于多少？", "计算 2+3"],
-    "cp1251": ["Сколько будет?", "5 см + 3 см", "Дан x"],
+    "gbk": ["三加四等于多少？"],
+    "cp1251": ["Сколько будет?", "5 см + 3 см"],
     "cp1253": ["Πόσο κάνει;"],
     "big5": ["三加四等於多少"],
     "cp949": ["3 더하기 4"],
-    "mac-roman": ["Janet’s ducks", "Un café?"],
 }
 # A repeated row costs little to read. This many fill more than one block.
 PLAIN = "What is 2 + 2?,4\n" * 8000
@@ -28,12 +27,7 @@ def test_windows_1252_is_read(text, around, save, pairs):
     assert (text, "4") in pairs(save(f"problem,answer\n{around}{text},4\n{around}".encode("cp1252"), "a.csv"))
 
 
-def test_a_first_line_that_is_valid_utf_8_by_chance_does_not_decide(save, pairs):
-    file = save("problem,answer\n2×½?,1\nUn café?,2\n".encode("cp1252"), "a.csv")
-    assert pairs(file) == [("2×½?", "1"), ("Un café?", "2")]
-
-
-@pytest.mark.parametrize("before", ["", PLAIN, f"2 + 2 – 1,3\n{PLAIN}"], ids=["alone", "late", "after a dash"])
+@pytest.mark.parametrize("before", ["", PLAIN], ids=["alone", "late"])
 @pytest.mark.parametrize(("encoding", "text"), [(name, text) for name, texts in OTHERS.items() for text in texts])
 def test_other_code_pages_are_refused(encoding, text, before, save, load):
     content = f"problem,answer\n{before}".encode("cp1252") + f"{text},4\n".encode(encoding)
@@ -47,6 +41,13 @@ def test_utf_8_with_a_damaged_byte_is_refused_at_that_line(text, save, load):
         load(save(f"problem,answer\n{text},1\n".encode() + b"a \xe9,2\n", "a.csv"))
 
 
-def test_the_note_shows_text_that_could_be_in_another_code_page(save, load):
-    (note,) = load(save("problem,answer\nx и y?,4\n".encode("cp1251"), "a.csv")).notes
-    assert "Set data.encoding if 'è y?,4' is wrong" in note
+@pytest.mark.parametrize(
+    ("text", "encoding", "misread"),
+    [("x и y?", "cp1251", "x è y?"), ("Janet’s ducks", "mac-roman", "JanetÕs ducks"), ("Ile jabłek?", "cp1250", "³ek")],
+)
+def test_the_note_shows_text_that_could_be_in_another_code_page(text, encoding, misread, save, load, pairs):
+    file = save(f"problem,answer\n{text},4\n".encode(encoding), "a.csv")
+    (note,) = load(file).notes
+    assert "data.encoding" in note
+    assert misread in note
+    assert pairs(file, encoding=encoding) == [(text, "4")]

@@ -99,9 +99,7 @@ def test_encodings_and_line_ends(name, newline, encoding, save, pairs):
     assert pairs(save(WRITERS[name](ROWS).replace("\n", newline).encode(encoding), name)) == ROWS
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("Сколько будет?", "cp1251"), ("三加四等于多少？", "gbk"), ("Janet’s ducks", "mac-roman")]
-)
+@pytest.mark.parametrize(("text", "encoding"), [("Сколько будет?", "cp1251"), ("三加四等于多少？", "gbk")])
 def test_other_encodings_need_the_setting_and_say_so(text, encoding, save, load, pairs):
     file = save(table([("1 + 3", "4"), (text, "4")]).encode(encoding), "a.csv")
     assert pairs(file, encoding=encoding)[1] == (text, "4")
@@ -215,12 +213,13 @@ REFUSED = {
     "first.jsonl": ('{"problem": "a"\n' + GOOD, "line 1: not valid JSON"),
     "list.jsonl": (GOOD * 2 + "[1, 2]\n", "line 3: a row must be a JSON object"),
     "escape.jsonl": (GOOD + '{"problem": "\\sqrt 4", "answer": 2}', "line 2.*backslash"),
+    "fence.json": (f"```json\n[{GOOD}]\n```", "line 1.*Markdown fence"),
+    "comment.jsonl": (f"{GOOD}{GOOD}// more\n", "line 3.*Remove the comment"),
     "twice.jsonl": (GOOD + '{"problem": "a", "answer": 1, "answer": 2}', "line 2.*'answer' has two values"),
     "cut.json": (f"[\n{GOOD},{GOOD},", "line 4.*does not end"),
     "comma.json": (f"[\n{GOOD}{GOOD}]", "line 2.*expected ','"),
     "bytes.jsonl": ('{"problem": "é²", "answer": 2}\n'.encode() + b'{"problem": "\xff"}\n', "line 2.*UTF-8"),
     "cyrillic.csv": ("problem,answer\nСколько будет?,4\n".encode("cp1251"), "line 2.*Save it as UTF-8"),
-    "mac.csv": ("problem,answer\nJanet’s ducks,4\n".encode("mac-roman"), "line 2.*Save it as UTF-8"),
     "wide.csv": ('problem,answer\n"a\nb",1\nAdd 1, 2,3\n', "line 4: the header has 2 cells, and this row has 3"),
     "shifted.csv": ("problem,answer,note\na,1,\nAdd 1, 2,3,\n", "line 3: the header has 3 cells"),
     "narrow.csv": ("problem,answer\na,1\nb\n", "line 3: the header has 2 cells"),

@@ -153,6 +153,8 @@ def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
         at = line + text.count("\n", start, error.pos)
         where = f"column {error.colno}" if at == line else f"line {at}, column {error.colno}"
         hint = " A backslash in JSON is written \\\\." if "escape" in error.msg else ""
+        if text.startswith(("```", "#", "//", "/*"), error.pos):
+            hint = " Remove the comment or the Markdown fence."
         raise Malformed(f"not valid JSON: {error.msg.removesuffix(' at')} at {where}.{hint}", line) from error
     except RecursionError as error:
         raise Malformed(TOO_DEEP, line) from error

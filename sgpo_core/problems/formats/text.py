@@ -9,14 +9,11 @@ from typing import IO
 from sgpo_core.problems.formats.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed
 
 _READ = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# chardet cannot tell code pages apart by a few words among formulas, so Windows-1252 is the only one it is offered.
-# Text in another is refused where it comes out as no Western language is written.
-_NOT_WESTERN = re.compile(
-    r"[À-ÖØ-öø-ÿ][¡-ÿ]{3}|[¡-ÿ]{3}[À-ÖØ-öø-ÿ]|\b(?![ÞþÇçÜü]|.ð|(.)\1)[À-ÖØ-öø-ÿ]{2,3}\b"  # words of accents alone
-    r"|[a-z]{2}[À-ÖØ-ÞŽŠŒŸ]|[a-z][ˆ‡†‰ƒ„‚][a-z]"  # Mac Roman: "JanetÕs"
-    r"|‚[¡-ÿ](?![a-zß-ÿ‘])|ƒ[^\s(]ƒ|\ufffd"  # Shift-JIS: "‚Æ"
-    r"|(?<![A-Z])(?:[ÂÃÎÏ]|â[€ˆ‰‚†])[^\0-\x7fÀ-ÿ]|(?:[ã-ï][^\0-\x7fÀ-ÿ]{2}){2}"  # damaged UTF-8: "Ã©"
-)
+# A few words among formulas cannot tell code pages apart. These are candidates only so that they are refused.
+# Mac Roman is none: chardet finds it in one line of twenty that Windows saved.
+_REFUSED = ("cp1251", "cp1253", "gb18030", "big5", "cp932", "cp949")
+# Below this, chardet is guessing from a stray sign: it finds Korean in "3 µm".
+_CONFIDENT = 0.1
 _ADVICE = "Save it as UTF-8, or name its encoding with data.encoding, such as cp1251 or gbk."
 _BLOCK = 1 << 17
 _UNDECODED = re.compile("\udcff")
@@ -27,17 +24,17 @@ codecs.register_error("sgpo-mark", lambda error: ("\udcff", getattr(error, "end"
 
 def decoded(stream: IO[bytes], notes: list[str], encoding: str | None = None) -> IO[str]:
     """The stream as text, with every kind of line end read as a newline."""
-    if not encoding and (sample := next(_beyond_ascii(stream), b"")):
+    if not encoding and (sample := _sample(stream)):
         import chardet
 
-        encoding = chardet.detect(sample, include_encodings=_READ, compat_names=False)["encoding"]
+        found = chardet.detect(sample, include_encodings=_READ + _REFUSED, compat_names=False)
+        encoding = found["encoding"]
+        if encoding not in _READ:
+            # As ASCII, `lines` names the first line that is not.
+            encoding = "ascii" if found["confidence"] >= _CONFIDENT else "cp1252"
         if encoding == "cp1252":
-            if any(_NOT_WESTERN.search(each.decode("cp1252", "replace")) for each in _beyond_ascii(stream)):
-                encoding = None  # `lines` then names the first line that is not UTF-8
-            shown = re.findall(r"[^\0-\x7f].{0,30}|$", sample.decode("cp1252", "replace"))[0].strip()
-            notes.append(
-                f"The text is not UTF-8, and was read as Windows-1252. Set data.encoding if {shown!r} is wrong."
-            )
+            shown = sample.decode(encoding, "replace")[:200]
+            notes.append(f"The text was read as Windows-1252. Set data.encoding if {shown!r} is wrong.")
     stream.seek(0)
     return io.TextIOWrapper(stream, encoding=encoding or "utf-8", errors="sgpo-mark")
 
@@ -58,9 +55,9 @@ def checked(text: str, first_line: int = 1) -> str:
     return text
 
 
-def _beyond_ascii(stream: IO[bytes]) -> Iterator[bytes]:
-    """The blocks that say something about the encoding, each with the rest of its last character."""
-    stream.seek(0)
-    for block in iter(lambda: stream.read(_BLOCK), b""):
-        if not block.isascii() or 0 in block:
-            yield block + stream.read(4)
+def _sample(stream: IO[bytes]) -> bytes:
+    """The first line that is more than ASCII. Later bytes in another encoding are damage, and are refused."""
+    block = next((each for each in iter(lambda: stream.read(_BLOCK), b"") if not each.isascii() or 0 in each), b"")
+    block += stream.read(4)  # the rest of its last character
+    # UTF-16 and UTF-32 have no lines in bytes.
+    return block if 0 in block else next((line for line in block.splitlines() if not line.isascii()), b"")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -78,7 +79,7 @@ class Collector:
         if names:
             self._require_columns(tuple(names))
         if request.shared:
-            used = {plain_name(name) for own in (*self.columns.values(), self.source.where) for name in own}
+            used = {plain_name(name) for name in chain(*self.columns.values(), self.source.where)}
             left = {name: each for name, each in request.shared.items() if plain_name(name) not in used}
             stems = [name for name in self._layout(tuple(left)).problem if is_content(left.get(name))]
             self.unused |= dict.fromkeys([*stems, *unused_parts(left, used, "")])

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -32,6 +32,7 @@ class SplitEngines:
         """Makes an empty folder that the sampler sees too."""
         self._adapted: str | None = None
         """The folder of the weights under the adapter, while only the adapter is sent."""
+        self._adapter_files = ExitStack()
         self._sampler: RemoteEngines | ServerSampler
         if server := layout.server:
             client = ServerClient(server.url, server.timeout_seconds, server.retries, layout.max_samples, self._failure)
@@ -70,11 +71,14 @@ class SplitEngines:
         return cast(Update, self._learner.update(groups, step))
 
     def sync(self, version: int) -> None:
-        with self._shared_folder() as folder:
-            if self._adapted:
+        if self._adapted:
+            # A server may read an adapter's files again for as long as it samples with it.
+            with self._adapter_files.pop_all():
+                folder = self._adapter_files.enter_context(self._shared_folder())
                 self._learner.send_adapter(folder)
                 self.use_weights(self._adapted, str(folder), version)
-                return
+            return
+        with self._shared_folder() as folder:
             if self._nccl_route:
                 sent, received = self._broadcast(self._nccl_route, version)
             else:
@@ -92,6 +96,7 @@ class SplitEngines:
 
     def close(self) -> None:
         self._sampler.close()
+        self._adapter_files.close()
         if "_learner" in vars(self):
             self._learner.close()
 

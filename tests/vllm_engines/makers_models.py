@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from vllm import EngineArgs, __version__
@@ -11,6 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
+from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 
 from sgpo_core.errors import SgpoError
@@ -56,9 +57,15 @@ def hooks_run(folder):
     return bool(calls)
 
 
+# vLLM's Qwen3.5 imports these for pictures. They need torchvision, which this environment leaves out.
+for module in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+    sys.modules[f"transformers.models.{module}"] = Mock()
+registry._run_in_subprocess = lambda inspect: inspect()
 scratch, *folders = sys.argv[1:]
 # As vLLM's CPU worker does.
 torch.accelerator.empty_cache = lambda: None
+# On newer processors vLLM would repack weights with its CPU kernels. On a GPU it leaves them as they are.
+torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
 torch.distributed.init_process_group("gloo", init_method=f"file://{scratch}/rendezvous", rank=0, world_size=1)
 print(f"outcome version: {__version__}")
 for folder in folders:

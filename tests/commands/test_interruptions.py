@@ -31,7 +31,7 @@ def read_until(process, text):
 
 
 def test_a_few_kills_at_random_moments():
-    script = Path(__file__).parents[1] / "pipeline" / "kill_at_random.py"
+    script = Path(__file__).parents[1] / "stages" / "kill_at_random.py"
     done = subprocess.run([sys.executable, script, "--kills", "5"], capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     assert "5 kills" in done.stdout

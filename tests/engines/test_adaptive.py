@@ -80,5 +80,5 @@ def test_it_learns_with_no_profile_and_fewer_rollouts_than_uniform_groups(recipe
 
 
 def test_a_critic_sees_every_rollout():
-    step, _ = visit(AdaptiveSampling([("hard", 8)], 1, balanced=False), {"hard": [0] * 7 + [1]})
+    step, _ = visit(AdaptiveSampling([("hard", 8)], 1, has_critic=True), {"hard": [0] * 7 + [1]})
     assert step.batch[0].rewards == [0] * 7 + [1]

@@ -11,7 +11,7 @@ from sgpo_core.cluster.engines import Engines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.verifier import RULES
 from sgpo_core.rollout.torch_sampler import TorchSampler
-from support.runs import Heard, dry, made, run, scores, stage_path
+from support.runs import STEADY_GAIN, Heard, dry, made, run, scores, stage_path
 from support.tiny import save_problems
 
 PHASES = {"train-epoch1-g2", "train-epoch1-g4", "train-epoch1-g8"}
@@ -171,8 +171,8 @@ def test_profiling_again_between_epochs_uses_the_trained_policy(recipe, finished
 
 
 def test_lora_learns(recipe, finished):
-    result = scores(run(recipe, finished, "train.lora_rank=8", "train.lr=2e-3", "plan.epochs=3"))
-    assert result["final"] > result["base"] + 0.05
+    result = scores(run(recipe, finished, "train.lora_rank=8", "train.lr=2e-3", *STEADY_GAIN))
+    assert result["final"] > result["base"] + 0.1
 
 
 def test_a_dry_run_writes_nothing_and_says_why(recipe, finished, tmp_path):

@@ -8,7 +8,8 @@ from unittest.mock import Mock, patch
 import torch
 from vllm import EngineArgs, __version__
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
+from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.model_executor.models import registry
@@ -31,6 +32,8 @@ class ModelWithoutEngine:
         self.model_config = self.config.model_config
         with set_current_vllm_config(self.config):
             init_distributed_environment(1, 0, local_rank=0, backend="gloo")
+            # A mixture of experts needs a group that a dense model does not make.
+            destroy_model_parallel()
             ensure_model_parallel_initialized(1, 1)
             self.model = get_model(vllm_config=self.config)
 
@@ -66,6 +69,7 @@ scratch, *folders = sys.argv[1:]
 torch.accelerator.empty_cache = lambda: None
 # On newer processors vLLM would repack weights with its CPU kernels. On a GPU it leaves them as they are.
 torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
+cpu_moe.cpu_prepack_moe_weight = lambda weight, isa: weight
 torch.distributed.init_process_group("gloo", init_method=f"file://{scratch}/rendezvous", rank=0, world_size=1)
 print(f"outcome version: {__version__}")
 for folder in folders:

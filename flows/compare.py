@@ -7,7 +7,7 @@ from prefect import flow
 
 from sgpo.tasks.publishing import publish, summary
 from sgpo.tasks.relay import Relay
-from sgpo.tasks.stages import TaskExecutor
+from sgpo.tasks.stages import TaskExecutor, retried_files
 from sgpo_core.commands.compare import Comparison
 from sgpo_core.config.settings import Settings
 from sgpo_core.report.comparison import comparison_tables
@@ -38,7 +38,7 @@ def compare(
     """
     variants = load_variants(recipe, overrides or (), strategies, sweeps or (), seeds)
     relay = Relay()
-    with Comparison(variants, Store(Path(store), relay.say), relay, target) as comparison:
+    with Comparison(variants, Store(Path(store), relay.say), relay, target, retried_files(relay)) as comparison:
         schedule = comparison.schedule()
         for number, (variant, settings) in enumerate(schedule, 1):
             relay.say(f"Run {number} of {len(schedule)}: {variant}, seed {settings.seed}")

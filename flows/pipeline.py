@@ -7,7 +7,7 @@ from prefect import flow
 
 from sgpo.tasks import publishing
 from sgpo.tasks.relay import Relay
-from sgpo.tasks.stages import TaskExecutor
+from sgpo.tasks.stages import TaskExecutor, retried_files
 from sgpo_core.commands.distill import run_distillation
 from sgpo_core.commands.run import only, run_command
 from sgpo_core.config.load import load_settings
@@ -117,7 +117,8 @@ def _overrides(
 def _run(command: str, recipe: str, store: str, overrides: list[str], table: str | None = None) -> dict[str, Any]:
     settings = load_settings(recipe, overrides)
     with Relay() as relay:
-        pipeline = Pipeline(settings, Store(Path(store), relay.say), relay, only(command, recipe, TaskExecutor()))
+        executor = only(command, recipe, TaskExecutor())
+        pipeline = Pipeline(settings, Store(Path(store), relay.say), relay, executor, retried_files(relay))
         result = run_distillation(pipeline) if command == "distill" else run_command(pipeline, command, table)
     publishing.summary(result)
     return result

@@ -1,6 +1,8 @@
 """The task that every stage runs in: make the key, look in the store, call the core, publish to the UI."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from prefect import Task
@@ -13,7 +15,10 @@ from prefect.utilities.annotations import opaque
 from sgpo.tasks import publishing
 from sgpo.tasks.reports import publish_report
 from sgpo_core.errors import DownloadError
+from sgpo_core.stages.model_source import ModelSource, find_model
 from sgpo_core.stages.stage import Outcome, SomeStage, Stage
+from sgpo_core.stages.user_files import UserFiles
+from sgpo_core.stages.workspace import Events
 
 _RETRY_SECONDS = [2.0, 10.0, 30.0]
 
@@ -22,24 +27,20 @@ def _is_passing_fault(task: Any, run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, DownloadError)
 
 
-def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], None] | None = None) -> Task[..., Any]:
-    def make(stage: Stage, outcomes: list[Outcome[Any]]) -> State[Any]:
-        try:
-            outcome = stage.make()
-        except DownloadError as error:
-            if task_run.get_run_count() <= len(_RETRY_SECONDS):
-                stage.workspace.events.say(f"{error} Trying again.")
-            raise
-        outcomes.append(outcome)
-        verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
-        stage.workspace.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
-        if publish:
-            publish(outcome)
-        return Completed(name="Cached" if outcome.cached else "Completed", message=f"{verb}: {outcome.artifact.name}")
+@contextmanager
+def _announcing_retries(events: Events) -> Iterator[None]:
+    try:
+        yield
+    except DownloadError as error:
+        if task_run.get_run_count() <= len(_RETRY_SECONDS):
+            events.say(f"{error} Trying again.")
+        raise
 
+
+def _retrying_task(function: Callable[..., Any], name: str, description: str) -> Task[..., Any]:
     # The store is the cache. Prefect's own would pickle results, and vanish with its database.
     return Task(
-        make,
+        function,
         name=name,
         description=description,
         cache_policy=NO_CACHE,
@@ -48,6 +49,31 @@ def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], N
         retry_delay_seconds=_RETRY_SECONDS,
         retry_condition_fn=_is_passing_fault,
     )
+
+
+def retried_files(events: Events) -> UserFiles:
+    """Keys need a hub model's revision before any stage runs, so finding it is a task of its own."""
+
+    def fetch(name: str, trust_remote_code: bool) -> ModelSource:
+        with _announcing_retries(events):
+            return find_model(name, trust_remote_code)
+
+    task = _retrying_task(fetch, "fetch-model", "Finds a hub model's revision, configuration and tokenizer.")
+    return UserFiles(lambda name, trusted: (find_model if Path(name).expanduser().is_dir() else task)(name, trusted))
+
+
+def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], None] | None = None) -> Task[..., Any]:
+    def make(stage: Stage, outcomes: list[Outcome[Any]]) -> State[Any]:
+        with _announcing_retries(stage.workspace.events):
+            outcome = stage.make()
+        outcomes.append(outcome)
+        verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
+        stage.workspace.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
+        if publish:
+            publish(outcome)
+        return Completed(name="Cached" if outcome.cached else "Completed", message=f"{verb}: {outcome.artifact.name}")
+
+    return _retrying_task(make, name, description)
 
 
 TASKS = {

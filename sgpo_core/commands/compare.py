@@ -39,11 +39,18 @@ class _Finished:
 class Comparison:
     """Enter it, `run` everything in its `schedule`, then `finish`."""
 
-    def __init__(self, variants: list[Variant], store: Store, events: Events, target: float | None = None) -> None:
+    def __init__(
+        self,
+        variants: list[Variant],
+        store: Store,
+        events: Events,
+        target: float | None = None,
+        files: UserFiles | None = None,
+    ) -> None:
         check_target(target)
         self._variants, self._store, self._events, self._target = variants, store, events, target
         self._resources_vary = any(variant.runs[0].resources != variants[0].runs[0].resources for variant in variants)
-        self._files = UserFiles()
+        self._files = files or UserFiles()
         self._workers: tuple[object, WorkerGroup] | None = None
         self._finished: dict[str, list[_Finished]] = {variant.name: [] for variant in variants}
 

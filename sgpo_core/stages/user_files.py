@@ -1,5 +1,6 @@
 """The user's models and verifier, each identified once for all the stages of a command."""
 
+from collections.abc import Callable
 from functools import cache
 
 from sgpo_core.config.reward import VerifierSettings
@@ -9,7 +10,8 @@ from sgpo_core.stages.model_source import ModelSource, find_model
 
 
 class UserFiles:
-    def __init__(self) -> None:
+    def __init__(self, find: Callable[[str, bool], ModelSource] = find_model) -> None:
+        self._find = find
         self._found: list[ModelSource | Verifier] = []
         self._model, self.verifier = cache(self._find_model), cache(self._find_verifier)
 
@@ -28,7 +30,7 @@ class UserFiles:
             found.require_unchanged()
 
     def _find_model(self, name: str, trust_remote_code: bool) -> ModelSource:
-        self._found.append(model := find_model(name, trust_remote_code))
+        self._found.append(model := self._find(name, trust_remote_code))
         return model
 
     def _find_verifier(self, settings: VerifierSettings) -> Verifier:

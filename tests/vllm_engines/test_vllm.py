@@ -99,7 +99,8 @@ def test_the_version_for_gpus_syncs_a_model_or_refuses_it_at_once(tmp_path, monk
     folders = [save_model(tmp_path / name, name) for name in names]
     outcomes = outcomes_of("makers_models.py", tmp_path, *folders, PYTHONPATH=str(wheel), VLLM_TARGET_DEVICE="cpu")
     tested = Version(outcomes.pop("version"))
-    assert "vLLM cannot take new weights" in outcomes.pop("gpt-oss"), outcomes
+    refusal = outcomes.pop("gpt-oss")
+    assert "vLLM cannot take new weights" in refusal and "The weight sync failed" in refusal, refusal
     assert outcomes == dict.fromkeys(names[:-1], "synced")
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]

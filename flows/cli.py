@@ -12,6 +12,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from sgpo_core.collector import postpone_full_collections
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.text import printable
 
@@ -89,6 +90,7 @@ def count(text: str) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    postpone_full_collections()
     arguments = build_parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from sgpo_core.collector import postpone_full_collections
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import die_with_parent
 
@@ -114,6 +115,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 def _serve(descriptor: int, parent: int, full: bool) -> None:
     die_with_parent(parent)
+    postpone_full_collections()
     os.environ["PREFECT_UI_API_URL"] = "/api"
     os.environ["PREFECT_UI_ENABLED"] = str(full)
     import uvicorn

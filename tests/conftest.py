@@ -5,6 +5,9 @@ import signal
 import pytest
 from filelock import FileLock
 
+from sgpo_core.collector import postpone_full_collections
+
+postpone_full_collections()
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

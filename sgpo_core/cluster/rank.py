@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cluster.layout import Base, Layout
+from sgpo_core.collector import postpone_full_collections
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import die_with_parent, leave_signals_to_parent
 
@@ -93,6 +94,7 @@ if __name__ == "__main__":
     die_with_parent(parent)
     leave_signals_to_parent()
     faulthandler.enable()
+    postpone_full_collections()
     os.set_inheritable(descriptor, False)
     with suppress(EOFError):
         _Rank(Connection(descriptor)).serve()

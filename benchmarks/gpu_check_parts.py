@@ -27,9 +27,10 @@ from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.environment import OneAnswer
 from sgpo_core.rl.loop import train
-from sgpo_core.rl.step import Collector, sampled_steps
+from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem
+from sgpo_core.rollout.sample_queue import LocalQueue, sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.training.groups import Completion, Group
@@ -117,7 +118,9 @@ def check_update(bench):
     shared, sampler = random_tokens(rng, unit), TorchSampler(load_model(bench.spec))
     groups = []
     for prompt in (shared + random_tokens(rng, length) for length in (1, unit, 3 * unit)):
-        drawn = sampler.sample([Request(prompt, [rng.getrandbits(32) for _ in WINS])], Decoding(4 * unit, ()))
+        [drawn] = sample_all(
+            LocalQueue(sampler), [Request(prompt, [rng.getrandbits(32) for _ in WINS])], Decoding(4 * unit, ())
+        )
         cut = ((rollout, rng.randint(1, 4 * unit)) for rollout in drawn)
         groups.append(group(prompt, [Completion(r.tokens[:length], r.logprobs[:length]) for r, length in cut]))
 
@@ -168,8 +171,8 @@ def check_learning(bench):
     layout = Layout(precision="bfloat16", memory=MEMORY)
     with closing(Engines(layout, Base(bench.folder, context=8), bench.device)) as engines:
         engines.start_training(UpdateOptions(lr=1e-3, max_tokens=2, warmup_steps=5), None, 0)
-        collect = Collector(problem, OneAnswer(Digits(), grade), engines.sample, Decoding(2, (Digits.END,)), bench.seed)
-        trained = train(sampled_steps(plan, collect, range(1, steps + 1)), engines)
+        collect = Collector(problem, OneAnswer(Digits(), grade), engines.queue, Decoding(2, (Digits.END,)), bench.seed)
+        trained = train(SampledSteps(plan, collect, range(1, steps + 1)), engines)
         rewards = [fmean(each.reward for each in step.trajectories) for step in trained]
     means = [fmean(rewards[start : start + 5]) for start in range(0, steps, 5)]
     print(f"Mean reward of each five steps: {' '.join(f'{mean:.2f}' for mean in means)} (a rise of 0.5 passes).")
@@ -200,7 +203,9 @@ def measure_sampler(size, bench):
     requests = [Request(random_tokens(rng, prompt_tokens), [rng.getrandbits(32) for _ in WINS]) for _ in range(prompts)]
 
     def sample(tokens):
-        return [rollout.work for rollout in sampler.sample(requests, Decoding(tokens, ()))]
+        return [
+            each.work for group in sample_all(LocalQueue(sampler), requests, Decoding(tokens, ())) for each in group
+        ]
 
     sample(4)
     rollouts = prompts * len(WINS)

@@ -10,6 +10,7 @@ from sgpo_core.cluster.hardware import choose_layout
 from sgpo_core.cluster.layout import Base
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.cost.shape import read_shape
+from sgpo_core.rollout.sample_queue import sample_all
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
 from sgpo_core.training.groups import Group
 from sgpo_core.training.options import UpdateOptions
@@ -27,7 +28,7 @@ if __name__ == "__main__":
     engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(model_folder(), 8192), "cpu")
     engines.start_training(UpdateOptions(1e-6, 128), None, 0)
     rng, wins = random.Random(0), [True, False] * 4
-    rollouts = [Rollout(0, index, rng.choices(range(1000), k=128), [-1.0] * 128, True) for index in range(8)]
+    rollouts = [Rollout(0, index, rng.choices(range(1000), k=128), [-1.0] * 128, True, []) for index in range(8)]
     groups = [Group("problem", rng.choices(range(1000), k=90), rollouts, list(map(float, wins)), wins)]
     engines.update(groups, 1)
     with profile() as recorded:
@@ -39,5 +40,5 @@ if __name__ == "__main__":
     requests = [Request(rng.choices(range(1000), k=90), range(8 * n, 8 * n + 8)) for n in range(8)]
     engines.sync(2)
     with profile() as recorded:
-        list(engines.sample(requests, Decoding(128, ())))
+        sample_all(engines.queue, requests, Decoding(128, ()))
     print_shares("Decoding", recorded)

@@ -18,13 +18,15 @@ VLLM_PYTHON = Path(__file__).parents[1] / ".venv-vllm/bin/python"
 def ours(folder, eos):
     from sgpo_core.cluster.engines import Engines
     from sgpo_core.cluster.layout import Base, Layout
+    from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 
     engines = Engines(Layout(), Base(folder, 8192), "cpu")
 
     def sample(prompts, max_tokens):
         requests = [Request(p, sample_seeds(0, "profile", 0, str(n), range(GROUP))) for n, p in enumerate(prompts)]
-        return sum(len(rollout.tokens) for rollout in engines.sample(requests, Decoding(max_tokens, (eos,))))
+        groups = sample_all(engines.queue, requests, Decoding(max_tokens, (eos,)))
+        return sum(len(rollout.tokens) for group in groups for rollout in group)
 
     return sample
 

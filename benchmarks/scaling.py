@@ -31,6 +31,7 @@ def one_case(folder, prompts, prompt_tokens, max_tokens):
     from sgpo_core.cluster.hardware import choose_layout
     from sgpo_core.cluster.layout import Base
     from sgpo_core.config.resources import ResourceSettings
+    from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request
     from sgpo_core.training.groups import Group
     from sgpo_core.training.options import UpdateOptions
@@ -42,11 +43,10 @@ def one_case(folder, prompts, prompt_tokens, max_tokens):
         Request(rng.choices(range(1000), k=prompt_tokens), range(n * GROUP, (n + 1) * GROUP)) for n in range(prompts)
     ]
     started = perf_counter()
-    drawn = list(engines.sample(requests, Decoding(max_tokens, ())))
+    drawn = sample_all(engines.queue, requests, Decoding(max_tokens, ()))
     sampled = perf_counter()
     groups = [
-        Group(str(n), request.prompt, [r for r in drawn if r.request == n], list(map(float, wins)), wins)
-        for n, request in enumerate(requests)
+        Group(str(n), request.prompt, drawn[n], list(map(float, wins)), wins) for n, request in enumerate(requests)
     ]
     engines.update(groups, 1)
     report(sample=sampled - started, update=perf_counter() - sampled, peak_gb=peak_gb())

@@ -44,7 +44,7 @@ def ours(task, mixed_share):
     from sgpo_core.rewards.grade import Grade, Verdict
     from sgpo_core.rl.environment import OneAnswer
     from sgpo_core.rl.loop import train
-    from sgpo_core.rl.step import Collector, sampled_steps
+    from sgpo_core.rl.sampled_steps import Collector, SampledSteps
     from sgpo_core.rl.strategies.sources import FixedPlan
     from sgpo_core.rl.trajectory import Problem
     from sgpo_core.rollout.sampler import Decoding
@@ -67,10 +67,10 @@ def ours(task, mixed_share):
     ungraded = Future()
     ungraded.set_result(Grade(Verdict.NO_ANSWER, None))
     problems = {str(row): Problem(str(row), prompt, gold=golds[row]) for row, prompt in enumerate(prompts)}
-    collect = Collector(problems.get, OneAnswer(tokenizer, lambda _: ungraded), engines.sample, decoding, 0, shape)
+    collect = Collector(problems.get, OneAnswer(tokenizer, lambda _: ungraded), engines.queue, decoding, 0, shape)
     source = FixedPlan([(str(row), GROUP) for row in range(len(prompts))], PROMPTS)
     ends, steps = [perf_counter()], []
-    for step in train(sampled_steps(source, collect, range(1, warm + timed + 1)), engines):
+    for step in train(SampledSteps(source, collect, range(1, warm + timed + 1)), engines):
         ends.append(perf_counter())
         steps.append(step)
     steps, peak = steps[warm:], peak_gb()

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -28,11 +29,12 @@ def die_with_parent(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
         os._exit(1)
 
 
-def die_with_descendants(parent: int) -> None:
-    """Like `die_with_parent`, for a child that runs a user's code: whatever that code starts ends with it.
+def die_with_descendants(parent: int, afterwards: Callable[[], object] = lambda: None) -> None:
+    """Like `die_with_parent`, for a child that runs others' code: whatever that code starts ends with it.
 
     A killed process cannot clean up, so this forks, and returns in the fork. The original waits until the fork ends,
-    the parent dies or END_TREE comes. Then it kills what is left, and exits with the fork's status as a shell gives it.
+    the parent dies or END_TREE comes. Then it kills what is left, runs `afterwards`, and exits with the fork's status
+    as a shell gives it.
     """
     import psutil  # A bare GPU host, which imports this file, may lack it.
 
@@ -61,6 +63,7 @@ def die_with_descendants(parent: int) -> None:
         for orphan in orphans:
             orphan.kill()
             os.waitpid(orphan.pid, 0)
+    afterwards()
     status = os.waitstatus_to_exitcode(ended[1])
     os._exit(status if status >= 0 else 128 - status)
 

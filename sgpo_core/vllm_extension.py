@@ -27,7 +27,7 @@ class Worker:
         """An empty label brings back the server's own model."""
         parallel = self.parallel_config
         member = 1 + parallel.data_parallel_index * parallel.world_size + parallel.rank
-        self._sgpo_transfer = transfer = self._sgpo_transfer or Transfer(member)
+        self._sgpo_transfer = transfer = self._sgpo_transfer or Transfer(member, self.device)
 
         def load() -> None:
             vllm_weights.load_weights(self, transfer.receive(json.loads(route)) if label else None)

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -15,6 +16,32 @@ for name in [name for name in os.environ if name.startswith("PREFECT_")]:
     del os.environ[name]
 # As a background job pytest ignores Ctrl-C, and the commands that it starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Only the tests of installation need a package index."""
+    if not any("installed" in Path(argument).parts for argument in config.args):
+        from support.network import isolate
+
+        with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+            isolate()
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    from support.network import is_isolated
+
+    if not is_isolated():
+        pytest.skip("Ray is tested only in a network namespace, which needs Linux, unshare and ip")
+
+
+@pytest.fixture(scope="session")
+def ray(isolated):
+    """One private Ray for all the tests of a process, since it takes seconds to start."""
+    from sgpo_core.cluster.ray_session import ray_session
+
+    with ray_session(None):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The study, part by part: `python benchmarks/study/run.py designs tune test alpha demo`. README.md has the protocol.
+"""The study, part by part: `python benchmarks/study/run.py designs tune test alpha schedules demo`. README.md has the protocol.
 
 Every run is cached in the folder, so a part that was stopped goes on, and `--only` lets two processes share one.
 """
@@ -36,6 +36,8 @@ DESIGNS = {
     "no memory": (32, {"sizes": lambda self, last_visit, most: (8, 32)}),
 }
 RATES = (2.5e-5, 5e-5, 1e-4, 2e-4)
+LOCK_STEP_RATE = 5e-5
+"""What tuning chose for sGPO and for uniform G = 2."""
 TUNING_SEED = 100
 NEVER = "eval.every=100000"
 
@@ -111,13 +113,22 @@ def alpha(folder, names):
     return compare(folder, arms, task_settings(folder, "test"), 5)
 
 
+def schedules(folder, names):
+    """Lock-step against both schedules at a staleness of 8, with and without M2PO's clipping."""
+    blocks = ("train.max_staleness=8",)
+    stale = [(*blocks, *more) for more in ((), ("train.continuous=true",))]
+    own = [(), *((*each, "train.objective=m2po") for each in stale), *stale]
+    arms = [arm(name, LOCK_STEP_RATE, NEVER, *each) for name in ("g2", "sgpo") if name in names for each in own]
+    return compare(folder, arms, [*task_settings(folder, "test"), "resources.samplers=0"], 5)
+
+
 def demo(folder, names):
     settings = ["data.limit=128", "eval.limit=32", NEVER]
     return compare(folder, [ARMS[name][0] for name in names], settings, 3, store="demo-store")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (designs, tune, test, alpha, demo)}
+    parts = {part.__name__: part for part in (designs, tune, test, alpha, schedules, demo)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--folder", type=Path, default=Path("build/study"))

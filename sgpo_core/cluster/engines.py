@@ -2,12 +2,14 @@
 
 import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,9 +22,10 @@ from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
-from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, Sampler
+from sgpo_core.rollout.sample_queue import LocalQueue
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Sampler
 from sgpo_core.rollout.torch_sampler import TorchSampler
-from sgpo_core.rollout.transfer import Route, Transfer
+from sgpo_core.rollout.transfer import BrokenTransfer, Route, Transfer, describe
 from sgpo_core.training import checkpoint
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.learner import Learner
@@ -49,7 +52,7 @@ class Engines:
         if device == "cpu":
             limit_threads()
             reuse_freed_memory()
-        self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]))
+        self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]), torch.device(device))
         self._sampler: Sampler
         """A rank that only learns has none."""
         self._vllm: VllmSampler | None = None
@@ -63,6 +66,8 @@ class Engines:
             self._sampler = self._vllm
         elif layout.sampler:
             self._sampler = TorchSampler(load_model(self._spec), layout.max_samples)
+        if layout.in_process:
+            self.queue = LocalQueue(self._sampler)
 
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
         """Ends any training, and gives the sampler a saved model of the base's architecture, with peft's adapter."""
@@ -83,8 +88,19 @@ class Engines:
                 write_trial_adapter(Path(folder), self._spec, self._base.lora_rank)
                 self._vllm.rehearse_adapter(Path(folder))
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-        return self._sampler.sample(requests, decoding)
+    def slots(self) -> int:
+        return self._sampler.slots
+
+    def decode(
+        self, added: Mapping[Decoding, Mapping[int, Request]], aborted: Collection[int], steps: int
+    ) -> tuple[list[Rollout], int, float]:
+        """A rank's burst. Returns the samples that ended, and the passes and seconds that it took."""
+        sampler, passes, started = self._sampler, self._sampler.passes, perf_counter()
+        sampler.abort(aborted)
+        for decoding, requests in added.items():
+            sampler.add(requests, decoding)
+        ended = [rollout for _ in range(steps) if sampler.busy for rollout in sampler.step()]
+        return ended, sampler.passes - passes, perf_counter() - started
 
     def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
         """From the base model, or from saved weights and optimizer state. LoRA needs only the latter."""
@@ -103,37 +119,39 @@ class Engines:
     def sync(self, version: int) -> None:
         learner = self._training()
         if self._layout.sends_adapter(self._base, learner.options.lora_rank):
-            # vLLM takes adapters only as files.
-            with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
-                write_adapter(Path(folder), learner.adapters(), learner.options.lora_alpha)
-                self._hold(learner.options.start or self._base.folder, Path(folder), version)
+            start, alpha = learner.options.start or self._base.folder, learner.options.lora_alpha
+            self._load_adapter(start, learner.adapters(), alpha, version)
         else:
             self._load(learner.weights(), version)
 
-    def send_adapter(self, folder: Path) -> None:
+    def write_adapter(self, folder: Path) -> None:
         learner = self._training()
         # Gathering a tensor takes every rank.
         matrices = list(learner.adapters())
         if learner.writes:
             write_adapter(folder, matrices, learner.options.lora_alpha)
 
-    def weight_shapes(self) -> list[tuple[str, list[int]]]:
-        return [(name, list(tensor.shape)) for name, tensor in self._training().weights()]
+    def describe_weights(self, adapter: bool) -> list[tuple[str, list[int], str]]:
+        return describe(self._outgoing(adapter))
 
-    def send_weights(self, route: Route) -> dict[str, int]:
-        """To samplers in other processes. Returns the checksums, on the rank that sends."""
-        learner = self._training()
-        weights = ((name, tensor.to(self._spec.dtype)) for name, tensor in learner.weights())
-        if learner.writes:
-            self._transfer.send(route, weights)
+    def send_weights(self, route: Route, adapter: bool) -> dict[str, int] | None:
+        """To samplers in other processes. Returns the checksums on the rank that sends, and None if they died."""
+        weights, digests = self._outgoing(adapter), None
+        if self._training().writes:
+            with suppress(BrokenTransfer):
+                self._transfer.send(route, weights)
+                digests = self._transfer.digests
         # Gathering a tensor takes every rank.
         for _ in weights:
             pass
-        return self._transfer.digests
+        return digests
 
-    def receive_weights(self, route: Route, version: int) -> dict[str, int]:
-        """Returns the checksums of what arrived."""
-        self._load(self._transfer.receive(route), version)
+    def receive_weights(self, route: Route, version: int, adapted: tuple[str, float] | None) -> dict[str, int]:
+        """Returns the checksums of what arrived. For an adapter, `adapted` is the folder under it, and its alpha."""
+        if adapted:
+            self._load_adapter(adapted[0], self._transfer.receive(route), adapted[1], version)
+        else:
+            self._load(self._transfer.receive(route), version)
         return self._transfer.digests
 
     def reward_scores(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
@@ -151,12 +169,22 @@ class Engines:
     def close(self) -> None:
         """For engines in the caller's process. A rank ends by being killed."""
         self._drop_learner()
-        del self._sampler
+        del self._sampler, self.queue
 
     def _free_device(self) -> None:
-        """The torch sampler frees its KV cache after each call, and its weights are small beside the learner's."""
-        if self._vllm:
-            self._vllm.sleep()
+        if self._layout.sampler:
+            self._sampler.sleep()
+
+    def _outgoing(self, adapter: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        if adapter:
+            return iter(self._training().adapters())
+        return ((name, tensor.to(self._spec.dtype)) for name, tensor in self._training().weights())
+
+    def _load_adapter(self, under: str, matrices: NamedTensors, alpha: float, version: int) -> None:
+        # vLLM takes adapters only as files.
+        with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
+            write_adapter(Path(folder), matrices, alpha)
+            self._hold(under, Path(folder), version)
 
     def _hold(self, folder: str, adapter: Path | None, version: int) -> None:
         if folder != self._folder:

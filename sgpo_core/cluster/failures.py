@@ -13,6 +13,17 @@ MEMORY_ADVICE = (
 _MEMORY_SIGNS = ("out of memory", "can't allocate memory", "gpu memory utilization", "gpu_memory_utilization")
 
 
+class RankFailed(SgpoError):
+    """With an error that sgpo did not foresee, which may be the effect of another rank's death."""
+
+
+class RankDied(SgpoError):
+    def __init__(self, message: str, actors: object) -> None:
+        super().__init__(message)
+        self.actors = actors
+        """The side that it was part of."""
+
+
 @contextmanager
 def explaining_memory() -> Iterator[None]:
     try:

@@ -1,29 +1,32 @@
 """The worker group: it starts the engines when a stage first needs them, and knows which weights they hold."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sgpo_core.cluster.hardware import accelerators, choose_layout, reserve_gpus
+from sgpo_core.cluster.hardware import Demands, accelerators, choose_layout, reserve_gpus
+from sgpo_core.cluster.job import NODES
 from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.cluster.nodes import OTHER_NODES
-from sgpo_core.cluster.remote import RemoteEngines
+from sgpo_core.cluster.placement import Placement, cluster_sizes, require_size
+from sgpo_core.cluster.ray_session import ray_session
 from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.errors import InputError
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
 
 if TYPE_CHECKING:
     from sgpo_core.cluster.engines import Engines
+    from sgpo_core.cluster.remote import RemoteEngines
 
     AnyEngines = Engines | RemoteEngines | SplitEngines
 
 
 class WorkerGroup:
-    def __init__(self, resources: ResourceSettings, say: Callable[[str], None], asynchronous: bool = False) -> None:
-        self._resources, self._say, self._asynchronous = resources, say, asynchronous
+    def __init__(self, resources: ResourceSettings, say: Callable[[str], None], demands: Demands) -> None:
+        self._resources, self._say, self._demands = resources, say, demands
         self._held = ExitStack()
         self._layout: Layout | None = None
         self._engines: AnyEngines | None = None
@@ -33,19 +36,29 @@ class WorkerGroup:
         """The key of the learner's state: a phase's key, or `PHASE-STEP` on the way."""
 
     def choose(self) -> Layout:
-        return choose_layout(self._resources, *accelerators(), OTHER_NODES.get().count, self._asynchronous)
+        """Refuses what the hardware cannot run."""
+        resources = self._resources
+        if not resources.cluster:
+            return choose_layout(resources, *accelerators(), NODES.get(), self._demands)
+        if NODES.get() > 1:
+            raise InputError("resources.cluster names a Ray cluster, and torchrun starts one. Use one of the two.")
+        self._held.enter_context(ray_session(resources.cluster))
+        layout = choose_layout(resources, cluster_sizes("GPU"), False, 1, self._demands)
+        require_size(layout)
+        return layout
 
     def reserve(self) -> Layout:
         """Chooses the engines and waits for the devices."""
         if self._layout is None:
             layout = self.choose()
-            if layout.gpus:
+            if layout.gpus and not layout.cluster:
                 candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(accelerators()[0])
                 gpus = self._held.enter_context(reserve_gpus(candidates, len(layout.gpus), self._say))
                 layout = replace(layout, gpus=gpus)
+            self._placement = self._held.enter_context(closing(Placement(layout, self._say)))
+            if layout.cluster:
+                self._placement.reserve()
             self._say(f"Engines: {layout}.")
-            if self._asynchronous and not layout.separate:
-                self._say("No device only samples, so sampling and updates take turns despite train.max_staleness.")
             self._layout = layout
         return self._layout
 
@@ -53,14 +66,9 @@ class WorkerGroup:
         """Returns whether the engines are new."""
         if new := self._engines is None or base != self._base:
             self._stop_engines()
-            layout = self.reserve()
-            if layout.in_process:
-                from sgpo_core.cluster.engines import Engines
-
-                self._engines = Engines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
-            else:
+            if not (layout := self.reserve()).in_process:
                 self._say(f"Each rank logs to {logs}.")
-                self._engines = (SplitEngines if layout.separate else RemoteEngines)(layout, base, logs)
+            self._engines = start_engines(layout, base, logs, self._placement)
             self._base = base
         if isinstance(self._engines, SplitEngines):
             # Runs may share the group, and each has a scratch folder of its own.
@@ -119,3 +127,16 @@ class WorkerGroup:
         engines, self._engines, self._trained = self._engines, None, None
         if engines is not None:
             engines.close()
+
+
+def start_engines(layout: Layout, base: Base, logs: Path, placement: Placement) -> "AnyEngines":
+    """One process imports no Ray."""
+    if layout.in_process:
+        from sgpo_core.cluster.engines import Engines
+
+        return Engines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
+    if layout.separate:
+        return SplitEngines(layout, base, logs, placement)
+    from sgpo_core.cluster.remote import RemoteEngines
+
+    return RemoteEngines(layout, base, logs, placement)

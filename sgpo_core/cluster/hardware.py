@@ -8,15 +8,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from sgpo_core.cluster.layout import Layout, Server
+from sgpo_core.cluster.layout import Layout, Server, host_device_name
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.config.settings import TrainSettings
 from sgpo_core.errors import InputError
 from sgpo_core.training.options import MemoryOptions
 
 _EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora"}
+
+
+class Demands(NamedTuple):
+    """What the training schedule asks of the engines."""
+
+    asynchronous: bool = False
+    continuous: bool = False
+
+    @classmethod
+    def of(cls, train: TrainSettings) -> "Demands":
+        return cls(train.max_staleness > 0, train.continuous)
+
+
+LOCK_STEP = Demands()
 
 
 def require(package: str, wanted_by: str) -> None:
@@ -50,23 +66,24 @@ def require_driver() -> None:
 
 
 def choose_layout(
-    resources: ResourceSettings, cuda_devices: int, has_mps: bool, nodes: int = 1, asynchronous: bool = False
+    resources: ResourceSettings,
+    cuda_devices: int | Sequence[int],
+    has_mps: bool,
+    nodes: int = 1,
+    demands: Demands = LOCK_STEP,
 ) -> Layout:
-    """Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks."""
-    wanted = resources.gpus
-    if wanted is None:
-        wanted = cuda_devices
+    """`cuda_devices` is this host's, or those of each node of a named cluster.
+
+    Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks.
+    """
+    node_sizes = [cuda_devices] if isinstance(cuda_devices, int) else cuda_devices
+    wanted, asynchronous = sum(node_sizes) if resources.gpus is None else resources.gpus, demands.asynchronous
     gpus = tuple(range(wanted)) if isinstance(wanted, int) else wanted
     on_mps = has_mps and resources.gpus in (None, 1)
     if on_mps:
         gpus = ()
-    if gpus and max(gpus) >= cuda_devices:
-        advice = " The recipe one-gpu is made for a single H100." if cuda_devices and len(gpus) > 1 else ""
-        raise InputError(
-            f"resources.gpus asks for GPU {max(gpus)}, but {cuda_devices} CUDA devices are visible.{advice}"
-        )
-    if gpus:
-        require_driver()
+    if gpus and not resources.cluster:
+        _require_gpus(gpus, sum(node_sizes))
     ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
     if gpus or nodes > 1:
         samplers = resources.samplers_among(ranks, asynchronous)
@@ -85,11 +102,13 @@ def choose_layout(
         require("vllm", 'resources.sampler="vllm"')
     if learner == "deepspeed":
         require("deepspeed", f"Training on {learners} devices" if learners > 1 else 'resources.learner="deepspeed"')
-    split = resources.replica_size(sampler == "vllm", sampling, ranks // nodes)
+    split = resources.replica_size(
+        sampler == "vllm", sampling, *(node_sizes if resources.cluster else [ranks // nodes])
+    )
     if split > 1 and (sampler != "vllm" or sampling % split):
         raise InputError(f"resources.tensor_parallel needs the vLLM sampler, and must divide the {sampling} ranks.")
-    if resources.transfer == "nccl" and not (gpus and find_spec("vllm")):
-        raise InputError('resources.transfer="nccl" needs CUDA GPUs and vLLM.')
+    if resources.transfer == "nccl" and not gpus:
+        raise InputError('resources.transfer="nccl" needs CUDA GPUs.')
     if resources.offload and learner != "deepspeed":
         raise InputError('resources.offload needs resources.learner="deepspeed".')
     precision, micro_batch_tokens, checkpointing = resources.learner_on(bool(gpus))
@@ -98,6 +117,8 @@ def choose_layout(
         gpus=gpus,
         ranks=ranks,
         nodes=nodes,
+        cluster=resources.cluster,
+        threads=os.environ.get("OMP_NUM_THREADS"),
         samplers=samplers,
         server=Server(server, resources.server_timeout_seconds, resources.server_retries) if server else None,
         transfer=resources.transfer,
@@ -107,14 +128,16 @@ def choose_layout(
         tensor_parallel=split,
         max_samples=resources.max_samples,
         memory=MemoryOptions(micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload),
-        vllm=dict(resources.vllm),
+        # Asleep, it would lose the keys and values of its unfinished answers.
+        vllm=resources.vllm | ({"enable_sleep_mode": False} if demands.continuous else {}),
     )
 
 
-def host_device_name(gpu: int) -> str:
-    """What the host calls a device that this process sees under this index."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[gpu].strip() if visible else str(gpu)
+def _require_gpus(gpus: Sequence[int], visible: int) -> None:
+    if max(gpus) >= visible:
+        advice = " The recipe one-gpu is made for a single H100." if visible and len(gpus) > 1 else ""
+        raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {visible} CUDA devices are visible.{advice}")
+    require_driver()
 
 
 @contextmanager

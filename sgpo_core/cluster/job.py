@@ -1,22 +1,30 @@
-"""A command under torchrun, with one process a node. The first node runs it, and the others host ranks for it."""
+"""A command under torchrun, with one process a node. The nodes form a private Ray, and the first runs the command."""
 
-import json
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
+from threading import Thread
+from typing import Any
 
-from sgpo_core.cluster.link import Link, authenticate
-from sgpo_core.cluster.nodes import JOIN_SECONDS, OTHER_NODES, Nodes
-from sgpo_core.cluster.processes import RankProcess, start_rank
+from sgpo_core.cluster.network import Watch, address_towards
+from sgpo_core.cluster.ray_node import ray_node
+from sgpo_core.cluster.ray_session import connected, with_token
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import die_with_parent, leave_signals_to_parent
 from sgpo_core.store.store import Store
+
+NODES = ContextVar("nodes", default=1)
+"""How many torchrun has started."""
+
+_JOIN_SECONDS = 300
+_LEAVE_SECONDS = 5
 
 
 def run_job(store: Path, command: Callable[[], int]) -> int:
@@ -27,69 +35,81 @@ def run_job(store: Path, command: Callable[[], int]) -> int:
     node, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if count == 1:
         return command()
+    from torch._C._distributed_c10d import PrefixStore
     from torch.distributed.rendezvous import rendezvous
 
-    key_values = next(rendezvous("env://", timeout=timedelta(seconds=JOIN_SECONDS)))[0]
-    entry = f"sgpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    if node:
-        return _host(node, store, **json.loads(key_values.get(entry)))
-    # Anyone can read torchrun's key-value store, so the key goes through sgpo's, readable by this user alone.
-    key, ticket, status = secrets.token_bytes(32), f"job-{secrets.token_hex(8)}.key", 1
-    with Store(store).explaining_disk_errors():
-        Store(store).create()
-        (path := store / "locks" / ticket).touch(0o600)
-        path.write_bytes(key)
-    nodes = Nodes(count)
-    with socket.create_server((_listening_address(), 0)) as server:
+    shared = next(rendezvous("env://", timeout=timedelta(seconds=_JOIN_SECONDS)))[0]
+    key_values = PrefixStore(f"sgpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
+    return _follow(node, Store(store), key_values) if node else _lead(count, Store(store), key_values, command)
+
+
+def _lead(count: int, store: Store, key_values: Any, command: Callable[[], int]) -> int:
+    # Anyone can read torchrun's key-value store, so the token goes through sgpo's, readable by this user alone.
+    token, ticket, status = secrets.token_hex(32), f"job-{secrets.token_hex(8)}.key", 1
+    with store.explaining_disk_errors():
+        store.create()
+        (path := store.root / "locks" / ticket).touch(0o600)
+        path.write_text(token)
+    with ExitStack() as stack:
         try:
-            try:
-                nodes.listen(server, key)
-                key_values.set(entry, json.dumps({"port": server.getsockname()[1], "ticket": ticket}))
-                nodes.await_all()
-            finally:
-                path.unlink()
-            OTHER_NODES.set(nodes)
-            return (status := command())
+            # Many hosts resolve their own name to loopback, so another node says what it resolves it to.
+            address = _await(key_values, "first", 1)
+            cluster = stack.enter_context(ray_node(token, address))
+            stack.callback(lambda: _dismiss(key_values, count, status))
+            key_values.set("cluster", f"{cluster} {ticket}")
+            for node in range(1, count):
+                _await(key_values, f"joined-{node}", node)
         finally:
-            nodes.dismiss(status)
+            path.unlink()
+        stack.enter_context(with_token(token))
+        stack.enter_context(connected(cluster, address))
+        NODES.set(count)
+        return (status := command())
 
 
-def _listening_address() -> str:
-    name = os.environ["MASTER_ADDR"]
-    address = socket.gethostbyname(name)
-    # Many hosts resolve their own name to loopback, where no other node could reach them.
-    return "" if address.startswith("127.") and name not in ("localhost", address) else address
-
-
-def _host(node: int, store: Path, port: int, ticket: str) -> int:
-    """Starts and kills ranks on the first node's orders."""
-    address = socket.gethostbyname(os.environ["MASTER_ADDR"]), port
+def _follow(node: int, store: Store, key_values: Any) -> int:
+    first = socket.gethostbyname(os.environ["MASTER_ADDR"])
+    key_values.set("first", first)
+    cluster, ticket = _await(key_values, "cluster", 0).split()
     try:
-        key = (store / "locks" / ticket).read_bytes()
+        token = (store.root / "locks" / ticket).read_text()
     except FileNotFoundError:
-        raise InputError(f"Node {node} does not see the first node's store. Put {store} on a shared disk.") from None
+        raise InputError(
+            f"Node {node} does not see the first node's store. Put {store.root} on a shared disk."
+        ) from None
+    with ray_node(token, address_towards(first), cluster, node):
+        leave_signals_to_parent()
+        key_values.set(f"joined-{node}", "")
+        status: Future[int] = Future()
+        # A call to the key-value store may hang on a silent wire.
+        Thread(target=_read_status, args=(key_values, node, status), daemon=True).start()
+        watch = Watch(cluster)
+        while not wait([status], 1).done:
+            if (how := watch.loss()) and not status.done():
+                raise SgpoError(f"The first node is lost: {how}. The same command resumes the run.")
+        return status.result()
 
-    def call(rank: int | None) -> tuple[Connection, str]:
-        try:
-            connection, own_address = authenticate(socket.create_connection(address), key, calling=True)
-        except OSError as error:
-            raise SgpoError(f"Node {node} cannot reach the first node at {address[0]}:{port}: {error}") from None
-        connection.send((node, rank, socket.gethostname()))
-        return connection, own_address
 
-    link = Link(call(None)[0])
-    processes: dict[int, RankProcess] = {}
-    leave_signals_to_parent()
-    with ExitStack() as at_exit:
-        for order, number, *arguments in link.messages():
-            if order == "exit":
-                return int(number)
-            if order == "kill":
-                processes[number].kill()
-            else:
-                layout, log = arguments
-                processes[number] = ended, kill = start_rank(layout, number, log, *call(number))
-                ended.add_done_callback(partial(lambda rank, end: link.send(rank, end.result()), number))
-                at_exit.callback(ended.result)
-                at_exit.callback(kill)
-    raise SgpoError(f"The first node is lost: {link.lost.result()}. The same command resumes the run.")
+def _await(key_values: Any, key: str, node: int) -> str:
+    deadline = time.monotonic() + _JOIN_SECONDS
+    while not key_values.check([key]):
+        if time.monotonic() > deadline:
+            raise SgpoError(f"Node {node} did not join within {_JOIN_SECONDS} s. Its own output says why.")
+        time.sleep(0.1)
+    return str(key_values.get(key).decode())
+
+
+def _read_status(key_values: Any, node: int, status: Future[int]) -> None:
+    # The first node's watch reports a broken connection.
+    with suppress(RuntimeError):
+        while not key_values.check(["status"]):
+            time.sleep(0.5)
+        status.set_result(int(key_values.get("status")))
+        key_values.set(f"left-{node}", "")
+
+
+def _dismiss(key_values: Any, count: int, status: int) -> None:
+    """Before Ray's head ends, which the others would take for a loss."""
+    with suppress(RuntimeError):
+        key_values.set("status", str(status))
+        key_values.wait([f"left-{node}" for node in range(1, count)], timedelta(seconds=_LEAVE_SECONDS))

@@ -1,5 +1,6 @@
 """Which engines run on which devices. Ranks get this instead of the settings."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +20,14 @@ class Layout:
     device: str = "cpu"
     """ "cpu", "cuda" or "mps"."""
     gpus: tuple[int, ...] = ()
-    """On each node."""
+    """On each node. On a named cluster, where Ray picks them, only their number counts."""
     ranks: int = 1
     """Over all nodes."""
     nodes: int = 1
+    """Those that torchrun started."""
+    cluster: str | None = None
+    threads: str | None = None
+    """The user's OMP_NUM_THREADS."""
     sampler: str | None = "torch"
     learner: str | None = "torch"
     samplers: int = 0
@@ -44,7 +49,7 @@ class Layout:
     @property
     def in_process(self) -> bool:
         """vLLM and DeepSpeed set process-wide state, so they always get processes of their own."""
-        return self.ranks == 1 and self.sampler == self.learner == "torch" and not self.separate
+        return self.ranks == 1 and self.sampler == self.learner == "torch" and not (self.separate or self.cluster)
 
     @property
     def replicas(self) -> int:
@@ -68,6 +73,8 @@ class Layout:
 
     def __str__(self) -> str:
         where = f"GPU {', '.join(map(str, self.gpus))}" if self.gpus else self.device.upper()
+        if self.cluster:
+            where = f"the {'GPUs' if self.gpus else 'CPUs'} of the Ray cluster at {self.cluster}"
         where += f" of {self.nodes} nodes" if self.nodes > 1 else ""
         learner = f"DeepSpeed ZeRO-{self.memory.zero_stage}" if self.learner == "deepspeed" else "torch"
         sampler = "a vLLM server" if self.server else "vLLM sampler" if self.sampler == "vllm" else "torch sampler"
@@ -89,3 +96,9 @@ class Base:
     """Samplers make room for adapters up to this rank. Those of a higher rank reach them merged into the weights."""
     kv_heads: int = 0
     """A replica's ranks must divide them. 0 if they are not known."""
+
+
+def host_device_name(gpu: int) -> str:
+    """What the host calls a device that this process sees under this index."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[gpu].strip() if visible else str(gpu)

@@ -1,87 +1,88 @@
 """The engines of several ranks, behind the methods of one."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from functools import partial
 from math import gcd
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.cluster.ranks import Ranks
+from sgpo_core.cluster.placement import Placement
+from sgpo_core.cluster.ranks import Call, Ranks
+from sgpo_core.cluster.recovery import Recovery
+from sgpo_core.cluster.remote_queue import RemoteQueue
 from sgpo_core.errors import FirstFailure
-from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
+from sgpo_core.training.groups import Group, Update
+from sgpo_core.training.options import UpdateOptions
 
-
-def _forwarded(method: str) -> Callable[..., Any]:
-    """That method of `Engines`, on every rank. It returns the first rank's result."""
-    return lambda self, *arguments: self._on_all(method, *arguments)[0]
+_SAVE_POLL_SECONDS = 0.1
 
 
 class RemoteEngines:
-    use_weights = _forwarded("use_weights")
-    rehearse_sync = _forwarded("rehearse_sync")
-    start_training = _forwarded("start_training")
-    update = _forwarded("update")
-    sync = _forwarded("sync")
-    send_adapter = _forwarded("send_adapter")
-    weight_shapes = _forwarded("weight_shapes")
-    send_weights = _forwarded("send_weights")
+    """Until they hold a learner, ranks that die are replaced."""
 
-    def __init__(self, layout: Layout, base: Base, logs: Path, failure: FirstFailure | None = None) -> None:
+    def __init__(
+        self, layout: Layout, base: Base, logs: Path, placement: Placement, failure: FirstFailure | None = None
+    ) -> None:
         # The layout was chosen without the model.
         layout = replace(layout, tensor_parallel=gcd(layout.tensor_parallel, base.kv_heads))
-        self._layout, self._size = layout, len(layout.members)
-        self._ranks = Ranks(layout, logs, failure or FirstFailure())
+        self._members, self.ranks = layout.members, Ranks(layout, base, logs, placement, failure or FirstFailure())
+        self.recovery = Recovery(self.ranks, placement.say)
         self._waiter = ThreadPoolExecutor(1, "saving")
         try:
-            self._on_all("start", layout, base, self._ranks.rendezvous)
+            self.ranks.start()
+            if layout.sampler:
+                width = layout.tensor_parallel
+                replicas = [self._members[first : first + width] for first in range(0, len(self._members), width)]
+                self.queue = RemoteQueue(self.ranks, self.recovery, replicas, self.on_all("slots")[0])
+                self.ranks.replaceable = True
         except BaseException:
             self.close()
             raise
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-        width = self._layout.tensor_parallel
-        shares = _deal(requests, self._layout.replicas)
-        arguments = [([requests[place] for place in share], decoding) for share in shares for _ in range(width)]
-        replies = self._ranks.call("sample", arguments)
-        try:
-            for rank, kind, rollout in replies:
-                if kind == "item" and rank % width == 0:
-                    yield replace(rollout, request=shares[rank // width][rollout.request])
-        except BaseException:
-            replies.close()
-            self._ranks.cancel()
-            raise
+    def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
+        self._give_weights(partial(self.on_all, "use_weights", folder, adapter, version))
 
-    def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
-        return self._on_all("receive_weights", route, version)
+    def rehearse_sync(self) -> None:
+        self._give_weights(partial(self.on_all, "rehearse_sync"))
+
+    def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
+        self.recovery.surviving(lambda: self.ranks.results(self.ranks.send("ping")))
+        self.ranks.replaceable = False
+        self.on_all("start_training", options, state, version)
+
+    def update(self, groups: Sequence[Group], step: int) -> Update:
+        return cast(Update, self.on_all("update", groups, step)[0])
+
+    def sync(self, version: int) -> None:
+        self.on_all("sync", version)
 
     def reward_scores(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
-        ranks, scores, flops = self._size, [0.0] * len(inputs), 0
-        for rank, _, (own, spent) in self._ranks.call(
-            "reward_scores", [(folder, inputs[r::ranks]) for r in range(ranks)]
-        ):
-            scores[rank::ranks], flops = own, flops + spent
-        return scores, flops
+        count, scores = len(self._members), [0.0] * len(inputs)
+        shares = {rank: ("reward_scores", folder, inputs[place::count]) for place, rank in enumerate(self._members)}
+        results = self.recovery.surviving(lambda: self.ranks.results(self.ranks.send_each("call", shares)))
+        for place, (own, _) in enumerate(results):
+            scores[place::count] = own
+        return scores, sum(flops for _, flops in results)
 
-    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[Any]:
-        return self._waiter.submit(list, self._ranks.call("save", [(weights, optimizer, in_background)] * self._size))
+    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
+        return self._waiter.submit(self._await_files, self.ranks.send("save", weights, optimizer, in_background))
+
+    def on_all(self, method: str, *arguments: Any) -> list[Any]:
+        """That method of `Engines`, with each rank's result."""
+        return self.ranks.results(self.ranks.send("call", method, *arguments))
 
     def close(self) -> None:
-        self._ranks.close()
+        self.ranks.close()
         self._waiter.shutdown()
 
-    def _on_all(self, method: str, *arguments: Any) -> list[Any]:
-        return [value for _, _, value in sorted(self._ranks.call(method, [arguments] * self._size))]
+    def _give_weights(self, give: Callable[[], object]) -> None:
+        self.ranks.replaceable = True
+        self.recovery.give_weights(give)
 
-
-def _deal(requests: Sequence[Request], replicas: int) -> list[list[int]]:
-    """Gives each request, whole so that its prompt is computed once, to the replica with the fewest samples."""
-    shares: list[list[int]] = [[] for _ in range(replicas)]
-    loads = [0] * replicas
-    for place, request in enumerate(requests):
-        lightest = loads.index(min(loads))
-        shares[lightest].append(place)
-        loads[lightest] += len(request.seeds)
-    return shares
+    def _await_files(self, saving: Call) -> None:
+        self.ranks.results(saving)
+        while not all(self.ranks.results(self.ranks.send("saved"))):
+            wait([self.ranks.failure], _SAVE_POLL_SECONDS)

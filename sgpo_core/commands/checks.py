@@ -21,7 +21,7 @@ def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
 def require_fit(pipeline: Pipeline) -> None:
     """The estimate knows this machine's GPUs only. On a CPU, swap decides what fits."""
     layout = pipeline.workspace.workers.choose()
-    if not (layout.gpus and layout.nodes == 1 and pipeline.settings.resources.check_memory):
+    if not (layout.gpus and layout.nodes == 1 and not layout.cluster and pipeline.settings.resources.check_memory):
         return
     if (estimate := estimate_if_possible(pipeline)) and not estimate["fits"]:
         needed, there = estimate["peak_memory"] / 1e9, estimate["cluster"]["device"]["memory"] / 1e9

@@ -1,5 +1,6 @@
 """Runs the variants of a comparison one after another, on shared workers, and sums them up."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -7,6 +8,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from sgpo_core.cluster.group import WorkerGroup
+from sgpo_core.cluster.hardware import Demands
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.report import record_of
 from sgpo_core.config.settings import Settings
@@ -60,7 +62,8 @@ class Comparison:
         for variant in self._variants:
             settings = variant.runs[0]
             if self._resources_vary:
-                WorkerGroup(settings.resources, self._events.say, settings.train.max_staleness > 0).choose()
+                with closing(WorkerGroup(settings.resources, self._events.say, Demands.of(settings.train))) as workers:
+                    workers.choose()
             inputs = settings.model_dump(exclude={"plan", "train", "profile", "resources"}), settings.train.lora_rank
             if inputs not in checked:
                 checked.append(inputs)
@@ -131,10 +134,10 @@ class Comparison:
         return Store(self._store.root / "resources" / name, self._events.say)
 
     def _workers_for(self, settings: Settings) -> WorkerGroup:
-        resources, asynchronous = wanted = settings.resources, settings.train.max_staleness > 0
+        resources, demands = wanted = settings.resources, Demands.of(settings.train)
         if self._workers is None or self._workers[0] != wanted:
             self._close_workers()
-            self._workers = wanted, WorkerGroup(resources, self._events.say, asynchronous)
+            self._workers = wanted, WorkerGroup(resources, self._events.say, demands)
         return self._workers[1]
 
     def _close_workers(self) -> None:

@@ -21,6 +21,7 @@ from sgpo_core.curriculum.plan import make_plan
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.problems import load_problems, source_name
 from sgpo_core.problems.sources.files import is_hub_name
+from sgpo_core.rollout.sample_queue import sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_difficulty, read_grades
@@ -177,7 +178,7 @@ class _EngineProbe:
 
     def sample(self, prompts: int, prompt_tokens: int, tokens: int) -> None:
         requests = [Request([row] * prompt_tokens, [row]) for row in range(prompts)]
-        list(self._engines.sample(requests, Decoding(tokens, stop_ids=())))
+        sample_all(self._engines.queue, requests, Decoding(tokens, stop_ids=()))
 
     def update(self, rollouts: int, prompt_tokens: int, tokens: int) -> None:
         drawn = [Completion([row] * tokens, [-1.0] * tokens) for row in range(rollouts)]

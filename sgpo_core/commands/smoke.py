@@ -10,7 +10,8 @@ from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.errors import SgpoError
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.loop import train
-from sgpo_core.rl.step import Step, sampled_steps
+from sgpo_core.rl.sampled_steps import SampledSteps
+from sgpo_core.rl.step import Step
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.stages.dag import Pipeline
@@ -51,7 +52,8 @@ def _try_training(pipeline: Pipeline) -> str:
         return [[each.with_grade(Grade(Verdict.of(each.index % 2 == 0), None)) for each in group] for group in shaped]
 
     def take_step(number: int) -> dict[str, float]:
-        [step] = train(sampled_steps(FixedPlan(rows, len(rows)), replace(graded, shape=alternating), [number]), engines)
+        steps = SampledSteps(FixedPlan(rows, len(rows)), replace(graded, shape=alternating), range(number, number + 1))
+        [step] = train(steps, engines)
         return step.update.metrics
 
     state = workspace.lease.draft(), workspace.lease.draft()

@@ -1,5 +1,6 @@
 """Where and how a run computes and saves. Only `precision` and some of `vllm` are part of a key."""
 
+import re
 from math import gcd
 from typing import Literal, Self
 from urllib.parse import urlsplit
@@ -9,6 +10,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_valida
 from sgpo_core.config.defaults import CPU_LEARNER, CUDA_LEARNER, MAX_SAMPLES, LearnerDefaults
 from sgpo_core.config.section import Section
 
+_ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\]):(\d+)")
 _SET_BY_SGPO = {
     "model",
     "dtype",
@@ -23,7 +25,9 @@ _SET_BY_SGPO = {
 
 class ResourceSettings(Section):
     gpus: NonNegativeInt | tuple[NonNegativeInt, ...] | None = None
-    """How many GPUs of each node, or which (`[0, 1]`). 0 is the CPU; unset takes all that are visible."""
+    """How many GPUs of each node or of `resources.cluster`, or which (`[0, 1]`). 0 is the CPU; unset takes all."""
+    cluster: str | None = None
+    """A running Ray cluster, as HOST:PORT or `auto`. Unset: sgpo starts a private one where it needs processes."""
     cpu_ranks: PositiveInt = 1
     """Worker processes when there is no GPU, for trying a cluster's engines on one machine."""
     sampler: Literal["torch", "vllm"] | None = None
@@ -39,7 +43,7 @@ class ResourceSettings(Section):
     server_retries: int = Field(default=3, ge=0, le=10)
     """Further tries after a broken connection, a time-out or a 429 or 5xx answer."""
     transfer: Literal["nccl", "files"] | None = None
-    """How weights reach a separate sampler. Unset: vLLM's NCCL group between GPUs, else files in the store."""
+    """How weights reach a separate sampler. Unset: by broadcast, over NCCL or gloo, wherever that reaches it."""
     precision: Literal["float32", "bfloat16"] | None = None
     """The type of the products; trained weights are always float32. Unset: bfloat16 on CUDA."""
     tensor_parallel: PositiveInt | None = None
@@ -86,6 +90,13 @@ class ResourceSettings(Section):
             raise ValueError("names a GPU twice")
         return gpus
 
+    @field_validator("cluster")
+    @classmethod
+    def _ray_address(cls, address: str | None) -> str | None:
+        if address in (None, "auto") or ((found := _ADDRESS.fullmatch(address or "")) and int(found[2]) < 2**16):
+            return address
+        raise ValueError("must be auto, or the HOST:PORT that `ray start --address` takes, such as 10.0.0.1:6379")
+
     @field_validator("server")
     @classmethod
     def _plain_url(cls, url: str | None) -> str | None:
@@ -103,6 +114,8 @@ class ResourceSettings(Section):
         sampling = self.changed("samplers", "sampler") + ["tensor_parallel"] * (self.replica_size(vllm=False) > 1)
         if self.server and (unused := sampling or ["vllm"] * bool(self.vllm)):
             raise ValueError(f"resources.{unused[0]} does not apply with resources.server, which does the sampling")
+        if self.cluster and isinstance(self.gpus, tuple):
+            raise ValueError("Ray picks the GPUs of resources.cluster, so resources.gpus must be their number")
         if not self.server and (unused := self.changed("server_timeout_seconds", "server_retries")):
             raise ValueError(f"resources.{unused[0]} needs resources.server")
         return self

@@ -75,7 +75,7 @@ class PlanSettings(Section):
 
 
 class TrainSettings(Section):
-    objective: Literal["dapo", "grpo", "dr_grpo", "rloo", "gspo", "cispo", "rft", "ppo"] = "dapo"
+    objective: Literal["dapo", "grpo", "dr_grpo", "rloo", "gspo", "cispo", "m2po", "rft", "ppo"] = "dapo"
     """The loss."""
     lr: float = Field(default=1e-6, gt=0)
     """AdamW's learning rate."""
@@ -84,7 +84,9 @@ class TrainSettings(Section):
     max_steps: PositiveInt | None = None
     """Stop after this many steps in all."""
     max_staleness: NonNegativeInt = 0
-    """How many updates a rollout's policy may lack. Above 0, the next batches are sampled during the update."""
+    """How many updates a rollout's policy may lack. Above 0, several steps are sampled at once."""
+    continuous: bool = False
+    """Keep sampling through the updates, within `train.max_staleness`, and train on the groups that finish first."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises linearly."""
     weight_decay: float = Field(default=0.0, ge=0)
@@ -95,6 +97,8 @@ class TrainSettings(Section):
     """How far the ratio may fall below 1. Unset: the objective's own."""
     clip_high: float | None = Field(default=None, gt=0)
     """How far the ratio may rise above 1. Unset: the objective's own."""
+    second_moment: float | None = Field(default=None, gt=0)
+    """`m2po`: the mean squared log-ratio to the sampler above which it clips. Unset: 0.04."""
     importance_cap: float = Field(default=2.0, ge=1)
     """The largest weight for a token that the learner finds likelier than the sampler did."""
     updates_per_batch: PositiveInt = 1
@@ -125,6 +129,12 @@ class TrainSettings(Section):
             raise ValueError(f'train.{unused[0]} only applies to train.objective="ppo"')
         if self.objective == "rft" and (unused := self.changed("clip_low", "clip_high")):
             raise ValueError(f'train.{unused[0]} does not apply to train.objective="rft", which has no ratio')
+        if self.objective == "m2po" and (unused := self.changed("clip_low", "clip_high")):
+            raise ValueError(f'train.{unused[0]} does not apply to train.objective="m2po"; set train.second_moment')
+        if self.objective != "m2po" and self.second_moment:
+            raise ValueError('train.second_moment only applies to train.objective="m2po"')
+        if self.continuous and not self.max_staleness:
+            raise ValueError("train.continuous needs train.max_staleness above 0, such as 8")
         if self.lora_rank is None and self.changed("lora_alpha"):
             raise ValueError("train.lora_alpha needs train.lora_rank")
         return self
@@ -184,6 +194,8 @@ class Settings(Section):
             raise ValueError(f'plan.{ablations[0]} only applies to plan.strategy="sgpo"')
         if (self.reward.overlong_tokens or 0) > self.sampling.max_tokens:
             raise ValueError("reward.overlong_tokens cannot be more than sampling.max_tokens")
+        if self.train.continuous and self.train.lora_rank and self.resources.server:
+            raise ValueError("resources.server cannot change an adapter in mid-answer, so unset train.continuous")
         shaping = [*self.reward.shaping(), *self.reward.changed("model")]
         if shaping and self.train.objective == "rft":
             raise ValueError(f'reward.{shaping[0]} does not apply to train.objective="rft", which reads verdicts only')

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Protocol
 
 from sgpo_core.rl.schedule import Schedule, Scheduler
-from sgpo_core.rl.step import Step
+from sgpo_core.rl.step import Step, Steps
 from sgpo_core.training.groups import Group, Update
 
 
@@ -17,7 +17,7 @@ class Trainer(Protocol):
     def sync(self, version: int) -> None: ...
 
 
-def train(steps: Iterator[Step], trainer: Trainer, schedule: Schedule | None = None) -> Iterator[Step]:
+def train(steps: Steps, trainer: Trainer, schedule: Schedule | None = None) -> Iterator[Step]:
     """Yields after each update, when the learner may be saved. At the end the sampler has the last weights."""
     with closing(Scheduler(steps, trainer.sync, schedule or Schedule())) as scheduler:
         while step := scheduler.take():

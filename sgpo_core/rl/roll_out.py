@@ -1,69 +1,112 @@
 """The one way from problems to scored trajectories, for profiling, training, evaluation and distillation."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from sgpo_core.rewards.grade import Grade
 from sgpo_core.rl.environment import Environment
 from sgpo_core.rl.trajectory import Problem, Trajectory
-from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, derive_seed
+from sgpo_core.rollout.sample_queue import SampleQueue
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, derive_seed
 
-Sample = Callable[[Sequence[Request], Decoding], Rollouts]
+# This many samples, in shares of its slots, wait in the sampler, so that a slot is taken as soon as it is free.
+_RESERVE = 0.25
+# Nothing more starts while the environment is this far behind, since its answers wait in memory.
+_MOST_UNANSWERED = 8192
 
-# A trajectory under way, with its problem's place in the call.
-_Placed = tuple[int, Trajectory]
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One episode on the problem for each seed."""
+
+    problem: Problem
+    seeds: Sequence[int]
+
+
+Feed = Callable[[int], Sequence[Job]]
+"""Is told how many more samples would keep the sampler full, and returns the jobs to start now."""
+
+Events = SimpleQueue[tuple[Job, Trajectory, Future[Any]] | None]
+"""Turns and replies as they end. Another thread may put None, to have the feed asked again."""
 
 
 def roll_out(
-    problems: Sequence[Problem],
-    seeds: Sequence[Sequence[int]],
-    environment: Environment,
-    sample: Sample,
-    decoding: Decoding,
-) -> Generator[_Placed, None, None]:
-    """One trajectory for each seed of each problem. Yields each as it ends, with its problem's place.
+    feed: Feed, environment: Environment, queue: SampleQueue, decoding: Decoding, events: Events | None = None
+) -> Generator[tuple[Job, Trajectory], None, None]:
+    """Yields each trajectory as it ends, until nothing is under way and the feed gives no more.
 
-    The environment works on a turn while the others still decode. The order does not depend on how long it takes.
+    The environment works on a turn while the others still decode.
     """
-    requests = [Request(problem.prompt, own) for problem, own in zip(problems, seeds, strict=True)]
-    episodes = [
-        [(place, Trajectory(problem, index)) for index in range(len(seeds[place]))]
-        for place, problem in enumerate(problems)
-    ]
-    while requests:
-        going_on: list[_Placed] = []
-        with closing(sample(requests, decoding)) as turns:
-            for place, trajectory, reply in _replies(turns, episodes, environment):
-                if isinstance(reply, Grade):
-                    yield place, trajectory.with_grade(reply)
-                else:
-                    going_on.append((place, trajectory.with_observation(reply)))
-        episodes = [[episode] for episode in going_on]
-        requests = [
-            Request([*each.problem.prompt, *each.tokens], [derive_seed(seeds[place][each.index], len(each.tokens))])
-            for place, each in going_on
-        ]
+    inbox, sampling, unanswered = events or SimpleQueue(), set[Future[Rollout]](), 0
+
+    def expect(job: Job, trajectory: Trajectory, future: Future[Any]) -> None:
+        future.add_done_callback(partial(_post, inbox, job, trajectory))
+
+    def start(jobs: Sequence[Job]) -> None:
+        requests = [Request(job.problem.prompt, job.seeds, job.problem.expected_tokens) for job in jobs]
+        for job, turns in zip(jobs, queue.submit(requests, decoding), strict=True):
+            sampling.update(turns)
+            for index, turn in enumerate(turns):
+                expect(job, Trajectory(job.problem, index), turn)
+
+    try:
+        while True:
+            if inbox.empty():
+                room = int(queue.slots * (1 + _RESERVE)) - len(sampling) if unanswered < _MOST_UNANSWERED else 0
+                if jobs := feed(room):
+                    start(jobs)
+                if not (sampling or unanswered):
+                    return
+                while inbox.empty() and queue.decode():
+                    pass
+            if (event := inbox.get()) is None:
+                continue
+            job, trajectory, future = event
+            if isinstance(result := future.result(), Rollout):
+                sampling.remove(future)
+                trajectory, unanswered = trajectory.with_turn(result, _text(result, environment)), unanswered + 1
+                expect(job, trajectory, environment.step(trajectory))
+                continue
+            unanswered -= 1
+            if isinstance(result, Grade):
+                yield job, trajectory.with_grade(result)
+            else:
+                trajectory = trajectory.with_observation(result)
+                [[turn]] = queue.submit([_next_turn(job, trajectory)], decoding)
+                sampling.add(turn)
+                expect(job, trajectory, turn)
+    finally:
+        for turn in sampling:
+            turn.cancel()
 
 
-def _replies(
-    turns: Rollouts, episodes: list[list[_Placed]], environment: Environment
-) -> Iterator[tuple[int, Trajectory, Grade | Sequence[int]]]:
-    waiting: deque[tuple[int, Trajectory, Future[Any]]] = deque()
+def as_room_allows(jobs: Iterable[Job]) -> Feed:
+    """It reads the jobs only as they start."""
+    rest = iter(jobs)
 
-    def oldest() -> tuple[int, Trajectory, Grade | Sequence[int]]:
-        place, trajectory, reply = waiting.popleft()
-        return place, trajectory, reply.result()
+    def feed(room: int) -> list[Job]:
+        started = []
+        while room > 0 and (job := next(rest, None)):
+            started.append(job)
+            room -= len(job.seeds)
+        return started
 
-    for turn in turns:
-        place, trajectory = episodes[turn.request][turn.index]
-        written = turn.tokens[:-1] if turn.finished else turn.tokens
-        text = environment.tokenizer.decode(written, clean_up_tokenization_spaces=False)
-        trajectory = trajectory.with_turn(turn, text)
-        waiting.append((place, trajectory, environment.step(trajectory)))
-        while waiting and waiting[0][2].done():
-            yield oldest()
-    while waiting:
-        yield oldest()
+    return feed
+
+
+def _post(inbox: Events, job: Job, trajectory: Trajectory, future: Future[Any]) -> None:
+    inbox.put((job, trajectory, future))
+
+
+def _text(turn: Rollout, environment: Environment) -> str:
+    written = turn.tokens[:-1] if turn.finished else turn.tokens
+    return str(environment.tokenizer.decode(written, clean_up_tokenization_spaces=False))
+
+
+def _next_turn(job: Job, trajectory: Trajectory) -> Request:
+    seed = derive_seed(job.seeds[trajectory.index], len(trajectory.tokens))
+    return Request([*job.problem.prompt, *trajectory.tokens], [seed])

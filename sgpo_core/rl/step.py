@@ -1,15 +1,12 @@
-"""One training step: the problems that its strategy asks for, rolled out until the strategy has a batch."""
+"""One training step, and what the loop takes its steps from."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
-from sgpo_core.rl.environment import Environment
-from sgpo_core.rl.roll_out import Sample, roll_out
-from sgpo_core.rl.strategies.sources import Draw, FixedPlan
-from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
-from sgpo_core.rollout.sampler import Decoding, Request, Rollouts, sample_seeds
+from sgpo_core.rl.strategies.sources import Draw
+from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.rollout.sample_queue import Usage
 from sgpo_core.training.groups import Group, Update
 
 
@@ -24,6 +21,10 @@ class Step:
     seconds: dict[str, float] = field(default_factory=lambda: {"sample": 0.0, "score": 0.0})
     elapsed: float = 0.0
     """Since the step before. Its batch may have been sampled earlier than that."""
+    decode_passes: int | None = 0
+    """The sampler's, over that same time."""
+    resumable: bool = True
+    """False while steps are in hand that a resume could not sample again from the same weights."""
     source_state: dict[str, Any] = field(default_factory=dict)
     """As of this batch, so that a resume draws again whatever was sampled ahead of it."""
 
@@ -46,52 +47,18 @@ class Step:
                 self.sampled.append(list(group))
 
 
-Collect = Callable[[list[Draw], Step], list[list[Trajectory]]]
-"""Gives a group of scored trajectories for each draw."""
+class Steps:
+    """Steps whose batches are given. `SampledSteps` are those that take a sampler."""
 
+    def __init__(self, steps: Generator[Step, None, None]) -> None:
+        self.generator = steps
 
-def sampled_steps(source: FixedPlan, collect: Collect, numbers: Iterable[int]) -> Iterator[Step]:
-    """Steps with their batches, until the source or the numbers run out."""
-    for number in numbers:
-        step, batch = Step(number), None
-        while batch is None:
-            if not (draws := source.next()):
-                return
-            groups = collect(draws, step)
-            step.add(draws, groups)
-            batch = source.observe([group_of(group) for group in groups])
-        step.batch, step.source_state = batch, source.state
-        yield step
+    @property
+    def usage(self) -> Usage:
+        return Usage()
 
+    def allow(self, count: int, continuous: bool) -> None:
+        """The sampler's weights are now fresh enough for this many steps, counted from the first."""
 
-@dataclass(frozen=True)
-class Collector:
-    """Rolls out a step's draws, and adds the time that it took to the step."""
-
-    problem: Callable[[str], Problem]
-    environment: Environment
-    sample: Sample
-    decoding: Decoding
-    seed: int
-    shape: Callable[[list[list[Trajectory]], Step], list[list[Trajectory]]] = lambda groups, step: groups
-    """Gives whole groups the rewards that go beyond the verifier's."""
-
-    def __call__(self, draws: list[Draw], step: Step) -> list[list[Trajectory]]:
-        started, sampling = perf_counter(), 0.0
-
-        def timed(requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-            nonlocal sampling
-            since = perf_counter()
-            yield from self.sample(requests, decoding)
-            sampling += perf_counter() - since
-
-        problems = [self.problem(draw.problem_id) for draw in draws]
-        seeds = [sample_seeds(self.seed, "train", step.number, draw.problem_id, draw.indices) for draw in draws]
-        groups: list[list[Trajectory]] = [[] for _ in draws]
-        scored = roll_out(problems, seeds, self.environment, timed, self.decoding)
-        for place, trajectory in sorted(scored, key=lambda placed: placed[1].index):
-            groups[place].append(trajectory)
-        groups = self.shape(groups, step)
-        step.seconds["sample"] += sampling
-        step.seconds["score"] += perf_counter() - started - sampling
-        return groups
+    def stop(self) -> None:
+        """Ends the wait of a thread that is in the generator."""

@@ -19,6 +19,8 @@ class Problem:
     gold: str = ""
     columns: str = "{}"
     """The row's other columns, as a JSON object."""
+    expected_tokens: float = 0
+    """Of an answer, where a profile tells."""
 
     def attempt(self, text: str, finished: bool) -> Attempt:
         return Attempt(text, self.gold, finished, self.columns, self.question)
@@ -66,22 +68,24 @@ class Trajectory:
         return sum(self.mask)
 
     def with_turn(self, turn: Rollout, text: str) -> "Trajectory":
-        longer = self._extended(turn.tokens, True, turn.logprobs, turn.version)
+        longer = self._extended(turn.tokens, True, turn.logprobs, turn.versions)
         return replace(longer, text=text, finished=turn.finished, work=self.work + turn.work)
 
     def with_observation(self, tokens: Sequence[int]) -> "Trajectory":
-        return self._extended(tokens, False, [0.0] * len(tokens), self.versions[-1])
+        return self._extended(tokens, False, [0.0] * len(tokens), self.versions[-1:] * len(tokens))
 
     def with_grade(self, grade: Grade) -> "Trajectory":
         return replace(self, grade=grade, rewards={"verifier": float(grade.verdict is Verdict.RIGHT)})
 
-    def _extended(self, tokens: Sequence[int], written: bool, logprobs: Sequence[float], version: int) -> "Trajectory":
+    def _extended(
+        self, tokens: Sequence[int], written: bool, logprobs: Sequence[float], versions: Sequence[int]
+    ) -> "Trajectory":
         return replace(
             self,
             tokens=(*self.tokens, *tokens),
             mask=self.mask + (written,) * len(tokens),
             logprobs=(*self.logprobs, *logprobs),
-            versions=self.versions + (version,) * len(tokens),
+            versions=(*self.versions, *versions),
         )
 
 

@@ -15,15 +15,29 @@ from sgpo_core.modeling.tree import PrefixTree
 class KVCache:
     """The rows being decoded always fill the first slots, so attention reads a view and copies nothing."""
 
-    def __init__(self, model: PreTrainedModel, wanted_slots: int, length: int) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         config = model.config
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        slot_bytes = 2 * config.num_hidden_layers * heads * length * head_dim * model.dtype.itemsize
-        self.slots = max(1, min(wanted_slots, _budget(model.device) // slot_bytes))
-        shape = (config.num_hidden_layers, 2, self.slots, heads, length, head_dim)
-        # Zeros, since a masked place still multiplies into the output, and garbage may be NaN.
+        token_bytes = 2 * config.num_hidden_layers * heads * head_dim * model.dtype.itemsize
+        self._most_tokens = _budget(model.device) // token_bytes
+        shape = (config.num_hidden_layers, 2, 0, heads, 0, head_dim)
         self._store = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        self.slots = self.length = 0
+
+    def grow(self, wanted_slots: int, length: int, taken: int) -> None:
+        """As far as memory allows. Longer slots are fewer, so they may have to wait until fewer are taken."""
+        length = max(length, self.length)
+        slots = max(1, min(max(wanted_slots, self.slots), self._most_tokens // length))
+        if (slots, length) == (self.slots, self.length) or slots < taken:
+            return
+        layers, _, _, heads, _, head_dim = self._store.shape
+        # Through the host, since a GPU has no room for both.
+        kept, self._store = self._store[:, :, :taken].cpu(), self._store.new_empty(0)
+        # Zeros, since a masked place still multiplies into the output, and garbage may be NaN.
+        self._store = self._store.new_zeros((layers, 2, slots, heads, length, head_dim))
+        self._store[:, :, :taken, :, : self.length] = kept
+        self.slots, self.length = slots, length
 
     def copy(self, source: int, target: int, length: int) -> None:
         self._store[:, :, target, :, :length] = self._store[:, :, source, :, :length]

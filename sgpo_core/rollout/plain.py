@@ -26,7 +26,7 @@ class _SeededDraw(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 
 
-def generate_group(model: Any, place: int, request: Request, decoding: Decoding, version: int) -> list[Rollout]:
+def generate_group(model: Any, number: int, request: Request, decoding: Decoding, version: int) -> list[Rollout]:
     prompts = torch.tensor([list(request.prompt)] * len(request.seeds), device=model.device)
     seeded = _SeededDraw(request, decoding, model.device)
     # The model's own generation settings, such as a repetition penalty, would change the distribution.
@@ -48,5 +48,6 @@ def generate_group(model: Any, place: int, request: Request, decoding: Decoding,
     rows = zip(output[:, prompts.shape[1] :].tolist(), torch.cat(seeded.logprobs, 1).tolist(), strict=True)
     for index, (tokens, logprobs) in enumerate(rows):
         stop = next((at + 1 for at, token in enumerate(tokens) if token in decoding.stop_ids), None)
-        rollouts.append(Rollout(place, index, tokens[:stop], logprobs[:stop], stop is not None, version, work))
+        versions = [version] * (stop or len(tokens))
+        rollouts.append(Rollout(number, index, tokens[:stop], logprobs[:stop], stop is not None, versions, work))
     return rollouts

@@ -1,7 +1,7 @@
 """The Sampler interface: prompts and group sizes in, rollouts out."""
 
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -25,12 +25,14 @@ class Request:
     prompt: Sequence[int]
     seeds: Sequence[int]
     """One for each sample of the group."""
+    expected_tokens: float = 0
+    """Of one answer, where a profile tells. It decides only when and where the request starts."""
 
 
 @dataclass(frozen=True)
 class Rollout:
     request: int
-    """Its request's place in the call."""
+    """Its request's number."""
     index: int
     """Its place in the group."""
     tokens: list[int]
@@ -38,18 +40,33 @@ class Rollout:
     logprobs: list[float]
     """Under the distribution that was drawn from, temperature included."""
     finished: bool
-    version: int = 0
-    """How many training steps the sampling policy had taken."""
+    versions: Sequence[int]
+    """For each token, how many training steps the sampling policy had taken."""
     work: Work = field(default_factory=Work)
     """Work that samples share is charged to one of them."""
 
 
-Rollouts = Generator[Rollout, None, None]
-
-
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-        """Yields each rollout as it finishes."""
+    """Between two steps it takes further requests, and new weights, under which the unfinished samples go on."""
+
+    slots: int
+    """The most samples in a pass."""
+    passes: int
+    """Forward passes so far."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def add(self, requests: Mapping[int, Request], decoding: Decoding) -> None:
+        """By their numbers. They start in this order."""
+
+    def abort(self, requests: Collection[int]) -> None: ...
+
+    def step(self) -> list[Rollout]:
+        """Decodes further, and returns the samples that ended."""
+
+    def sleep(self) -> None:
+        """Makes way for the learner, until it next gets weights or an adapter."""
 
     def load_weights(self, weights: "NamedTensors", version: int) -> None:
         """Takes a full set of weights, and raises unless it then holds exactly these."""
@@ -58,16 +75,18 @@ class Sampler(Protocol):
         """Computes with this LoRA adapter beside its weights, or with none. The folder may then be removed."""
 
 
-def vllm_requests(
-    requests: Sequence[Request], decoding: Decoding
-) -> Iterator[tuple[int, int, list[int], dict[str, Any]]]:
-    """Each sample's places, prompt and options. With n > 1, vLLM would seed a group seed, seed + 1, and so on."""
+def longest_first(requests: Mapping[int, Request]) -> dict[int, Request]:
+    """The last answers to start are then short ones, so the batch thins out late."""
+    return dict(sorted(requests.items(), key=lambda numbered: -numbered[1].expected_tokens))
+
+
+def vllm_options(request: Request, decoding: Decoding) -> Iterator[dict[str, Any]]:
+    """For each sample. With n > 1, vLLM would seed a group seed, seed + 1, and so on."""
     options = {"temperature": decoding.temperature, "top_p": decoding.top_p, "max_tokens": decoding.max_tokens}
     # Our stop ids are the only ones, as in the torch sampler.
     stops = {"stop_token_ids": list(decoding.stop_ids), "ignore_eos": True}
-    for place, request in enumerate(requests):
-        for index, seed in enumerate(request.seeds):
-            yield place, index, list(request.prompt), {**options, **stops, "seed": seed, "logprobs": 0}
+    for seed in request.seeds:
+        yield {**options, **stops, "seed": seed, "logprobs": 0}
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from concurrent.futures import Future
+from contextlib import nullcontext
 from time import monotonic
 from typing import Any
 
@@ -12,6 +13,7 @@ import httpx
 from sgpo_core.errors import FirstFailure, InputError, SgpoError
 
 SILENCE_SECONDS = 30
+COMPLETIONS = "/v1/completions"
 LOAD_ADAPTER = "/v1/load_lora_adapter"
 """The one route that answers in plain text."""
 _LONGEST_PAUSE = 4
@@ -43,7 +45,7 @@ class ServerClient:
             # The pool searches all idle connections on every request, so it keeps few.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=2),
         )
-        self._slots, self._loop = asyncio.Semaphore(at_once), asyncio.new_event_loop()
+        self.at_once, self._slots, self._loop = at_once, asyncio.Semaphore(at_once), asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="server", daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
@@ -70,7 +72,8 @@ class ServerClient:
 
     async def _request(self, path: str, body: object, retries: int) -> Any:
         where = self.where
-        async with self._slots:
+        # A weight sync does not queue behind the samples.
+        async with self._slots if path == COMPLETIONS else nullcontext():
             for attempt in range(retries + 1):
                 if attempt:
                     await asyncio.sleep(min(2 ** (attempt - 1), _LONGEST_PAUSE))

@@ -1,19 +1,16 @@
 """A vLLM server as the sampler. With sgpo's worker extension it also takes new weights."""
 
 import json
-from collections.abc import Sequence
-from concurrent.futures import Future, as_completed
+import threading
 from filecmp import cmp
-from itertools import islice
 from pathlib import Path
 from socket import gethostname
 from typing import Any
 from uuid import uuid4
 
-from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts, vllm_requests
 from sgpo_core.rollout.server_client import LOAD_ADAPTER, Refused, ServerClient
+from sgpo_core.rollout.server_queue import ServerQueue
 
 _FOR_TRAINING = (
     "Start it with VLLM_SERVER_DEV_MODE=1, --worker-extension-cls sgpo_core.vllm_extension.Worker "
@@ -21,9 +18,6 @@ _FOR_TRAINING = (
 )
 _FOR_ADAPTERS = "For LoRA, start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank >= {}."
 _ADAPTER = "sgpo-adapter"
-# The server would otherwise fill these in from the model's own defaults.
-_NO_MODEL_DEFAULTS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_AS_TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
 class ServerSampler:
@@ -31,7 +25,7 @@ class ServerSampler:
         """`base` is the base model's folder, and `base_name` its name on the hub."""
         self._client, self._where, self.host = client, client.where, client.http.base_url.host
         self._base, self._base_name, self._lora_rank = base, base_name, lora_rank
-        self._label, self._version, self._adapted = "", 0, False
+        self._label, self._relabelling = "", threading.Lock()
         self._folder: str | None = None
         """Where the weights under `_label` came from, or None if that is unknown or they are a learner's."""
         try:
@@ -40,11 +34,12 @@ class ServerSampler:
         except BaseException:
             self.close()
             raise
+        self.queue = ServerQueue(client, self._model["id"], self._model["max_model_len"], self._require_unchanged)
 
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
         if folder != self._folder or self._held_label() != self._label:
             self._replace_weights(folder)
-        self._folder, self._version, self._adapted = folder, version, False
+        self._folder, self.queue.version, self.queue.model = folder, version, self._model["id"]
         if adapter:
             self._load_adapter(str(Path(adapter).absolute()))
 
@@ -58,38 +53,20 @@ class ServerSampler:
         if not self._extension or self._extension["logprobs"] != "processed_logprobs":
             raise InputError(f"{self._where} is not set up for training. {_FOR_TRAINING}")
 
-    def receivers(self) -> int:
-        """How many would join vLLM's NCCL group."""
-        on_gpus = self._extension and self._extension["device"] == "cuda"
-        return int(self._client.call("/get_world_size")["world_size"]) if on_gpus else 0
+    def receivers(self, device: str) -> int:
+        """How many would join a broadcast from this kind of device."""
+        alike = self._extension and self._extension["device"] == device
+        return int(self._client.call("/get_world_size")["world_size"]) if alike else 0
 
     def shares_this_host(self) -> bool:
         return bool(self._extension and self._extension["host"] == gethostname())
 
     def receive_weights(self, route: dict[str, Any], version: int) -> list[dict[str, int]]:
-        self._folder, self._adapted, self._version = None, False, version
+        self._folder = None
         # A broadcast happens once, so only files can be asked for again.
-        results = self._change("sgpo_load", json.dumps(route), label=uuid4().hex, retry="port" not in route)
+        results = self._change("sgpo_load", json.dumps(route), label=uuid4().hex, retry="folder" in route)
+        self.queue.version, self.queue.model = version, self._model["id"]
         return [result["digests"] for result in results]
-
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-        running: dict[Future[Any], tuple[int, int]] = {}
-        model = _ADAPTER if self._adapted else self._model["id"]
-        try:
-            for place, index, prompt, options in vllm_requests(requests, decoding):
-                if (needed := len(prompt) + decoding.max_tokens) > (room := self._model["max_model_len"]):
-                    raise InputError(f"{self._where} fits {room} tokens. Give it --max-model-len {needed}.")
-                body = {"model": model, "prompt": prompt} | options | _NO_MODEL_DEFAULTS | _AS_TOKEN_IDS
-                running[self._client.start("/v1/completions", body)] = place, index
-            for future in islice(as_completed([self._client.failure, *running]), len(running)):
-                self._client.failure.check()
-                yield self._rollout(*running.pop(future), future.result(), decoding)
-        finally:
-            for future in running:
-                future.cancel()
-        # Callers keep nothing before the stream has ended.
-        if self._served_model() != self._model or self._held_label() != self._label:
-            raise SgpoError(f"{self._where} changed its weights meanwhile. It was restarted, or another run uses it.")
 
     def close(self) -> None:
         self._client.close()
@@ -116,7 +93,13 @@ class ServerSampler:
         except Refused as refusal:
             raise InputError(f"{refusal} {advice} It must see the store at the same path.") from None
         self._change("sgpo_verify_adapter", folder, label=uuid4().hex)
-        self._adapted = True
+        self.queue.model = _ADAPTER
+
+    def _require_unchanged(self) -> None:
+        with self._relabelling:
+            unchanged = self._served_model() == self._model and self._held_label() == self._label
+        if not unchanged:
+            raise SgpoError(f"{self._where} changed its weights meanwhile. It was restarted, or another run uses it.")
 
     def _served_model(self) -> dict[str, Any]:
         listed = self._client.call("/v1/models")
@@ -166,22 +149,11 @@ class ServerSampler:
 
     def _change(self, method: str, *arguments: str, label: str, retry: bool = True) -> list[dict[str, Any]]:
         order = {"method": method, "args": [*arguments, label]}
-        results: list[dict[str, Any]] = self._client.call("/collective_rpc", order, retry=retry)["results"]
+        with self._relabelling:
+            results: list[dict[str, Any]] = self._client.call("/collective_rpc", order, retry=retry)["results"]
+            self._label = label
         if errors := [result["error"] for result in results if "error" in result]:
             raise SgpoError(f"{self._where}: {errors[0]}")
         if not self._client.call("/reset_prefix_cache?reset_running_requests=true", {}).get("success", True):
             raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
-        self._label = label
         return results
-
-    def _rollout(self, place: int, index: int, answer: dict[str, Any], decoding: Decoding) -> Rollout:
-        [choice], usage = answer["choices"], answer["usage"]
-        tokens, stopped = choice["token_ids"], choice["finish_reason"] == "stop"
-        if not stopped and len(tokens) < decoding.max_tokens:
-            raise SgpoError(
-                f"{self._where} ended a sample after {len(tokens)} of {decoding.max_tokens} tokens "
-                f"({choice['finish_reason']}). If the model's own limit did that, give it --generation-config vllm."
-            )
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        work = decoding_work(usage["prompt_tokens"], cached, len(tokens))
-        return Rollout(place, index, tokens, choice["logprobs"]["token_logprobs"], stopped, self._version, work)

@@ -1,6 +1,7 @@
 """The built-in sampler, for a CPU, CUDA or MPS."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,56 @@ from sgpo_core.modeling.model import NamedTensors, is_packed
 from sgpo_core.rollout.batch import DecodeBatch
 from sgpo_core.rollout.checksums import checksum, verify
 from sgpo_core.rollout.plain import generate_group
-from sgpo_core.rollout.sampler import Decoding, Request, Rollouts
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, longest_first
 
 
 class TorchSampler:
     def __init__(self, model: PreTrainedModel, max_samples: int = MAX_SAMPLES) -> None:
-        self.model = model
-        self._max_samples = max_samples
+        self.model, self.slots, self.passes = model, max_samples, 0
         self._version = 0
+        self._batches: dict[Decoding, DecodeBatch] = {}
+        self._unpacked: dict[int, tuple[Request, Decoding]] = {}
+        """Requests for a model that takes the plain path, one group at a time."""
+        self._layout: ExitStack | None = None
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
-        if not requests:
-            return
-        with decoding_layout(self.model):
-            if is_packed(self.model):
-                batch = DecodeBatch(self.model, requests, decoding, self._max_samples, self._version)
-                while batch.busy:
-                    yield from batch.step()
-            else:
-                for place, request in enumerate(requests):
-                    yield from generate_group(self.model, place, request, decoding, self._version)
+    @property
+    def busy(self) -> bool:
+        return bool(self._batches or self._unpacked)
+
+    def add(self, requests: Mapping[int, Request], decoding: Decoding) -> None:
+        if not is_packed(self.model):
+            self._unpacked |= {number: (request, decoding) for number, request in requests.items()}
+        elif requests:
+            if decoding not in self._batches:
+                self._batches[decoding] = DecodeBatch(self.model, decoding, self.slots)
+            some_wait = sum(len(request.seeds) for request in requests.values()) > self.slots
+            self._batches[decoding].add(longest_first(requests) if some_wait else requests)
+
+    def abort(self, requests: Collection[int]) -> None:
+        for batch in self._batches.values():
+            batch.abort(requests)
+        for number in requests:
+            self._unpacked.pop(number, None)
+        self._free_finished()
+
+    def step(self) -> list[Rollout]:
+        if self._layout is None:
+            self._layout = ExitStack()
+            self._layout.enter_context(decoding_layout(self.model))
+        ended = [rollout for batch in self._batches.values() for rollout in batch.step(self._version)]
+        self.passes += len(self._batches)
+        if self._unpacked:
+            number = next(iter(self._unpacked))
+            ended = generate_group(self.model, number, *self._unpacked.pop(number), self._version)
+            self.passes += max(len(rollout.tokens) for rollout in ended)
+        self._free_finished()
+        return ended
+
+    def sleep(self) -> None:
+        """Its weights are small beside the learner's, and may be the same ones. Only their reordered copy goes."""
+        if self._layout:
+            self._layout.close()
+        self._layout = None
 
     @torch.no_grad()
     def load_weights(self, weights: NamedTensors, version: int) -> None:
@@ -54,12 +85,18 @@ class TorchSampler:
         self._version = version
 
     def load_adapter(self, folder: Path | None, version: int) -> None:
+        self.sleep()
         for name, module in list(self.model.named_modules()):
             if isinstance(module, _Adapted):
                 self.model.set_submodule(name, module.layer)
         for name, down, up in read_adapter(folder, self.model.dtype) if folder else ():
             self.model.set_submodule(name, _Adapted(self.model.get_submodule(name), down, up))
         self._version = version
+
+    def _free_finished(self) -> None:
+        self._batches = {decoding: batch for decoding, batch in self._batches.items() if batch.busy}
+        if not self.busy:
+            self.sleep()
 
 
 class _Adapted(nn.Module):

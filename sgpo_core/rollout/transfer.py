@@ -1,15 +1,17 @@
-"""Carries weights from a learner to samplers in other processes: through files, or through vLLM's NCCL group.
+"""Carries weights from a learner to samplers in other processes: by broadcast, over NCCL or gloo, or through files.
 
-A route is JSON, since it may go to a server: {"folder": …}, or {"address", "port", "members", "tensors"}.
+A route is JSON, since it may go to a server: {"meeting", "members", "tensors"}, or {"folder"}.
 """
 
+import os
 from collections.abc import Iterator
-from functools import partial
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import NamedTensors
@@ -18,14 +20,20 @@ from sgpo_core.rollout.checksums import checksum
 
 Route = dict[str, Any]
 
+_TIMEOUT = timedelta(minutes=5)
+
+
+class BrokenTransfer(RuntimeError):
+    """The other end is gone."""
+
 
 class Transfer:
     """One end. Each of its methods leaves in `digests` a checksum of each tensor that passed through it."""
 
-    def __init__(self, member: int) -> None:
+    def __init__(self, member: int, device: torch.device) -> None:
         """The sender is member 0."""
-        self._member = member
-        self._group: tuple[object, Any] | None = None
+        self._member, self._device = member, device
+        self._group: tuple[str, Any] | None = None
         self.digests: dict[str, int] = {}
 
     def send(self, route: Route, weights: NamedTensors) -> None:
@@ -36,12 +44,15 @@ class Transfer:
             self._broadcast(route, tensor.contiguous())
 
     def receive(self, route: Route) -> Iterator[tuple[str, Tensor]]:
-        if "folder" not in route:
-            empty = partial(torch.empty, dtype=getattr(torch, route["precision"]), device="cuda")
-            return self._summed((name, self._broadcast(route, empty(shape))) for name, shape in route["tensors"])
-        if not Path(route["folder"]).is_dir():
-            raise InputError(f"The sampler does not see {route['folder']}. The store must be on a disk that it shares.")
-        return self._summed(TensorReader(Path(route["folder"]), "model").items())
+        folder = Path(route["folder"]) if "folder" in route else Path(route["meeting"]).parent
+        if not folder.is_dir():
+            raise InputError(f"The sampler does not see {folder}. The store must be on a disk that it shares.")
+        if "folder" in route:
+            return self._summed(TensorReader(folder, "model").items())
+        return self._summed(
+            (name, self._broadcast(route, torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)))
+            for name, shape, dtype in route["tensors"]
+        )
 
     def _summed(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         self.digests = {}
@@ -50,13 +61,40 @@ class Transfer:
             yield name, tensor
 
     def _broadcast(self, route: Route, tensor: Tensor) -> Tensor:
-        meeting = route["address"], route["port"]
-        if self._group is None or self._group[0] != meeting:
-            from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
-
-            if self._group:
-                self._group[1].destroy()
-            device = torch.cuda.current_device()
-            self._group = meeting, stateless_init_process_group(*meeting, self._member, route["members"], device)
-        self._group[1].broadcast(tensor, src=0, stream=torch.cuda.current_stream())
+        try:
+            if self._group is None or self._group[0] != route["meeting"]:
+                self._leave()
+                self._group = route["meeting"], self._join(route)
+            self._group[1].broadcast(tensor, 0).wait(_TIMEOUT)
+        except RuntimeError as error:
+            self._leave()
+            raise BrokenTransfer(f"The weight transfer broke off: {error}") from error
         return tensor
+
+    def _join(self, route: Route) -> Any:
+        """A group beside torch's default one, which holds the ranks of one side only."""
+        c10d: Any = distributed
+        place = c10d.FileStore(route["meeting"], route["members"]), self._member, route["members"]
+        place[0].set_timeout(_TIMEOUT)
+        if self._device.type == "cuda":
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = _TIMEOUT
+            # By default a time-out ends the process, and a learner must outlive its samplers.
+            with patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+                return c10d.ProcessGroupNCCL(*place, options)
+        gloo = c10d.ProcessGroupGloo
+        options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        # Only a server lacks the variable, and one on another host gets files.
+        device = gloo.create_device(interface=interface) if interface else gloo.create_device(hostname="127.0.0.1")
+        options._devices, options._timeout = [device], _TIMEOUT
+        return gloo(*place, options)
+
+    def _leave(self) -> None:
+        if self._group:
+            self._group[1].abort()
+        self._group = None
+
+
+def describe(tensors: NamedTensors) -> list[tuple[str, list[int], str]]:
+    """A route's "tensors"."""
+    return [(name, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for name, tensor in tensors]

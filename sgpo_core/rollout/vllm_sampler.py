@@ -1,8 +1,7 @@
 """vLLM inside a rank's own process. The ranks of one replica make the same calls and get the same rollouts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,7 +18,7 @@ from sgpo_core.cost.work import decoding_work
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
 from sgpo_core.rollout import vllm_weights
-from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Rollouts, vllm_requests
+from sgpo_core.rollout.sampler import Decoding, Request, Rollout, vllm_options
 
 # Without flat log-probs, vLLM makes an object for each sampled token.
 _LEAN_OUTPUT: dict[str, Any] = {"flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
@@ -61,28 +60,43 @@ class VllmSampler:
                 generation_config="vllm",
                 **tunable,
             )
-        self._ids = count()
-        self._version = 0
+        self._engine = self._llm.llm_engine
+        self.slots: int = self._engine.vllm_config.scheduler_config.max_num_seqs
+        self.passes = self._version = 0
         self._adapter: Any = None
         self._asleep = False
+        self._running: dict[str, tuple[int, int]] = {}
+        self._salt = 0
+        self._launched_earlier: list[Any] = []
 
-    def sample(self, requests: Sequence[Request], decoding: Decoding) -> Rollouts:
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
+
+    def add(self, requests: Mapping[int, Request], decoding: Decoding) -> None:
         if self._asleep:
             raise SgpoError("vLLM was asked to sample while asleep, before it got new weights.")
-        engine = self._llm.llm_engine
-        running: dict[str, tuple[int, int]] = {}
-        try:
-            for place, index, prompt, options in vllm_requests(requests, decoding):
-                name, parameters = str(next(self._ids)), SamplingParams(**options, **_LEAN_OUTPUT)
-                engine.add_request(name, tokens_input(prompt), parameters, lora_request=self._adapter)
-                running[name] = place, index
-            while engine.has_unfinished_requests():
-                for output in engine.step():
-                    if output.finished:
-                        yield self._rollout(*running.pop(output.request_id), output)
-        finally:
-            if running:
-                engine.abort_request(list(running))
+        for number, request in requests.items():
+            for index, options in enumerate(vllm_options(request, decoding)):
+                prompt, name = tokens_input(list(request.prompt), cache_salt=str(self._salt)), f"{number}-{index}"
+                parameters = SamplingParams(**options, **_LEAN_OUTPUT)
+                self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
+                self._running[name] = number, index
+
+    def abort(self, requests: Collection[int]) -> None:
+        if names := [name for name, (number, _) in self._running.items() if number in requests]:
+            self._engine.abort_request(names)
+        for name in names:
+            del self._running[name]
+
+    def step(self) -> list[Rollout]:
+        # vLLM labels tokens as it reads them back, and it may have launched a pass ahead under the earlier weights.
+        if not any(batch is earlier for batch in self._launched() for earlier in self._launched_earlier):
+            self._launched_earlier = []
+            self._engine.set_weight_version(str(self._version))
+        self.passes += 1
+        ended = [output for output in self._engine.step() if output.finished]
+        return [self._rollout(*self._running.pop(output.request_id), output) for output in ended]
 
     def load_weights(self, weights: NamedTensors, version: int) -> None:
         with self._new_policy(version):
@@ -92,7 +106,7 @@ class VllmSampler:
         with self._new_policy(version):
             if folder:
                 self._adapter = LoRARequest("policy", 1, str(folder))
-                self._llm.llm_engine.add_lora(self._adapter)
+                self._engine.add_lora(self._adapter)
                 self._llm.collective_rpc(vllm_weights.verify_adapter, args=(folder,))
 
     def rehearse_sync(self) -> None:
@@ -108,7 +122,6 @@ class VllmSampler:
         self.load_adapter(None, 0)
 
     def sleep(self) -> None:
-        """Frees device memory for the learner, until it next loads weights or an adapter."""
         if self._sleeps and not self._asleep:
             self._llm.sleep(level=self._sleep_level)
             self._asleep = True
@@ -120,18 +133,21 @@ class VllmSampler:
         if self._asleep:
             self._llm.wake_up(tags=["weights"])
         if self._adapter:
-            self._llm.llm_engine.remove_lora(self._adapter.lora_int_id)
+            self._engine.remove_lora(self._adapter.lora_int_id)
             self._adapter = None
         yield
         if self._asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up(tags=["kv_cache"])
             self._asleep = False
-        if not self._llm.reset_prefix_cache():
-            raise SgpoError("The weight sync failed: vLLM kept its prefix cache, which holds the old policy's keys.")
-        self._version = version
+        # Unfinished samples keep their keys and values, so the prefix cache cannot be emptied. New prompts miss it.
+        self._salt += 1
+        self._version, self._launched_earlier = version, self._launched()
 
-    def _rollout(self, place: int, index: int, output: Any) -> Rollout:
+    def _launched(self) -> list[Any]:
+        return list(self._engine.engine_core.engine_core.batch_queue or ())
+
+    def _rollout(self, number: int, index: int, output: Any) -> Rollout:
         [completion] = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise SgpoError(f"vLLM ended a sample with {completion.finish_reason!r}.")
@@ -140,7 +156,8 @@ class VllmSampler:
         # The sampled token comes first at each position.
         logprobs = [values[start] for start in flat.start_indices[:]]
         work = decoding_work(len(output.prompt_token_ids), output.num_cached_tokens or 0, len(tokens))
-        return Rollout(place, index, tokens, logprobs, completion.finish_reason == "stop", self._version, work)
+        versions = [int(span.version) for span in completion.weight_versions for _ in range(span.start, span.end)]
+        return Rollout(number, index, tokens, logprobs, completion.finish_reason == "stop", versions, work)
 
 
 @contextmanager

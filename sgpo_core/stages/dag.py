@@ -185,10 +185,11 @@ class Pipeline:
         return is_last
 
     def _samplings(self, label: str, policy: Policy) -> dict[str, SamplesStage]:
-        return {
-            name: self.specs.samples(f"evaluate-{label}-{name}-samples", "evaluate", problems, policy, ("evaluate",))
-            for name, problems in self.read_benchmarks().items()
-        }
+        benchmarks, stages = self.read_benchmarks(), {}
+        for name, problems in benchmarks.items():
+            stage = self.specs.samples(f"evaluate-{label}-{name}-samples", "evaluate", problems, policy, ("evaluate",))
+            stages[name] = replace(stage, beside=[other for other in benchmarks.values() if other is not problems])
+        return stages
 
     def _is_evaluated(self, step: int) -> bool:
         return self.evaluate_every is not None and step % self.evaluate_every == 0

@@ -1,7 +1,7 @@
 """A phase of reinforcement learning as a stage: its key, and the parts that it gives the loop."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import ceil
 from pathlib import Path
@@ -16,9 +16,11 @@ from sgpo_core.config.strategies import Strategy
 from sgpo_core.cost.ledger import PAPER_TRAINING, Cost
 from sgpo_core.rewards.verifier import FIRST_RULES, Verifier
 from sgpo_core.rl.environment import OneAnswer
+from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.schedule import Schedule
-from sgpo_core.rl.step import Collector, Step, sampled_steps
+from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.trajectory import Problem
 from sgpo_core.rollout.sampler import Decoding
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.plan import Planning, read_plan
@@ -72,7 +74,7 @@ class PhaseStage(TrainingStage):
         return bool(self.max_steps and not self.strategy.resamples and self.most_steps >= self.max_steps)
 
     def settings(self) -> dict[str, Any]:
-        unread = {"critic"} if self.train.max_staleness else {"critic", "max_staleness"}
+        unread = {"critic", *(name for name in ("max_staleness", "continuous") if not getattr(self.train, name))}
         if (self.max_steps or 0) >= self.most_steps:
             unread.add("max_steps")
         plan = self.strategy_settings if self.strategy.name_in_key else self._source_arguments()
@@ -96,8 +98,9 @@ class PhaseStage(TrainingStage):
             **{role: model.identity for role, model in others.items() if model},
         }
 
-    def steps(self, state: dict[str, Any], numbers: Iterable[int]) -> Iterator[Step]:
-        return sampled_steps(self._source(state), self.collector(), numbers)
+    def steps(self, state: dict[str, Any], numbers: range) -> Steps:
+        own = {name: value for name, value in state.items() if name != "pending"}
+        return SampledSteps(self._source(own), self.collector(), numbers, state.get("pending", ()))
 
     def collector(self) -> Collector:
         """It may be called from another thread, where nothing may start engines or graders."""
@@ -105,7 +108,12 @@ class PhaseStage(TrainingStage):
         environment = OneAnswer(model.tokenizer, self.workspace.grader(self.verifier).submit)
         decoding = Decoding(sampling.max_tokens, model.stop_ids(sampling.stop), sampling.temperature)
         shaper = Shaper(self.reward, sampling.max_tokens, self.problems, self.reward_model, engines.reward_scores)
-        return Collector(self.problems.problem, environment, engines.sample, decoding, self.seed, shaper)
+        lengths = self.plan.stage.answer_lengths()
+
+        def problem(problem_id: str) -> Problem:
+            return replace(self.problems.problem(problem_id), expected_tokens=lengths.get(problem_id, 0))
+
+        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper)
 
     def options(self) -> UpdateOptions:
         """Also fetches the weights that the learner loads."""
@@ -115,7 +123,7 @@ class PhaseStage(TrainingStage):
 
     def schedule(self) -> Schedule:
         staleness = self.train.max_staleness
-        return Schedule(staleness, overlap=bool(staleness) and self.workspace.workers.reserve().separate)
+        return Schedule(staleness, self.train.continuous, bool(staleness) and self.workspace.workers.reserve().separate)
 
     def cost(self, step: Step) -> Cost:
         critic, devices = self.critic.shape if self.critic else None, self.workspace.workers.reserve().ranks
@@ -125,7 +133,8 @@ class PhaseStage(TrainingStage):
         row = log.steps[-1]
         reward = "-" if row["reward"] is None else f"{row['reward']:.2f}"
         note = f"step {row['step']}: reward {reward}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
-        done = len(self.rows) if log.step == self.max_steps else log.source["position"]
+        trained = log.source["position"] - len(log.source.get("pending", ()))
+        done = len(self.rows) if log.step == self.max_steps else trained
         self.workspace.events.progress(self.name, done, len(self.rows), note)
         self.workspace.trackers.steps(log.steps)
 

@@ -44,6 +44,10 @@ class Planning(Stage):
             return {"plan": plan.summary()}
         return {"histogram": histogram(table, threshold), "empty_buckets": plan.empty_buckets, "plan": plan.summary()}
 
+    def answer_lengths(self) -> dict[str, float]:
+        """The mean tokens of each problem's answers, where a profile tells."""
+        return {}
+
     def notes(self, artifact: Artifact) -> Iterator[str]:
         for size in artifact.facts.get("empty_buckets", ()):
             yield f"The G = {size} bucket is empty, so that phase is skipped."
@@ -65,6 +69,11 @@ class PlanStage(Planning):
         else:
             own = {"problems": table_digest(self.problems.frame, "problem_id")}
         return {**own, "left_out": left_out(self.overlap)}
+
+    def answer_lengths(self) -> dict[str, float]:
+        if not self.profile:
+            return {}
+        return dict(read_difficulty(self.profile).select("problem_id", pl.col("tokens") / pl.col("samples")).rows())
 
     def build(self, folder: Path) -> dict[str, Any]:
         table = read_difficulty(self.profile) if self.profile else self.problems.frame

@@ -56,7 +56,10 @@ def numerics(resources: ResourceSettings, *, sampling: bool) -> dict[str, Any]:
     changed: dict[str, Any] = {}
     if resources.precision:
         on_gpus = accelerators()[0] if resources.gpus is None else resources.gpus
-        if resources.precision != ("bfloat16" if on_gpus else "float32"):
+        # A key may not wait for a cluster to say whether it has GPUs.
+        if resources.precision != ("bfloat16" if on_gpus else "float32") or (
+            resources.cluster and resources.gpus is None
+        ):
             changed["precision"] = resources.precision
     if sampling and (vllm := {name: value for name, value in resources.vllm.items() if name not in _SAME_SAMPLES}):
         changed["vllm"] = vllm

@@ -1,49 +1,32 @@
 """The stage that draws samples and keeps them, in shards that are found again problem by problem."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, MutableMapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import polars as pl
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import PAPER_SAMPLING, Cost, total
-from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rewards.grade import Grade
 from sgpo_core.rewards.health import Health
 from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.rl.environment import OneAnswer
-from sgpo_core.rl.roll_out import roll_out
+from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.rollout.sampler import Decoding, sample_seeds
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.problems import Problems
+from sgpo_core.stages.shards import ROW_GROUP, SAMPLES, ShardWriter, read_shard_grades
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import digest, table_digest
-
-_FILE, _GRADES = "samples.parquet", "grades.parquet"
-_SCHEMA = pa.schema(
-    {
-        "prompt_key": pa.string(),
-        "problem_id": pa.string(),
-        "index": pa.int32(),
-        "text": pa.string(),
-        "finished": pa.bool_(),
-        "tokens": pa.int64(),
-        "prompt_tokens": pa.int64(),
-        "flops": pa.int64(),
-        # Shards of the first release lack this.
-        "token_ids": pa.list_(pa.int32()),
-    }
-)
-_ROW_GROUP = 512
 
 
 @dataclass(frozen=True)
@@ -68,7 +51,8 @@ class SamplesStage(Stage):
     problems: Problems
     verifier: Verifier
     """It grades while the rest still decode. Its grades are no part of this artifact."""
-    _graded: dict[str, Path] = field(default_factory=dict, init=False)
+    beside: Sequence[Problems] = ()
+    """Those of other stages that sample alike. They join the queue, so that no set waits for its longest answer."""
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
@@ -99,17 +83,10 @@ class SamplesStage(Stage):
             self.policy.prepare()
 
     def build(self, folder: Path) -> dict[str, Any]:
-        workspace, frame = self.workspace, self.problems.frame
-        if missing := self._missing():
-            rows, health = frame.filter(pl.col("prompt_key").is_in(missing)), Health(self.verifier.settings)
-            workspace.events.say(f"{self.name}: sampling {len(rows)} problems; {len(frame) - len(rows)} are stored.")
-            workspace.events.progress(self.name, len(frame) - len(rows), len(frame))
+        if self._missing():
             with explaining_memory():
-                workspace.running_workers().have_weights(self.policy.key, self.policy.files)
-                # Shards are cut the same way after a crash, so a resumed run decodes the same batches.
-                size = workspace.shard_problems * workspace.workers.reserve().replicas
-                for number, shard in enumerate(rows.iter_slices(size)):
-                    health.check(self._sample_shard(shard, done=len(frame) - len(rows) + number * size))
+                self.workspace.running_workers().have_weights(self.policy.key, self.policy.files)
+                self._sample()
         cost = total(self._share(shard, part) for shard, part in self.read("tokens", "flops"))
         return {"cost": asdict(cost), "parameters": self.policy.model.shape.parameters}
 
@@ -119,8 +96,8 @@ class SamplesStage(Stage):
         for shard in self._shards():
             if own := wanted.intersection(shard.facts["prompt_keys"]):
                 wanted -= own
-                with pq.ParquetFile(shard.path / _FILE) as file:
-                    for batch in file.iter_batches(_ROW_GROUP, columns=["prompt_key", *columns], use_threads=False):
+                with pq.ParquetFile(shard.path / SAMPLES) as file:
+                    for batch in file.iter_batches(ROW_GROUP, columns=["prompt_key", *columns], use_threads=False):
                         # Built straight from a batch, each column would keep the whole batch's text alive.
                         part = pl.DataFrame(pl.from_arrow(batch))
                         yield shard, part.filter(pl.col("prompt_key").is_in(own)).select(columns)
@@ -132,63 +109,74 @@ class SamplesStage(Stage):
 
     def grades(self, shard: Artifact) -> dict[tuple[str, int], Grade]:
         """By problem and index, if this run drew the shard."""
-        file = self._graded.get(shard.manifest.key)
-        rows = pl.read_parquet(file, glob=False).rows() if file else []
-        return {(problem_id, index): Grade(Verdict(verdict), *rest) for problem_id, index, verdict, *rest in rows}
+        file = self.workspace.graded.get((shard.manifest.key, self.problems.outcome.key))
+        return read_shard_grades(file) if file else {}
 
     def _shards(self) -> Iterator[Artifact]:
         found = (self.workspace.find("shard", key) for key in self.workspace.store.keys("shard", self._pool))
         return filter(None, found)
 
-    def _missing(self) -> set[str]:
-        return set(self.problems.frame["prompt_key"]).difference(*(s.facts["prompt_keys"] for s in self._shards()))
+    def _stored(self) -> set[str]:
+        return {prompt_key for shard in self._shards() for prompt_key in shard.facts["prompt_keys"]}
 
-    def _roll_out(self, shard: pl.DataFrame, done: int) -> Iterator[Trajectory]:
+    def _missing(self) -> set[str]:
+        return set(self.problems.frame["prompt_key"]) - self._stored()
+
+    def _sample(self) -> None:
+        """Streams all that is missing through one queue, and stores each shard as its last sample ends."""
+        workspace, own, covered = self.workspace, self.sampling, self._stored()
+        missing: list[tuple[Problems, pl.DataFrame]] = []
+        for problems in (self.problems, *self.beside):
+            missing.append((problems, problems.frame.filter(~pl.col("prompt_key").is_in(covered))))
+            covered.update(problems.frame["prompt_key"])
+        wanted = sum(len(problems.frame) for problems, _ in missing)
+        stored = wanted - sum(len(rows) for _, rows in missing)
+        sets = f" of {len(missing)} benchmarks" if self.beside else ""
+        workspace.events.say(f"{self.name}: sampling {wanted - stored} problems{sets}; {stored} are stored.")
+        workspace.events.progress(self.name, stored, wanted)
+        shards: WeakKeyDictionary[Job, ShardWriter] = WeakKeyDictionary()
+        health, before = Health(self.verifier.settings), perf_counter()
+        with closing(self._roll_out(self._jobs(missing, shards))) as scored:
+            for count, (job, trajectory) in enumerate(scored, 1):
+                shard, since, before = shards[job], before, perf_counter()
+                shard.add(trajectory, self.policy.model.shape.flops(trajectory.work), before - since)
+                workspace.events.progress(self.name, stored + count // own.samples, wanted)
+                if shard.complete:
+                    self._publish(shard)
+                    health.check(list(shard.grades.values()))
+
+    def _jobs(
+        self, missing: list[tuple[Problems, pl.DataFrame]], shards: MutableMapping[Job, ShardWriter]
+    ) -> Iterator[Job]:
+        workspace, own = self.workspace, self.sampling
+        for problems, rows in missing:
+            for part in rows.iter_slices(workspace.shard_problems * workspace.workers.reserve().replicas):
+                shard = ShardWriter(problems, part, own.samples, workspace.lease.draft())
+                for problem_id in part["problem_id"]:
+                    seeds = sample_seeds(own.seed, self.purpose, 0, problem_id, range(own.samples))
+                    shards[job := Job(problems.problem(problem_id), seeds)] = shard
+                    yield job
+
+    def _roll_out(self, jobs: Iterator[Job]) -> Generator[tuple[Job, Trajectory], None, None]:
         workspace, own, model = self.workspace, self.sampling, self.policy.model
-        problems = [self.problems.problem(problem_id) for problem_id in shard["problem_id"]]
-        seeds = [sample_seeds(own.seed, self.purpose, 0, problem.id, range(own.samples)) for problem in problems]
         environment = OneAnswer(model.tokenizer, workspace.grader(self.verifier).submit)
         decoding = Decoding(own.max_tokens, model.stop_ids(self.stop), own.temperature, own.top_p)
-        with closing(roll_out(problems, seeds, environment, workspace.workers.engines.sample, decoding)) as scored:
-            for count, (_, trajectory) in enumerate(scored, 1):
-                workspace.events.progress(self.name, done + count // own.samples, len(self.problems.frame))
-                yield trajectory
+        return roll_out(as_room_allows(jobs), environment, workspace.workers.engines.queue, decoding)
 
-    def _sample_shard(self, shard: pl.DataFrame, done: int) -> list[Grade]:
-        workspace, key, started = self.workspace, f"{self._pool}-{table_digest(shard, 'prompt_key')}", perf_counter()
+    def _publish(self, shard: ShardWriter) -> None:
+        workspace, key = self.workspace, f"{self._pool}-{table_digest(shard.rows, 'prompt_key')}"
+        workspace.workers.engines.queue.confirm()
         workspace.lease.claim("shard", key)
-        draft, trajectories = workspace.lease.draft(), self._roll_out(shard, done)
-        prompt_keys = dict(shard.select("problem_id", "prompt_key").rows())
-        grades: dict[tuple[str, int], Grade] = {}
-        with pq.ParquetWriter(draft / _FILE, _SCHEMA, compression="zstd") as writer:
-            while some := list(islice(trajectories, _ROW_GROUP)):
-                rows = [self._row(each) | {"prompt_key": prompt_keys[each.problem.id]} for each in some]
-                writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
-                grades |= {(each.problem.id, each.index): each.grade for each in some}
-        seconds, layout = perf_counter() - started, workspace.workers.reserve()
-        counts = pl.read_parquet(draft / _FILE, columns=["tokens", "flops"], glob=False)
-        cost = self._cost(counts, seconds * layout.ranks)
-        facts = {"cost": asdict(cost), "engines": str(layout), "prompt_keys": list(prompt_keys.values())}
-        own = {"kind": "shard", "key": key, "facts": facts, "seconds": seconds}
-        workspace.publish(draft, self.manifest.model_copy(update=own))
+        layout = workspace.workers.reserve()
+        counts = pl.read_parquet(shard.folder / SAMPLES, columns=["tokens", "flops"], glob=False)
+        cost = self._cost(counts, shard.seconds * layout.ranks)
+        facts = {"cost": asdict(cost), "engines": str(layout), "prompt_keys": list(shard.prompt_keys.values())}
+        own = {"kind": "shard", "key": key, "facts": facts, "seconds": shard.seconds}
+        workspace.publish(shard.folder, self.manifest.model_copy(update=own))
         workspace.spent[self.purpose] += cost
         # On disk, so that memory does not grow with the samples.
-        self._graded[key] = workspace.lease.draft() / _GRADES
-        graded = [(*sample, str(grade.verdict), grade.answer, grade.error) for sample, grade in grades.items()]
-        pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(self._graded[key])
-        return list(grades.values())
-
-    def _row(self, trajectory: Trajectory) -> dict[str, Any]:
-        return {
-            "problem_id": trajectory.problem.id,
-            "index": trajectory.index,
-            "text": trajectory.text,
-            "finished": trajectory.finished,
-            "tokens": trajectory.length,
-            "prompt_tokens": len(trajectory.problem.prompt),
-            "flops": self.policy.model.shape.flops(trajectory.work),
-            "token_ids": trajectory.tokens,
-        }
+        workspace.graded[key, shard.problems.outcome.key] = file = workspace.lease.draft() / "grades.parquet"
+        shard.write_grades(file)
 
     def _share(self, shard: Artifact, samples: pl.DataFrame) -> Cost:
         whole = Cost(**shard.facts["cost"])

@@ -2,11 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from itertools import compress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import polars as pl
+import polars.selectors as cs
 
 from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.cost.shape import Shape
@@ -39,7 +41,10 @@ class StepLog:
     def write(self, folder: Path) -> None:
         types = dict.fromkeys(_FLOAT_COLUMNS, pl.Float64) | {"step": pl.Int64}
         steps = pl.DataFrame(self.steps, infer_schema_length=None) if self.steps else pl.DataFrame(schema=types)
-        steps.cast(pl.Schema(types)).write_parquet(folder / STEPS)
+        # A server does not count its passes, and steps that an earlier release saved lack the column.
+        steps.cast(pl.Schema(types)).cast({cs.by_name("decode_passes", require_all=False): pl.Int64}).write_parquet(
+            folder / STEPS
+        )
         pl.DataFrame(self.rollouts or {"step": []}).write_parquet(folder / ROLLOUTS)
         (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
 
@@ -56,6 +61,8 @@ class StepLog:
             "cut_offs": fmean(not each.finished for each in drawn),
             "grading_failures": sum(each.grade.verdict in (Verdict.TIMEOUT, Verdict.ERROR) for each in drawn),
             "staleness": max(step.staleness),
+            "mean_staleness": step.number - 1 - fmean(v for each in drawn for v in compress(each.versions, each.mask)),
+            "decode_passes": step.decode_passes,
             "prompts": len(groups),
             "rollouts": cost.rollouts,
             "tokens": cost.tokens,

@@ -1,6 +1,6 @@
 """Supervised fine-tuning on the one loop: each given answer is a trajectory that succeeded."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,9 +12,9 @@ from sgpo_core.cost.ledger import PAPER_UPDATE, Cost
 from sgpo_core.curriculum.plan import shuffled
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.schedule import Schedule
-from sgpo_core.rl.step import Step, sampled_steps
-from sgpo_core.rl.strategies.sources import Draw, FixedPlan
-from sgpo_core.rl.trajectory import Problem, Trajectory
+from sgpo_core.rl.step import Step, Steps
+from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.stages.pairs import PAIRS, PairsStage
 from sgpo_core.stages.stage import Outcome, Stage
@@ -46,15 +46,17 @@ class SupervisedStage(TrainingStage):
         sft = self.sft
         return UpdateOptions(sft.lr, 0, self.start.folder(), self.seed, objective="rft", lora_rank=sft.lora_rank)
 
-    def steps(self, state: dict[str, Any], numbers: Iterable[int]) -> Iterator[Step]:
+    def steps(self, state: dict[str, Any], numbers: range) -> Steps:
         sft, pairs = self.sft, pl.read_parquet(self.pairs.artifact.path / PAIRS, glob=False)
         places = pairs.select(pl.int_range(pl.len()).cast(pl.String))
         rows = [(place, 1) for epoch in range(sft.epochs) for place in shuffled(places, self.seed, epoch).to_series()]
 
-        def given(draws: list[Draw], step: Step) -> list[list[Trajectory]]:
-            return [[self._trajectory(pairs.row(int(draw.problem_id), named=True), step.number - 1)] for draw in draws]
+        def given(source: FixedPlan) -> Generator[Step, None, None]:
+            for number, draws in zip(numbers, iter(source.next, []), strict=False):
+                groups = [[self._trajectory(pairs.row(int(d.problem_id), named=True), number - 1)] for d in draws]
+                yield Step(number, groups, [*map(group_of, groups)], source_state=source.state)
 
-        return sampled_steps(FixedPlan(rows, sft.batch_pairs, **state), given, numbers)
+        return Steps(given(FixedPlan(rows, sft.batch_pairs, **state)))
 
     def schedule(self) -> Schedule:
         return Schedule(sync_last_only=True)
@@ -79,6 +81,6 @@ class SupervisedStage(TrainingStage):
     def _trajectory(self, pair: dict[str, Any], version: int) -> Trajectory:
         tokens = pair["answer_ids"]
         text = self.start.model.tokenizer.decode(tokens[:-1], clean_up_tokenization_spaces=False)
-        answer = Rollout(0, 0, tokens, [], True, version)
+        answer = Rollout(0, 0, tokens, [], True, [version] * len(tokens))
         problem = Problem(pair["problem_id"], pair["prompt_ids"])
         return Trajectory(problem).with_turn(answer, text).with_grade(Grade(Verdict.RIGHT, None))

@@ -1,11 +1,11 @@
 """What the stages that train share: they run the loop, and store its record, its state and checkpoints on the way."""
 
+import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -15,7 +15,7 @@ from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import SgpoError
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
-from sgpo_core.rl.step import Step
+from sgpo_core.rl.step import Step, Steps
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.stage import Executor, NotMadeYet, Outcome, Stage
 from sgpo_core.stages.states import States
@@ -51,7 +51,7 @@ class TrainingStage(Stage):
     def options(self) -> UpdateOptions: ...
 
     @abstractmethod
-    def steps(self, state: dict[str, Any], numbers: Iterable[int]) -> Iterator[Step]:
+    def steps(self, state: dict[str, Any], numbers: range) -> Steps:
         """With their batches. The source's state is empty at the stage's beginning."""
 
     @abstractmethod
@@ -105,7 +105,7 @@ class TrainingStage(Stage):
         workspace, workers = self.workspace, self.workspace.workers
         with self._signals.abandoning():
             log = self._begin()
-        numbers = range(log.step + 1, self.max_steps + 1) if self.max_steps else count(log.step + 1)
+        numbers = range(log.step + 1, self.max_steps + 1 if self.max_steps else sys.maxsize)
         schedule = replace(self.schedule(), needs_sampler=self._is_sampled, waiting=self._signals.abandoning)
         saved_step, saved_at = log.step, monotonic()
         try:
@@ -115,7 +115,7 @@ class TrainingStage(Stage):
                 self.show(log)
                 for snapshot in self._snapshots_at(step.number):
                     snapshot.make()
-                if monotonic() - saved_at >= workspace.checkpoints.every_seconds:
+                if step.resumable and monotonic() - saved_at >= workspace.checkpoints.every_seconds:
                     self.states.save_checkpoint(log, self.evict_unneeded)
                     saved_step, saved_at = log.step, monotonic()
         except StopRequested:

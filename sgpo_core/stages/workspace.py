@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sgpo_core.cluster.group import WorkerGroup
+from sgpo_core.cluster.hardware import Demands
 from sgpo_core.cluster.layout import Base
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.ledger import Cost
@@ -36,9 +37,11 @@ class Workspace:
     ) -> None:
         self._settings, self.store, self.events, self.files = settings, store, events, files
         self.checkpoints, self.shard_problems = settings.checkpoints, settings.resources.shard_problems
-        self.workers = workers or WorkerGroup(settings.resources, events.say, settings.train.max_staleness > 0)
+        self.workers = workers or WorkerGroup(settings.resources, events.say, Demands.of(settings.train))
         self.spent: dict[str, Cost] = defaultdict(Cost)
         """What this run computed itself, by the ledger's part."""
+        self.graded: dict[tuple[str, str | None], Path] = {}
+        """The grades that this run gave as it sampled, by the keys of the shard and of its problems."""
         self.trackers = Trackers()
         self.grader = cache(self._start_grader)
         self._require_fit: Callable[[], None] | None = None

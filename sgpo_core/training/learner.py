@@ -16,7 +16,7 @@ from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.lora import add_adapters, merged_weights
 from sgpo_core.training.loss import MicroBatchLoss
-from sgpo_core.training.objectives import OBJECTIVES
+from sgpo_core.training.objectives import OBJECTIVES, second_moment_limit
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import Example, examples_with_signal, micro_batches
 from sgpo_core.training.policy import Policy, Scores
@@ -76,6 +76,7 @@ class Learner:
                 loss, sums = losses[number](scores)
                 backend.backward(loss)
                 tally.sums.update(sums)
+            self._clip_second_moment(batches, losses, tally)
             if not backend.total(torch.as_tensor(tally.sums["loss"]).clone()).isfinite():
                 raise not_finite("loss")
             norm += backend.step(lr) / passes
@@ -122,6 +123,21 @@ class Learner:
 
     def _trained(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self._policy.named_parameters() if parameter.requires_grad]
+
+    def _clip_second_moment(
+        self, batches: list[list[Example]], losses: dict[int, MicroBatchLoss], tally: _Tally
+    ) -> None:
+        """The limit depends on the whole step, and is seldom needed, so clipped tokens are taken back afterwards."""
+        if (bound := OBJECTIVES[self.options.objective].second_moment) is None:
+            return
+        squares = torch.cat([loss.squared_drift() for loss in losses.values()])
+        if (
+            limit := second_moment_limit(squares, self.options.second_moment or bound, self._backend.total)
+        ) is not None:
+            for number, batch in enumerate(batches):
+                loss, sums = losses[number].withdrawal(self._score(batch, tally), limit)
+                self._backend.backward(loss)
+                tally.sums.update(sums)
 
     def _score(self, batch: list[Example], tally: _Tally) -> Scores:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):

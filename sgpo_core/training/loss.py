@@ -36,12 +36,10 @@ class MicroBatchLoss:
 
     def __call__(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and sums over the real tokens for the log."""
-        options, objective = self._options, self._objective
-        low = objective.clip_low if options.clip_low is None else options.clip_low
-        high = objective.clip_high if options.clip_high is None else options.clip_high
-        ratio = objective.ratio(scores.logprobs - self._old, self._owner)
-        losses, clipped = objective.surrogate(ratio, scores.logprobs, self._advantage, low, high)
-        losses = losses * self._importance
+        options = self._options
+        losses, clipped = self._surrogate(scores)
+        drift = scores.logprobs.detach() - self._old + self._gap
+        self._drift = drift.where(drift * self._advantage > 0, 0)
         logged = {
             "tokens": torch.ones_like(losses),
             "entropy": scores.entropy,
@@ -61,3 +59,20 @@ class MicroBatchLoss:
             losses = losses + options.value_weight * logged["value_loss"]
         loss, real = (losses * self._weight).sum(), self._weight > 0
         return loss, {"loss": loss.detach()} | {name: (x.detach() * real).sum() for name, x in logged.items()}
+
+    def squared_drift(self) -> Tensor:
+        """Of the log-ratios to the sampler in the last call, for the tokens that moved the way of their advantage."""
+        return self._drift[self._drift != 0] ** 2
+
+    def withdrawal(self, scores: Scores, limit: float) -> tuple[Tensor, dict[str, Tensor]]:
+        """A loss whose gradient cancels that of the tokens whose squared drift is above the limit."""
+        clipped = self._drift**2 > limit
+        return -(self._surrogate(scores)[0] * self._weight * clipped).sum(), {"clip_fraction": clipped.sum()}
+
+    def _surrogate(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        options, objective = self._options, self._objective
+        low = objective.clip_low if options.clip_low is None else options.clip_low
+        high = objective.clip_high if options.clip_high is None else options.clip_high
+        ratio = objective.ratio(scores.logprobs - self._old, self._owner)
+        losses, clipped = objective.surrogate(ratio, scores.logprobs, self._advantage, low, high)
+        return losses * self._importance, clipped

@@ -69,6 +69,28 @@ def likelihood(ratio: Tensor, logprob: Tensor, advantage: Tensor, low: float, hi
     return -advantage * logprob, torch.zeros_like(logprob, dtype=torch.bool)
 
 
+def unclipped(ratio: Tensor, logprob: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+    return -ratio * advantage, torch.zeros_like(logprob, dtype=torch.bool)
+
+
+def second_moment_limit(squares: Tensor, bound: float, total: Callable[[Tensor], Tensor]) -> float | None:
+    """M2PO: the cap on these squared log-ratios that brings their mean down to `bound`, or None if it is there.
+
+    `total` sums over the ranks, each of which has its own tokens.
+    """
+    count, whole = total(torch.stack([squares.new_tensor(len(squares)), squares.sum()])).tolist()
+    if whole <= bound * count:
+        return None
+    # Each round caps the tokens above the last limit, and spends what the others leave on them.
+    limit, capped = bound, None
+    while True:
+        above = squares > limit
+        many, rest = total(torch.stack([above.sum(), squares[~above].sum()])).tolist()
+        if many == capped or not many:
+            return limit
+        limit, capped = max(limit, (bound * count - rest) / many), many
+
+
 def reference_kl(logprob: Tensor, reference: Tensor) -> Tensor:
     """The estimate that is never negative, as in DeepSeekMath."""
     gap = reference - logprob
@@ -89,6 +111,8 @@ class Objective:
     normalisation: Callable[[int, StepSize], float]
     clip_low: float = 0.2
     clip_high: float = 0.2
+    second_moment: float | None = None
+    """M2PO's bound, which clips by how far the whole step has drifted from the sampler."""
 
 
 OBJECTIVES = {
@@ -98,6 +122,7 @@ OBJECTIVES = {
     "rloo": Objective(advantages.leave_one_out, rollout_ratio, clipped, per_rollout),
     "gspo": Objective(advantages.standardised, geometric_ratio, clipped, per_rollout, 3e-4, 4e-4),
     "cispo": Objective(advantages.standardised, token_ratio, capped_weight, per_token, 1.0, 4.0),
+    "m2po": Objective(advantages.standardised, token_ratio, unclipped, per_token, second_moment=0.04),
     "rft": Objective(advantages.successes_only, token_ratio, likelihood, per_token),
     "ppo": Objective(None, token_ratio, clipped, per_token),
 }

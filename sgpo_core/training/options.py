@@ -22,6 +22,7 @@ class UpdateOptions:
     max_grad_norm: float = 1.0
     clip_low: float | None = None
     clip_high: float | None = None
+    second_moment: float | None = None
     importance_cap: float = 2.0
     updates_per_batch: int = 1
     kl: float = 0.0

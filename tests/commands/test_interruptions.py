@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.network import LOOPBACKS
 from support.runs import SGPO, Heard, alive, all_steps, made, run, wait_until
 
 LONG = ["plan.strategy=grpo", "plan.epochs=6"]
@@ -67,7 +69,9 @@ def test_a_background_job_trains_on_through_ctrl_c(recipe, finished):
     assert all_steps(result).height == sum(message.startswith("step") for message in events.messages) == 3
 
 
-def test_nothing_outlives_a_killed_run_and_nothing_listens_beyond_loopback(recipe, finished, tmp_path, prefect_home):
+def test_nothing_outlives_a_killed_run_and_nothing_listens_beyond_loopback(
+    recipe, finished, tmp_path, prefect_home, isolated
+):
     (tmp_path / "judge.py").write_text("def judge(completion, gold):\n    return completion == gold\n")
     settings = [*LONG, "resources.cpu_ranks=2", f"reward.verifier={tmp_path}/judge.py:judge"]
     with start(recipe, finished, *settings) as process:
@@ -76,9 +80,11 @@ def test_nothing_outlives_a_killed_run_and_nothing_listens_beyond_loopback(recip
         commands = " ".join(" ".join(child.cmdline()) for child in children)
         addresses = {c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"}
         process.kill()
-    assert all(name in commands for name in ("cluster.rank", "flows.server", "rewards"))
-    assert addresses <= {"127.0.0.1", "::1"}
-    wait_until(lambda: not alive(children), "the children to end")
+    assert all(name in commands for name in ("ray::Rank", "raylet", "flows.server", "rewards"))
+    assert addresses <= LOOPBACKS
+    wait_until(lambda: not alive(children), "the children to end", 10)
+    [folder] = set(re.findall(r"/tmp/sgpo-ray-\w+", commands))
+    assert not Path(folder).exists()
     assert "train-epoch1-g8" in made(run(recipe, finished, "plan.strategy=grpo", settings[-1])), "no lock is left"
 
 

@@ -11,14 +11,16 @@ from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import UpdateOptions
 from support.adapters import RANK, share_of_an_update
 from support.plain import awkward_groups, plain_logprobs, plain_model
-from support.ranks import engines_for, saved
+from support.ranks import engines_for, sample_on, saved
 
 OPTIONS = UpdateOptions(lr=5e-2, max_tokens=8, lora_rank=3, lora_alpha=5)
 PROMPT = [1, 2, 3]
 
 
 def sample(engines):
-    rollouts = sorted(engines.sample([Request(PROMPT, range(4))], Decoding(6, ())), key=lambda rollout: rollout.index)
+    rollouts = sorted(
+        sample_on(engines, [Request(PROMPT, range(4))], Decoding(6, ())), key=lambda rollout: rollout.index
+    )
     return [(rollout.tokens, rollout.logprobs) for rollout in rollouts]
 
 

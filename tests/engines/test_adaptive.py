@@ -4,31 +4,20 @@ from math import prod
 
 import pytest
 
-from sgpo_core.rewards.grade import Grade, Verdict
-from sgpo_core.rl.step import sampled_steps
+from sgpo_core.rl.loop import train
 from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
-from sgpo_core.rl.trajectory import Problem, Trajectory
-from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Group
 from sgpo_core.training.objectives import OBJECTIVES
 from support.plain import group
 from support.runs import all_steps, made, run, scores, stage_path
-
-
-def answered(problem_id, token):
-    trajectory = Trajectory(Problem(problem_id, [0])).with_turn(Rollout(0, 0, [token], [0.0], True), "")
-    return trajectory.with_grade(Grade(Verdict.of(token == 1), None))
+from support.scripted import Scripted
 
 
 def visit(source, answers):
     """One step, in which sample i of a problem gives answers[problem][i], and 1 is right."""
-    asked = []
-
-    def collect(draws, step):
-        asked.append([(draw.problem_id, draw.size) for draw in draws])
-        return [[answered(draw.problem_id, answers[draw.problem_id][i]) for i in draw.indices] for draw in draws]
-
-    return next(sampled_steps(source, collect, [1])), asked
+    left = {problem_id: iter(own) for problem_id, own in answers.items()}
+    sampler = Scripted(lambda problem_id, seed: [next(left[problem_id])])
+    return next(train(sampler.steps(source, range(1, 2)), sampler)), sampler.asked
 
 
 def test_only_groups_that_are_all_wrong_are_topped_up_and_the_next_visit_remembers():

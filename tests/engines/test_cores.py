@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sgpo_core import cores
-from sgpo_core.cluster import processes
+from sgpo_core.cluster import rank
 from sgpo_core.cluster.layout import Layout
 from sgpo_core.cost.cluster import local_cpu
 from sgpo_core.modeling import cpu
@@ -54,17 +54,10 @@ def test_cores_and_memory_are_the_containers(tmp_path, monkeypatch, membership, 
 
 @pytest.mark.parametrize(("device", "threads"), [("cpu", "3"), ("cuda", None)])
 def test_ranks_share_the_cores_only_on_a_cpu(monkeypatch, device, threads):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(processes, "usable_cores", lambda: 6)
-    assert processes._environment(Layout(device, ranks=2), 0, "127.0.0.1").get("OMP_NUM_THREADS") == threads
-
-
-def test_a_rank_sees_the_gpus_of_its_own_side_and_node(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    samplers = Layout("cuda", gpus=(1, 3), ranks=4, nodes=2, samplers=3, part=range(1, 4))
-    environments = [processes._environment(samplers, rank, "127.0.0.1") for rank in samplers.members]
-    seen = [(each["RANK"], each["LOCAL_RANK"], each["CUDA_VISIBLE_DEVICES"]) for each in environments]
-    assert seen == [("0", "0", "7"), ("1", "0", "5,7"), ("2", "1", "5,7")]
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "1"})
+    monkeypatch.setattr(rank, "usable_cores", lambda: 6)
+    rank.set_environment(Layout(device, ranks=2), rank.Place(0, 0, [], 2, "127.0.0.1", ""))
+    assert os.environ.get("OMP_NUM_THREADS") == threads
 
 
 def test_engines_in_this_process_keep_to_the_quota(tiny, tmp_path, monkeypatch, request):

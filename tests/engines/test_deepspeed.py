@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -15,9 +14,10 @@ from sgpo_core.cluster.network import LOOPBACK, interface_of
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
+from support.network import LOOPBACKS
 from support.plain import awkward_groups, group, plain_logprobs, plain_model
-from support.ranks import engines_for, saved
-from support.runs import alive
+from support.ranks import engines_for, process_of, sample_on, saved
+from support.runs import alive, wait_until
 
 OPTIONS = UpdateOptions(lr=1e-4, max_tokens=32, weight_decay=0.1, max_grad_norm=0.5, temperature=0.9)
 NO_SIGNAL = [group([1], [[2], [3]], [0, 0])]
@@ -38,7 +38,7 @@ def assert_same(actual, expected):
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False)])
-def test_two_ranks_give_the_one_process_update(tiny, tmp_path, stage, offload):
+def test_two_ranks_give_the_one_process_update(tiny, tmp_path, ray, stage, offload):
     memory = MemoryOptions(30, activation_checkpointing=stage == 3, zero_stage=stage, offload=offload)
     variants = {
         "full": OPTIONS,
@@ -68,8 +68,8 @@ def test_two_ranks_give_the_one_process_update(tiny, tmp_path, stage, offload):
             two.sync(4)
             plain = plain_model(tiny())
             plain.load_state_dict(expected, strict=False)
-            rollouts = list(two.sample([Request([1, 2], [0]), Request([1, 2], [1])], Decoding(6, ())))
-            assert {(rollout.request, rollout.version) for rollout in rollouts} == {(0, 4), (1, 4)}
+            rollouts = sample_on(two, [Request([1, 2], [0]), Request([1, 2], [1])], Decoding(6, ()))
+            assert {(rollout.request, *set(rollout.versions)) for rollout in rollouts} == {(0, 4), (1, 4)}
             for rollout in rollouts:
                 assert rollout.logprobs == pytest.approx(
                     plain_logprobs(plain, [1, 2], rollout.tokens).tolist(), abs=1e-4
@@ -77,7 +77,7 @@ def test_two_ranks_give_the_one_process_update(tiny, tmp_path, stage, offload):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_bfloat16_ranks_keep_float32_master_weights(tiny, tmp_path, stage):
+def test_bfloat16_ranks_keep_float32_master_weights(tiny, tmp_path, ray, stage):
     layout = {
         "ranks": 2,
         "learner": "deepspeed",
@@ -118,21 +118,19 @@ def test_zero_3_releases_parameters_between_uses_and_its_shards_at_the_end(tiny,
             assert_same(results[number]["state"], saved(one, tmp_path / f"one-{number}"))
 
 
-def test_a_dead_rank_fails_the_call_with_its_own_error_and_leaves_no_process(tiny, tmp_path):
-    before = set(psutil.Process().children())
+def test_a_dead_rank_fails_the_call_with_its_own_error_and_leaves_no_process(tiny, tmp_path, ray):
     with engines_for(tiny(), tmp_path, ranks=2, learner="deepspeed") as two:
         two.start_training(OPTIONS, None, 0)
-        ranks = sorted(set(psutil.Process().children()) - before, key=lambda rank: rank.environ()["RANK"])
+        ranks = [process_of(tmp_path / f"rank-{rank}.log") for rank in (0, 1)]
         listening = [c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == "LISTEN"]
-        assert set(listening) <= {"127.0.0.1", "::1"}
+        assert set(listening) <= LOOPBACKS
         os.kill(ranks[1].pid, signal.SIGSEGV)
-        with pytest.raises(SgpoError, match=r"(?s)Rank 1 was killed by SIGSEGV.*Segmentation fault"):
+        with pytest.raises(SgpoError, match=r"(?s)Rank 1 died.*Segmentation fault"):
             two.update(awkward_groups(), 1)
     assert "deprecated" not in (tmp_path / "rank-1.log").read_text()
-    assert len(ranks) == 2
-    assert not alive(ranks)
+    wait_until(lambda: not alive(ranks), "both ranks to end", 10)
 
 
-def test_running_out_of_memory_names_the_settings(tiny, tmp_path):
+def test_running_out_of_memory_names_the_settings(tiny, tmp_path, ray):
     with engines_for(tiny(), tmp_path, learner="deepspeed") as rank, pytest.raises(SgpoError, match="max_samples"):
-        list(rank.sample([Request([1], [0])], Decoding(10**12, ())))
+        sample_on(rank, [Request([1], [0])], Decoding(10**12, ()))

@@ -10,10 +10,11 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from sgpo.tasks.relay import Relay
-from sgpo_core.cluster.network import LOOPBACK, free_port, reaches_other_hosts
+from sgpo_core.cluster.network import LOOPBACK, reaches_other_hosts
 from sgpo_core.errors import FirstFailure, InputError, SgpoError
 from sgpo_core.rollout import server_client
 from sgpo_core.rollout.server_sampler import ServerSampler
+from support.network import free_port
 
 
 @contextmanager
@@ -82,7 +83,7 @@ def test_nccl_is_not_sent_through_a_tunnel_or_from_ranks_on_loopback(monkeypatch
 
 @pytest.mark.filterwarnings("ignore:Artifact creation outside")
 def test_work_goes_on_while_prefect_is_out_of_reach(capsys):
-    with temporary_settings({PREFECT_API_URL: f"http://{LOOPBACK}:{free_port(LOOPBACK)}/api"}), Relay() as relay:
+    with temporary_settings({PREFECT_API_URL: f"http://{LOOPBACK}:{free_port()}/api"}), Relay() as relay:
         for step in (1, 2):
             relay.progress("train", step, 2, "a note")
     shown = capsys.readouterr().err

@@ -19,7 +19,7 @@ def choose(monkeypatch):
 
     def layout(devices, *overrides, recipe="paper-7b"):
         settings = load_settings(recipe, overrides)
-        return hardware.choose_layout(settings.resources, devices, False, 1, settings.train.max_staleness > 0)
+        return hardware.choose_layout(settings.resources, devices, False, 1, hardware.Demands.of(settings.train))
 
     return layout
 

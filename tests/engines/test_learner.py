@@ -22,6 +22,7 @@ from sgpo_core.training.options import MemoryOptions
 from sgpo_core.training.packing import FILLER, Example, micro_batches
 from support.learners import gradients, make_learner, state
 from support.plain import awkward_groups, group, padded_dapo_loss, plain_logprobs, plain_model, with_tools
+from support.ranks import sample_on
 from support.tiny import ARCHITECTURES, VOCABULARY
 
 
@@ -157,7 +158,7 @@ def test_the_ledger_agrees_with_torchs_flop_counter(tiny, options):
         work = learner.update(awkward_groups(), 1).work
     assert shape.flops(work) == pytest.approx(counter.get_total_flops(), rel=0.05)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        rollouts = list(sampler.sample([Request([1, 2, 3], range(8)), Request([1, 4], range(4))], Decoding(12, (0,))))
+        rollouts = sample_on(sampler, [Request([1, 2, 3], range(8)), Request([1, 4], range(4))], Decoding(12, (0,)))
     assert sum(shape.flops(rollout.work) for rollout in rollouts) == pytest.approx(counter.get_total_flops(), rel=0.05)
 
 

@@ -1,6 +1,7 @@
 """roll_out on the real sampler, with an environment of several turns."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from time import sleep
 
 import pytest
@@ -9,8 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rewards.grade import Grade, Verdict
-from sgpo_core.rl.roll_out import roll_out
+from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Problem, group_of
+from sgpo_core.rollout.sample_queue import LocalQueue
 from sgpo_core.rollout.sampler import Decoding
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.tiny import tokenizer
@@ -40,7 +42,9 @@ def model(tiny):
 
 
 def scored(model, environment):
-    return list(roll_out(PROBLEMS, SEEDS, environment, TorchSampler(model, 8).sample, Decoding(2, stop_ids=())))
+    jobs = list(map(Job, PROBLEMS, SEEDS))
+    found = roll_out(as_room_allows(jobs), environment, LocalQueue(TorchSampler(model, 8)), Decoding(2, stop_ids=()))
+    return sorted(((jobs.index(job), each) for job, each in found), key=lambda placed: (placed[0], placed[1].index))
 
 
 def test_a_trajectory_holds_every_turn_and_marks_what_the_policy_wrote(model, tiny):
@@ -68,7 +72,25 @@ def test_the_result_does_not_depend_on_how_long_the_environment_takes(model):
             return threads.submit(lambda: sleep(0.02 * (2 - trajectory.index)) or self.reply(trajectory))
 
     with ThreadPoolExecutor(8) as threads:
-        assert scored(model, Slow()) == scored(model, Retry())
+        slow, quick = scored(model, Slow()), scored(model, Retry())
+    # A turn starts as soon as it can, so its neighbours in the batch, and with them its rounding, may differ.
+    for (_, one), (_, other) in zip(slow, quick, strict=True):
+        assert replace(one, logprobs=(), work=None) == replace(other, logprobs=(), work=None)
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-5)
+
+
+def test_a_slow_reply_holds_up_no_other_episode(model):
+    held = Future()
+
+    class Stuck(Retry):
+        def step(self, trajectory):
+            return held if trajectory.problem.id == "b" else super().step(trajectory)
+
+    feed, queue = as_room_allows(map(Job, PROBLEMS, SEEDS)), LocalQueue(TorchSampler(model, 8))
+    found = roll_out(feed, Stuck(), queue, Decoding(2, stop_ids=()))
+    assert [next(found)[1].length for _ in range(3)] == [2, 4, 6]
+    held.set_result(Grade(Verdict.RIGHT, None))
+    assert [each.problem.id for _, each in found] == ["b", "b"]
 
 
 def test_an_error_of_the_environment_is_raised_and_not_scored(model):

@@ -12,6 +12,7 @@ from sgpo_core.rollout.draw import draw, uniforms
 from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.plain import plain_logprobs, plain_model, plain_table
+from support.ranks import sample_on
 from support.tiny import ARCHITECTURES, EOS
 
 REQUESTS = [
@@ -24,7 +25,7 @@ REQUESTS = [
 
 
 def sample(folder, requests, decoding, max_samples=256):
-    rollouts = TorchSampler(load_model(ModelSpec(str(folder))), max_samples).sample(requests, decoding)
+    rollouts = sample_on(TorchSampler(load_model(ModelSpec(str(folder))), max_samples), requests, decoding)
     return {(rollout.request, rollout.index): rollout for rollout in rollouts}
 
 
@@ -52,7 +53,7 @@ def test_draws_what_a_plain_forward_pass_would(tiny, architecture, max_samples):
 def test_the_cpu_layout_changes_nothing(tiny, monkeypatch):
     monkeypatch.setattr(cpu, "_SMALLEST_REORDERED", 1)
     model = load_model(ModelSpec(str(tiny("qwen2"))))
-    for rollout in TorchSampler(model).sample(REQUESTS, Decoding(8, (EOS,))):
+    for rollout in sample_on(TorchSampler(model), REQUESTS, Decoding(8, (EOS,))):
         expected = plain_logprobs(plain_model(tiny("qwen2")), REQUESTS[rollout.request].prompt, rollout.tokens)
         assert rollout.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
     assert not any("forward" in vars(module) for module in model.modules())
@@ -116,8 +117,8 @@ def test_a_sync_that_leaves_out_a_tensor_is_caught(tiny):
     with pytest.raises(SgpoError, match=f"sync failed.*{weights[1][0]}"):
         sampler.load_weights(weights[:1] + weights[2:], 1)
     sampler.load_weights(weights, 2)
-    [rollout] = sampler.sample([Request([1], [0])], Decoding(4, ()))
-    assert rollout.version == 2
+    [rollout] = sample_on(sampler, [Request([1], [0])], Decoding(4, ()))
+    assert rollout.versions == [2] * 4
     assert rollout.logprobs == pytest.approx(
         plain_logprobs(plain_model(tiny(seed=1)), [1], rollout.tokens).tolist(), abs=1e-5
     )

@@ -19,6 +19,7 @@ class Correction(NamedTuple):
     """Patterns for whole names, of cases and of `fields_of`. These fields must still exist."""
     tolerance: float | None = None
     """None allows any value."""
+    relative: bool = False
 
 
 RELEASED_RULES = {"d0ce4de": {"math": 1, "choice": 1}}
@@ -28,6 +29,18 @@ GRADING = ("problems-train", "problems-eval-{0}", "profile-table", "evaluate-bas
 CORRECTIONS = {
     "d0ce4de": [
         Correction("Intervals were too narrow", ".*", r".*/interval/[01]"),
+        Correction(
+            "Shards stream through one queue, so other prompts share their beginnings",
+            ".*",
+            r"((runs|variants)/sgpo/(curve/\d/)?)?(flops|profiling)/executed|ledger/(profile|teacher's .*)/executed",
+            tolerance=0.05,
+            relative=True,
+        ),
+        Correction(
+            "Shared devices sample two steps at once, so the third is fresh. The two first train on the same rollouts",
+            "stale",
+            r"steps/.*/(flops_executed|[34]/(?!step|prompts|rollouts).*)|weights/.*|(flops|ledger/train)/.*",
+        ),
         Correction("The report shows other things", ".*", r"stages/report(-comparison)?/key"),
         Correction(
             "These objectives gain importance weights, which only rounding keeps from being 1 in these runs",
@@ -129,6 +142,8 @@ def _same(old, new, correction):
         return True
     if np.shape(old) != np.shape(new):
         return False
+    if correction and correction.relative:
+        return abs(new - old) <= correction.tolerance * old
     if correction and isinstance(old, float | np.ndarray) and new is not None:
         return np.allclose(old, new, rtol=0, atol=correction.tolerance)
     return old.tobytes() == new.tobytes() if isinstance(old, np.ndarray) else old == new

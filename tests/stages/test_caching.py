@@ -32,13 +32,13 @@ def weights(result):
 @pytest.fixture
 def sampled(monkeypatch):
     """The number of prompts in each call to the sampler."""
-    calls, real = [], TorchSampler.sample
+    calls, real = [], TorchSampler.add
 
-    def sample(self, requests, decoding):
+    def add(self, requests, decoding):
         calls.append(len(requests))
         return real(self, requests, decoding)
 
-    monkeypatch.setattr(TorchSampler, "sample", sample)
+    monkeypatch.setattr(TorchSampler, "add", add)
     return calls
 
 

@@ -153,7 +153,7 @@ def test_the_smoke_test_fills_a_micro_batch(recipe, tmp_path, monkeypatch):
     assert max(tokens) >= 600
 
 
-def test_a_failed_smoke_test_keeps_the_ranks_logs(recipe, tmp_path, monkeypatch):
+def test_a_failed_smoke_test_keeps_the_ranks_logs(recipe, tmp_path, monkeypatch, ray):
     def fail(self, groups, step):
         raise SgpoError("no update")
 

@@ -59,6 +59,7 @@ CHANGES = {
     ],
     "train": [
         PPO, "train.lr=1e-3", "train.batch_prompts=4", "train.max_steps=2", "train.max_staleness=1", "train.kl=0.1",
+        ("train.max_staleness=1", "train.continuous=true"), ("train.objective=m2po", "train.second_moment=0.1"),
         "train.warmup_steps=2", "train.weight_decay=0.1", "train.max_grad_norm=2", "train.clip_low=0.1",
         "train.clip_high=0.4", "train.importance_cap=3", "train.updates_per_batch=2", "train.entropy=0.1",
         "train.lora_rank=2", ("train.lora_rank=2", "train.lora_alpha=4"), (PPO, "train.critic=OTHER"),
@@ -83,7 +84,7 @@ CHANGES = {
         "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
         "resources.shard_problems=9", "resources.grading_workers=1", "resources.check_memory=false",
-        "resources.max_tensor_parallel=2",
+        "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "log.tensorboard=logs", "log.wandb=p",
         ("log.wandb=p", "log.wandb_entity=e"), ("log.wandb=p", "log.wandb_offline=true"),
     ],
@@ -146,7 +147,7 @@ def test_how_samples_are_sharded_and_when_states_are_saved_changes_no_result(rec
     assert fresh["scores"] == stored["scores"]
 
 
-@pytest.mark.parametrize(("owner", "method"), [(TorchSampler, "sample"), (Engines, "update")])
+@pytest.mark.parametrize(("owner", "method"), [(TorchSampler, "add"), (Engines, "update")])
 @pytest.mark.parametrize("edited", ["judge.py", "rule.py", "model/model.safetensors", "model/tokenizer.json"])
 def test_a_file_that_changes_during_a_run_stops_it_and_spoils_nothing(
     recipe, tmp_path, monkeypatch, owner, method, edited
@@ -170,7 +171,7 @@ def test_a_file_that_changes_during_a_run_stops_it_and_spoils_nothing(
     file.write_bytes(original)
     redone = made(run(recipe, tmp_path / "store", *overrides))
     assert "train-epoch1-g2" in redone
-    assert ("profile-samples" in redone) == (method == "sample")
+    assert ("profile-samples" in redone) == (method == "add")
 
 
 @pytest.mark.parametrize("override", ["data.config=other", "data.split=other"])

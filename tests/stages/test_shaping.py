@@ -81,7 +81,7 @@ def test_shaping_changes_training_alone_and_is_counted(recipe, finished, tmp_pat
     )
 
 
-def test_a_reward_model_alone_is_learned_from_on_two_ranks_as_on_one(recipe, finished, tmp_path):
+def test_a_reward_model_alone_is_learned_from_on_two_ranks_as_on_one(recipe, finished, tmp_path, ray):
     judged = [f"reward.model={save_classifier(tmp_path / 'judge')}", "reward.verifier_weight=0", "plan.strategy=grpo"]
     one = all_steps(run(recipe, finished, *judged, "plan.epochs=2"))
     assert one["reward"][-4:].mean() > one["reward"][:4].mean() + 0.2

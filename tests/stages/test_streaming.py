@@ -24,10 +24,11 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def long_answers(stage, shard, done):
-    for problem in map(stage.problems.problem, shard["problem_id"]):
+def long_answers(stage, jobs):
+    for job in jobs:
         for index in range(stage.sampling.samples):
-            yield Trajectory(problem, index).with_turn(Rollout(0, index, [1], [0.0], False, 0), f"{index}{TEXT}")
+            turn = Rollout(0, index, [1], [0.0], False, [0])
+            yield job, Trajectory(job.problem, index).with_turn(turn, f"{index}{TEXT}")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -133,7 +133,7 @@ def test_a_warm_start_comes_before_the_profile_and_training_goes_on_from_it(reci
 
 
 @pytest.mark.parametrize("more", [[], ["resources.cpu_ranks=2", "sft.lora_rank=8", "sft.lr=5e-3"]])
-def test_instruction_tuning_comes_after_the_cached_phases(recipe, finished, tmp_path, more):
+def test_instruction_tuning_comes_after_the_cached_phases(recipe, finished, tmp_path, ray, more):
     result = run(
         recipe,
         finished,

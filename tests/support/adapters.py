@@ -5,7 +5,7 @@ import torch
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import UpdateOptions
 from support.plain import awkward_groups, plain_model, plain_table
-from support.ranks import saved
+from support.ranks import sample_on, saved
 
 RANK = 32
 
@@ -17,7 +17,7 @@ def share_of_an_update(engines, folder, scratch, lr, samples=16):
     requests = [Request(prompt, range(samples * i, samples * (i + 1))) for i, prompt in enumerate(prompts)]
 
     def logprobs(model):
-        sampled = {(r.request, r.tokens[0]): r.logprobs[0] for r in engines.sample(requests, Decoding(1, ()))}
+        sampled = {(r.request, r.tokens[0]): r.logprobs[0] for r in sample_on(engines, requests, Decoding(1, ()))}
         return sampled, torch.cat([plain_table(model, prompt, [0]).detach() for prompt in prompts])
 
     model = plain_model(folder).bfloat16().float()

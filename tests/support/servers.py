@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from sgpo_core.cluster.network import LOOPBACK, free_port
+from sgpo_core.cluster.network import LOOPBACK
+from support.network import free_port
 from support.runs import kill_remaining, wait_until
 
 FOR_TRAINING = ("--worker-extension-cls", "sgpo_core.vllm_extension.Worker", "--logprobs-mode", "processed_logprobs")
@@ -21,7 +22,7 @@ _ON_A_CPU = (
 @contextmanager
 def vllm_server(model, log, *options, port=None):
     """Yields its URL and its processes."""
-    port = port or free_port(LOOPBACK)
+    port = port or free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model), *_ON_A_CPU, *options]
     command += ["--host", LOOPBACK, "--port", str(port), "--enable-prompt-tokens-details"]
     environment = {

@@ -47,8 +47,9 @@ class ModelWithoutEngine:
     def collective_rpc(self, function, args=()):
         return [function(self, *args)]
 
-    def reset_prefix_cache(self):
-        return True
+    @property
+    def llm_engine(self):
+        return Mock(vllm_config=self.config, **{"engine_core.engine_core.batch_queue": None})
 
 
 def hooks_run(folder):

@@ -15,7 +15,7 @@ from sgpo_core.rollout import server_client
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
-from support.ranks import engines_for, saved
+from support.ranks import engines_for, sample_on, saved
 from support.runs import STEADY_GAIN, Heard, all_steps, made, run, scores
 from support.servers import FOR_TRAINING, vllm_server
 from support.tiny import EOS
@@ -44,7 +44,7 @@ def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp
     with engines_for(folder, tmp_path, **layout) as engines, engines_for(folder, tmp_path, **layout) as intruder:
 
         def sample():
-            return list(engines.sample([Request(LONG_PROMPT, range(6))], decoding))
+            return sample_on(engines, [Request(LONG_PROMPT, range(6))], decoding)
 
         engines.rehearse_sync()
         assert gap(sample(), model) < 1e-4
@@ -59,10 +59,10 @@ def test_log_probs_agree_after_each_sync_and_not_without_one(server, recipe, tmp
             assert all(rollout.work.tokens < 100 for rollout in stale), "the prompt should come from the prefix cache"
             engines.sync(step)
             assert gap(fresh := sample(), model) < 1e-4
-            assert {rollout.version for rollout in fresh} == {step}
+            assert {version for rollout in fresh for version in rollout.versions} == {step}
 
         intruder.use_weights(str(folder))
-        assert gap(intruder.sample([Request(LONG_PROMPT, range(2))], decoding), plain_model(folder)) < 1e-4
+        assert gap(sample_on(intruder, [Request(LONG_PROMPT, range(2))], decoding), plain_model(folder)) < 1e-4
         with pytest.raises(SgpoError, match="changed its weights meanwhile"):
             sample()
 
@@ -99,7 +99,7 @@ def test_a_frozen_server_is_noticed_before_any_time_out(server, recipe, tmp_path
         server[1][0].send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(SgpoError, match="is lost: no sign of life"):
-                list(engines.sample([Request([1, 2], range(2))], Decoding(2, (EOS,))))
+                sample_on(engines, [Request([1, 2], range(2))], Decoding(2, (EOS,)))
         finally:
             server[1][0].send_signal(signal.SIGCONT)
 

@@ -15,7 +15,7 @@ from packaging.version import Version
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
-from support.ranks import engines_for, saved
+from support.ranks import engines_for, sample_on, saved
 from support.runs import made, run, scores, sgpo_json, stage_path
 from support.tiny import ARCHITECTURES, EOS, save_model
 
@@ -38,7 +38,7 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tmp_path, architecture
     with engines_for(folder, tmp_path, sampler="vllm", **layout) as engines:
 
         def sample():
-            return sorted(engines.sample(requests, DECODING), key=lambda rollout: (rollout.request, rollout.index))
+            return sorted(sample_on(engines, requests, DECODING), key=lambda rollout: (rollout.request, rollout.index))
 
         engines.rehearse_sync()
         first = sample()
@@ -48,7 +48,7 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tmp_path, architecture
         assert logprob_gap(first, model) < 1e-4
         # Of long samples, only the two with seed 3 are the same, whichever replica drew them.
         assert first[3].tokens == first[4].tokens
-        assert len({tuple(rollout.tokens) for rollout in engines.sample(requests, Decoding(24, ()))}) == 6
+        assert len({tuple(rollout.tokens) for rollout in sample_on(engines, requests, Decoding(24, ()))}) == 6
         assert all(rollout.finished == (rollout.tokens[-1] in (EOS, 4)) for rollout in first)
         assert not any({EOS, 4} & set(rollout.tokens[:-1]) for rollout in first)
 
@@ -65,7 +65,7 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tmp_path, architecture
                 engines.sync(step)
                 fresh = sample()
                 assert logprob_gap(fresh, model) < 1e-4
-                assert {rollout.version for rollout in fresh} == {step}
+                assert {version for rollout in fresh for version in rollout.versions} == {step}
 
         engines.use_weights(str(folder))
         assert logprob_gap(sample(), plain_model(folder)) < 1e-4
@@ -128,5 +128,6 @@ def test_the_whole_pipeline_on_two_zero_3_ranks(recipe, tmp_path, prefect_home):
 
     with engines_for(result["model"], tmp_path, sampler="vllm") as engines:
         assert (
-            logprob_gap(engines.sample([Request(LONG_PROMPT, range(2))], DECODING), plain_model(result["model"])) < 1e-3
+            logprob_gap(sample_on(engines, [Request(LONG_PROMPT, range(2))], DECODING), plain_model(result["model"]))
+            < 1e-3
         )

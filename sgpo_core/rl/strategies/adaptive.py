@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from sgpo_core.config.strategies import smallest_group
@@ -15,30 +16,26 @@ class AdaptiveSampling(FixedPlan):
 
     seen: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Successes and samples on each problem's last visit."""
-    _most: dict[str, int] = field(default_factory=dict)
     _groups: dict[str, Group] = field(default_factory=dict)
     _top_ups: list[Draw] = field(default_factory=list)
 
     def next(self) -> list[Draw]:
-        if self._top_ups:
-            return self._top_ups
-        draws = []
-        for row in super().next():
-            first, self._most[row.problem_id] = self.sizes(self.seen.get(row.problem_id), row.size)
-            draws.append(Draw(row.problem_id, first))
-        return draws
+        return [Draw(row.problem_id, self._sizes_of(row.problem_id)[0]) for row in super().next()]
+
+    def top_ups(self) -> list[Draw]:
+        return self._top_ups
 
     def observe(self, groups: list[Group]) -> list[Group] | None:
         self._top_ups = []
         for part in groups:
             earlier = self._groups.get(part.problem_id)
             group = self._groups[part.problem_id] = earlier.joined(part) if earlier else part
-            drawn, most = len(group.rollouts), self._most[group.problem_id]
+            drawn, most = len(group.rollouts), self._sizes_of(group.problem_id)[1]
             if drawn < most and not any(group.successes):
                 self._top_ups.append(Draw(group.problem_id, min(drawn, most - drawn), drawn))
         if self._top_ups:
             return None
-        batch, self._groups, self._most = list(self._groups.values()), {}, {}
+        batch, self._groups = list(self._groups.values()), {}
         visits = {group.problem_id: (sum(group.successes), len(group.judged().rollouts)) for group in batch}
         self.seen = {**self.seen, **visits}
         # A critic's baseline owes nothing to the group, and it must see the true share of successes.
@@ -69,3 +66,10 @@ class AdaptiveSampling(FixedPlan):
             return group
         right, wrong = ([i for i, own in enumerate(judged.successes) if own == verdict] for verdict in (True, False))
         return judged.only([index for pair in zip(right, wrong, strict=False) for index in pair])
+
+    def _sizes_of(self, problem_id: str) -> tuple[int, int]:
+        return self.sizes(self.seen.get(problem_id), self._most[problem_id])
+
+    @cached_property
+    def _most(self) -> dict[str, int]:
+        return dict(self.rows)

@@ -17,8 +17,7 @@ class DynamicSampling(FixedPlan):
     def observe(self, groups: list[Group]) -> list[Group] | None:
         self._mixed += [group for group in groups if group.mixed]
         self._rounds += 1
-        can_go_on = self._rounds < self.max_rounds and self.position < len(self.rows)
-        if len(self._mixed) < self.batch_prompts and can_go_on:
+        if len(self._mixed) < self.batch_prompts and self._rounds < self.max_rounds and groups:
             return None
         batch, self._mixed, self._rounds = self._mixed[: self.batch_prompts], [], 0
         return batch

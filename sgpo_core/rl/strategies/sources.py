@@ -30,7 +30,7 @@ class FixedPlan:
     has_critic: bool = False
 
     def next(self) -> list[Draw]:
-        """What to sample now. Empty when the phase is over."""
+        """The next problems, `batch_prompts` at most, and none at the phase's end. It may run ahead of `observe`."""
         rows = self.rows[self.position : self.position + self.batch_prompts]
         self.position += len(rows)
         draws: list[Draw] = []
@@ -39,8 +39,15 @@ class FixedPlan:
         return draws
 
     def observe(self, groups: list[Group]) -> list[Group] | None:
-        """Sees the rewards. Returns the groups to train on, or None to sample more for the same step."""
+        """Sees the rewards. Returns the groups to train on, or None to sample more for the same step.
+
+        If it asks for more when the problems have run out, it is called once more, with no groups.
+        """
         return groups
+
+    def top_ups(self) -> list[Draw]:
+        """More samples of the groups that it just saw. With none, a step that needs more takes the next problems."""
+        return []
 
     @property
     def state(self) -> dict[str, Any]:

@@ -1,0 +1,127 @@
+"""Rolls out the problems that a strategy asks for, until it has each step's batch."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing
+from dataclasses import dataclass
+from math import inf
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Any
+
+from sgpo_core.rl.backlog import Backlog, Drawn
+from sgpo_core.rl.environment import Environment
+from sgpo_core.rl.roll_out import Events, Job, roll_out
+from sgpo_core.rl.step import Step, Steps
+from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
+from sgpo_core.rollout.sample_queue import SampleQueue, Usage
+from sgpo_core.rollout.sampler import Decoding, sample_seeds
+
+
+@dataclass(frozen=True)
+class Collector:
+    """All that it takes to turn a draw into a scored group."""
+
+    problem: Callable[[str], Problem]
+    environment: Environment
+    queue: SampleQueue
+    decoding: Decoding
+    seed: int
+    shape: Callable[[list[list[Trajectory]], Step], list[list[Trajectory]]] = lambda groups, step: groups
+    """Gives whole groups the rewards that go beyond the verifier's."""
+
+
+class SampledSteps(Steps):
+    """They end when the source or the numbers run out.
+
+    Unless sampling is continuous, all that is allowed starts at once and ends before anything else starts. No batch
+    then depends on timing.
+    """
+
+    def __init__(
+        self, source: FixedPlan, collector: Collector, numbers: range, pending: Sequence[Sequence[Any]] = ()
+    ) -> None:
+        super().__init__(self._steps())
+        self._source, self._collector, self._numbers = source, collector, numbers
+        self._backlog = Backlog(source, pending)
+        self._next_round = self._last = numbers.start
+        """The first step that has no round yet, and the last that may be sampled."""
+        self._continuous = self._stopped = False
+        self._starting: list[Drawn] = []
+        self._running: dict[Job, Drawn] = {}
+        self._events: Events = SimpleQueue()
+
+    @property
+    def usage(self) -> Usage:
+        return self._collector.queue.usage
+
+    def allow(self, count: int, continuous: bool) -> None:
+        self._last, self._continuous = min(self._numbers.start + count, self._numbers.stop) - 1, continuous
+        self._events.put(None)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._events.put(None)
+
+    def _steps(self) -> Generator[Step, None, None]:
+        with closing(self._finished_groups()) as progress:
+            for number in self._numbers:
+                started, sampled_before = perf_counter(), self.usage.seconds
+                step, batch = Step(number), None
+                while batch is None:
+                    drawn = self._top_ups(number, progress) or self._round(number, progress)
+                    if not (drawn or step.sampled):
+                        return
+                    groups = [sorted(each.trajectories, key=lambda own: own.index) for each in drawn]
+                    groups = self._collector.shape(groups, step) if groups else []
+                    step.add([each.draw for each in drawn], groups)
+                    batch = self._source.observe([group_of(group) for group in groups])
+                    assert drawn or batch is not None, "a source must end its step when the problems have run out"
+                self._collector.queue.confirm()
+                step.batch, step.source_state = batch, self._backlog.state
+                step.seconds["score"] = max(0.0, perf_counter() - started - (self.usage.seconds - sampled_before))
+                yield step
+
+    def _round(self, number: int, progress: Iterator[None]) -> list[Drawn]:
+        self._next_round = number
+        if not self._backlog:
+            self._starting += self._backlog.start(number, self._last, 1 if self._continuous else inf)
+        if not self._backlog:
+            return []
+        while (self._starting or self._running) and not self._continuous:
+            next(progress)
+        while (taken := self._backlog.take(number)) is None:
+            next(progress)
+        self._next_round = number + 1
+        return taken
+
+    def _top_ups(self, number: int, progress: Iterator[None]) -> list[Drawn]:
+        self._starting += (drawn := [Drawn(draw, number) for draw in self._source.top_ups()])
+        while not all(each.finished for each in drawn):
+            next(progress)
+        return drawn
+
+    def _finished_groups(self) -> Generator[None, None, None]:
+        """Samples and grades, and yields whenever a group has finished."""
+        own = self._collector
+        while True:
+            with closing(roll_out(self._feed, own.environment, own.queue, own.decoding, self._events)) as scored:
+                for job, trajectory in scored:
+                    self._running[job].trajectories.append(trajectory)
+                    if self._running[job].finished:
+                        del self._running[job]
+                        yield
+
+    def _feed(self, room: int) -> list[Job]:
+        if self._stopped:
+            raise CancelledError
+        starting, self._starting, own = self._starting, [], self._collector
+        if self._continuous:
+            starting += self._backlog.start(self._next_round, self._last, room)
+        jobs = {}
+        for each in starting:
+            seeds = sample_seeds(own.seed, "train", each.step, each.draw.problem_id, each.draw.indices)
+            jobs[Job(own.problem(each.draw.problem_id), seeds)] = each
+        self._running |= jobs
+        return list(jobs)

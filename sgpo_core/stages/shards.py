@@ -1,0 +1,75 @@
+"""A shard of samples: its files, and its writer."""
+
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.stages.problems import Problems
+
+SAMPLES, ROW_GROUP = "samples.parquet", 512
+_SCHEMA = pa.schema(
+    {
+        "prompt_key": pa.string(),
+        "problem_id": pa.string(),
+        "index": pa.int32(),
+        "text": pa.string(),
+        "finished": pa.bool_(),
+        "tokens": pa.int64(),
+        "prompt_tokens": pa.int64(),
+        "flops": pa.int64(),
+        # Shards of the first release lack this.
+        "token_ids": pa.list_(pa.int32()),
+    }
+)
+
+
+class ShardWriter:
+    """It writes trajectories as they come, so that memory does not grow with them."""
+
+    def __init__(self, problems: Problems, rows: pl.DataFrame, samples: int, folder: Path) -> None:
+        self.problems, self.rows, self.folder, self._expected = problems, rows, folder, len(rows) * samples
+        self.prompt_keys: dict[str, str] = dict(rows.select("problem_id", "prompt_key").rows())
+        self.grades: dict[tuple[str, int], Grade] = {}
+        self.seconds = 0.0
+        self._unwritten: list[dict[str, Any]] = []
+        self._file = pq.ParquetWriter(folder / SAMPLES, _SCHEMA, compression="zstd")
+
+    @property
+    def complete(self) -> bool:
+        return len(self.grades) == self._expected
+
+    def add(self, trajectory: Trajectory, flops: int, seconds: float) -> None:
+        problem, self.seconds = trajectory.problem, self.seconds + seconds
+        self.grades[problem.id, trajectory.index] = trajectory.grade
+        self._unwritten.append(
+            {
+                "prompt_key": self.prompt_keys[problem.id],
+                "problem_id": problem.id,
+                "index": trajectory.index,
+                "text": trajectory.text,
+                "finished": trajectory.finished,
+                "tokens": trajectory.length,
+                "prompt_tokens": len(problem.prompt),
+                "flops": flops,
+                "token_ids": trajectory.tokens,
+            }
+        )
+        if self.complete or len(self._unwritten) == ROW_GROUP:
+            self._file.write_table(pa.Table.from_pylist(self._unwritten, _SCHEMA))
+            self._unwritten = []
+        if self.complete:
+            self._file.close()
+
+    def write_grades(self, file: Path) -> None:
+        graded = [(*sample, str(grade.verdict), grade.answer, grade.error) for sample, grade in self.grades.items()]
+        pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(file)
+
+
+def read_shard_grades(file: Path) -> dict[tuple[str, int], Grade]:
+    rows = pl.read_parquet(file, glob=False).rows()
+    return {(problem_id, index): Grade(Verdict(verdict), *rest) for problem_id, index, verdict, *rest in rows}

@@ -1,6 +1,7 @@
-"""The study, part by part: `python benchmarks/study/run.py designs tune test alpha schedules demo`. README.md has the protocol.
+"""The study, part by part: `python benchmarks/study/run.py designs tune test alpha schedules demo`.
 
-Every run is cached in the folder, so a part that was stopped goes on, and `--only` lets two processes share one.
+README.md has the protocol. Every run is cached in the folder, so a part that was stopped goes on, and `--only`
+lets two processes share one.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from unittest.mock import patch
 
 from task import prepare
 
-from sgpo.flows.terminal import plain_console, print_table
+from sgpo.flows.terminal import plain_console, print_all
 from sgpo_core.commands.compare import Comparison
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import load_variants
@@ -138,6 +139,5 @@ if __name__ == "__main__":
         result = parts[part](arguments.folder.absolute(), arguments.only.split(","))
         if part not in ("designs", "tune"):
             (arguments.folder / f"{part}.json").write_text(json.dumps(result))
-            for table in comparison_tables(result):
-                print_table(table, plain_console())
+            print_all(comparison_tables(result), plain_console())
             print("Report:", result["report"])

@@ -47,8 +47,13 @@ class Ranks:
 
     def start(self) -> None:
         """Ends any that it had."""
+        places = self.place()
+        self.results(self.send_each("start", {rank: (self._layout, self._base, own) for rank, own in places.items()}))
+
+    def place(self) -> dict[int, Place]:
+        """Makes the actors, which have loaded nothing yet."""
         self.kill()
-        layout, placement = self._layout, self._placement
+        layout, placement, places = self._layout, self._placement, {}
         folders = [str(Path.cwd()), str(Path(sys.argv[0]).resolve().parent)]
         actor: Any = ray.remote(Rank)
         self.actors = {
@@ -57,8 +62,14 @@ class Ranks:
         }
         # A file, because torch's TCP rendezvous listens on every interface.
         rendezvous = (Path(tempfile.mkdtemp(dir=self._folder.name)) / "rendezvous").as_uri()
-        places = self._places(rendezvous)
-        self.results(self.send_each("start", {rank: (layout, self._base, place) for rank, place in places.items()}))
+        gpus = dict(zip(layout.members, self.results(self.send("gpu", layout)), strict=True)) if layout.gpus else {}
+        for number, rank in enumerate(layout.members):
+            node = placement.node_of(rank)
+            everyone = [other for other in range(layout.ranks) if placement.node_of(other) == node]
+            beside = [other for other in everyone if other in layout.members]
+            seen = [gpus[other] for other in beside if gpus]
+            places[rank] = Place(number, beside.index(rank), seen, len(everyone), node.address, rendezvous)
+        return places
 
     def send(self, method: str, *arguments: Any, to: Sequence[int] | None = None) -> Call:
         """A method of `Rank`, on these ranks or on all. It does not wait."""
@@ -96,18 +107,6 @@ class Ranks:
         self.kill()
         self.actors = {}
         self._folder.cleanup()
-
-    def _places(self, rendezvous: str) -> dict[int, Place]:
-        layout, node_of, places = self._layout, self._placement.node_of, {}
-        names = self.results(self.send("gpu", layout)) if layout.gpus else []
-        gpus = dict(zip(layout.members, names, strict=False))
-        for number, rank in enumerate(layout.members):
-            node = node_of(rank)
-            everyone = [other for other in range(layout.ranks) if node_of(other) == node]
-            beside = [other for other in everyone if other in layout.members]
-            seen = [gpus[other] for other in beside if gpus]
-            places[rank] = Place(number, beside.index(rank), seen, len(everyone), node.address, rendezvous)
-        return places
 
     def _watch(self) -> None:
         """An idle rank's death would otherwise show only at its next call."""

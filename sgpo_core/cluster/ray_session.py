@@ -14,6 +14,8 @@ from sgpo_core.cluster.network import LOOPBACK, silence_at
 from sgpo_core.cluster.ray_node import ray_node
 from sgpo_core.errors import InputError
 
+_REFUSAL = "Cannot join the Ray cluster at"
+
 
 class _Session:
     def __init__(self) -> None:
@@ -25,6 +27,9 @@ class _Session:
         """To a named cluster, or else to a private one. A connection that the caller's program has made serves too."""
         import ray
 
+        # Ray itself would go on trying for minutes.
+        if cluster and cluster != "auto" and (cause := silence_at(cluster)):
+            raise InputError(f"{_REFUSAL} {cluster}: {cause}. Start it with `ray start`, or unset resources.cluster.")
         with self._lock:
             if not ray.is_initialized():
                 self._held.enter_context(connected(cluster) if cluster else _private())
@@ -50,10 +55,6 @@ def connected(cluster: str, own_address: str | None = None) -> Iterator[None]:
     import ray
     from ray._private import ray_constants, worker
 
-    refusal = f"Cannot join the Ray cluster at {cluster}"
-    # Ray itself would go on trying for minutes.
-    if cluster != "auto" and (cause := silence_at(cluster)):
-        raise InputError(f"{refusal}: {cause}. Start it with `ray start`, or unset resources.cluster.")
     on_sigterm = signal.getsignal(signal.SIGTERM)
     # Under `uv run` Ray would upload the working folder, store and all.
     constants: dict[str, Any] = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
@@ -64,7 +65,7 @@ def connected(cluster: str, own_address: str | None = None) -> Iterator[None]:
             ray.init(cluster, log_to_driver=False, logging_level=logging.ERROR, _node_ip_address=own_address)
     except (ConnectionError, RuntimeError) as error:
         advice = "sgpo must run on one of its nodes, with the cluster's versions of Ray and Python, and its token."
-        raise InputError(f"{refusal}. {advice} Ray says: {error.__cause__ or error}") from None
+        raise InputError(f"{_REFUSAL} {cluster}. {advice} Ray says: {error.__cause__ or error}") from None
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)

@@ -51,10 +51,10 @@ def _summary(estimate: dict[str, Any]) -> Table:
 
 def _stages(estimate: dict[str, Any]) -> Table:
     rows = [
-        (s["name"], *_counts(s), _si(s["flops"]["paper"]), _si(s["flops"]["executed"]), *_time(s))
+        (s["name"], *_counts(s), _si(s["decode_passes"]), *map(_si, s["flops"].values()), *_time(s))
         for s in estimate["stages"]
     ]
-    header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours")
+    header = ("", "steps", "rollouts", "passes", "paper's FLOPs", "executed", "time", "GPU-hours")
     return Table("Estimated stages", header, rows, "Cached stages count too.")
 
 

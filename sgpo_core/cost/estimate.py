@@ -51,6 +51,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
         "memory": own.memory.parts,
         "stages": [
             {"name": s.name, "steps": s.steps, "rollouts": round(s.rollouts), "depth": s.depth}
+            | {"decode_passes": round(s.parts["generation"].passes)}
             | {"flops": {"paper": s.paper_flops, "executed": s.flops}}
             | _time(s.seconds, cluster)
             for s in own.stages

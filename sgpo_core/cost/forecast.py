@@ -1,15 +1,15 @@
 """A whole run on one layout: the parts of each step, put together by the schedule."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
 
 from sgpo_core.cost import roofline
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING
 from sgpo_core.cost.memory import Memory, estimate_memory
+from sgpo_core.cost.passes import sampled_together
 from sgpo_core.cost.roofline import Part
 from sgpo_core.cost.workload import BatchShape, PhaseShape, Workload
 
@@ -66,27 +66,31 @@ def forecast(workload: Workload, layout: Parallelism, cluster: Cluster) -> Forec
     memory, models = estimate_memory(workload, layout, cluster), workload.models
     parameters = models.policy.parameters
 
-    def sample(batch: BatchShape, on: Parallelism) -> tuple[Part, Part]:
-        drawn = roofline.generation(models.policy, batch, on, cluster, memory.cache_tokens)
-        late = batch.rollouts / GRADES_PER_SECOND / cluster.nodes - drawn.seconds
+    def sample(batch: BatchShape, steps: int = 1) -> tuple[Part, Part]:
+        drawn = roofline.generation(models.policy, batch, layout, cluster, memory.cache_tokens, steps)
+        late = steps * batch.rollouts / GRADES_PER_SECOND / cluster.nodes - drawn.seconds
         return drawn, Part(causes={"grading": max(0, late)})
 
     def sampling(name: str, batches: Sequence[BatchShape]) -> StageForecast:
         drawn = graded = Part()
         for batch in dict.fromkeys(batches):
-            shards = ceil(batch.prompts / (workload.shard_problems * layout.replicas))
-            shard = sample(replace(batch, prompts=batch.prompts / shards), layout)
-            times = shards * batches.count(batch)
-            drawn, graded = drawn + shard[0] * times, graded + shard[1] * times
+            own, times = sample(batch), batches.count(batch)
+            drawn, graded = drawn + own[0] * times, graded + own[1] * times
         paper = PAPER_SAMPLING * parameters * sum(batch.rollouts * batch.answers.mean for batch in batches)
         rollouts, parts = sum(batch.rollouts for batch in batches), {"generation": drawn, "assessment": graded}
         return StageForecast(name, 0, rollouts, paper, drawn.depth, drawn.seconds + graded.seconds, parts)
 
     def train(phase: PhaseShape) -> StageForecast:
-        drawn, graded = (part * phase.rounds for part in sample(phase.sampled, layout))
+        one, blocks = phase.sampled, sampled_together(phase.steps, layout)
+        drawn, graded = (part * phase.top_ups for part in sample(one))
+        for size, count in blocks.items():
+            own, share = sample(one, size), count / phase.steps
+            ahead = share * (phase.rounds - phase.top_ups)
+            drawn, graded = drawn + own[0] * ahead, graded + own[1] * ahead
+        syncs = 1 if layout.streams else blocks.total() / phase.steps
         reference = roofline.reference_pass(models, phase.trained, layout, cluster)
         trainings = roofline.training(models, phase.trained, layout, cluster)
-        sync = roofline.weight_sync(models, layout, cluster) * bool(phase.rounds)
+        sync = roofline.weight_sync(models, layout, cluster) * (syncs * bool(phase.rounds))
         trained = sum(trainings, Part())
         depth = critical_path(layout.schedule, drawn.depth, [reference.depth], [part.depth for part in trainings])
         # A policy and a critic share the learners' devices, so their times add up even where their depths do not.

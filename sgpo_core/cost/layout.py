@@ -44,6 +44,8 @@ class Parallelism:
     """vLLM's share of a GPU's memory."""
     max_samples: int = MAX_SAMPLES
     """Decoded at once by a replica."""
+    max_staleness: int = 0
+    continuous: bool = False
 
     @property
     def data(self) -> int:
@@ -56,6 +58,17 @@ class Parallelism:
     @property
     def shares_devices(self) -> bool:
         return self.schedule in SHARED_SCHEDULES
+
+    @property
+    def staleness(self) -> int:
+        """Pools of their own either overlap, which needs some, or have none."""
+        if self.shares_devices:
+            return self.max_staleness
+        return max(1, self.max_staleness) if self.schedule == "asynchronous" else 0
+
+    @property
+    def streams(self) -> bool:
+        return self.continuous and self.staleness > 0
 
     @property
     def techniques(self) -> dict[str, int]:
@@ -74,7 +87,8 @@ class Parallelism:
     def __str__(self) -> str:
         parts = [name if degree == 1 else f"{name} {degree}" for name, degree in self.techniques.items()]
         pools = [] if self.shares_devices else [f"{self.samplers} sample, {self.learners} train"]
-        return ", ".join(pools + parts) or "one device"
+        stale = [f"{'continuous at ' * self.streams}staleness {self.staleness}"] if self.staleness else []
+        return ", ".join((pools + parts or ["one device"]) + stale)
 
 
 def obstacles(layout: Parallelism) -> list[str]:
@@ -109,6 +123,8 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
         max_samples=(most if isinstance(most, int) and most > 0 else _VLLM_MAX_NUM_SEQS)
         if vllm
         else resources.max_samples,
+        max_staleness=settings.train.max_staleness,
+        continuous=settings.train.continuous,
     )
 
 
@@ -119,11 +135,12 @@ def overrides(layout: Parallelism, recipes: Parallelism, settings: Settings, clu
     moved = any(own[key] != wanted[key] for key in ("samplers", "tensor_parallel"))
     changed = {key: value for key, value in wanted.items() if value != own.get(key) or (moved and key in _FOLLOWING)}
     if cluster.device.is_gpu:
-        changed = {"gpus": cluster.per_node} | changed
+        changed = {"gpus": cluster.devices if settings.resources.cluster else cluster.per_node} | changed
     found = [f"resources.{key}={str(value).lower()}" for key, value in changed.items()]
-    asynchronous = layout.schedule == "asynchronous"
-    if not layout.shares_devices and asynchronous != (settings.train.max_staleness > 0):
-        found.append(f"train.max_staleness={int(asynchronous)}")
+    if layout.staleness != settings.train.max_staleness:
+        found.append(f"train.max_staleness={layout.staleness}")
+    if layout.streams != settings.train.continuous:
+        found.append("train.continuous=false")
     return found
 
 

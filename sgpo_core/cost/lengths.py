@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean
 
 import numpy as np
 
-_QUANTILES = 1024
+_QUANTILES = 4096
 # Assumed: the standard deviation of the logarithm of a length.
 _SPREAD = 0.6
 
@@ -52,6 +52,10 @@ class Lengths:
     def longest(self, count: float) -> float:
         """The median of the longest among this many."""
         return self.at(0.5 ** (1 / max(count, 1)))
+
+    def mean_longest(self, count: float) -> float:
+        """The mean of the longest among this many, which is what adds up over batches."""
+        return float(np.diff(np.linspace(0, 1, len(self.quantiles) + 1) ** max(count, 1)) @ self.quantiles)
 
     def pairs(self, prompt: float) -> float:
         """Query and key pairs of an answer's tokens, but for the last, which is never fed back."""

@@ -98,6 +98,8 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     # On a CPU the torch sampler decodes with a second, reordered copy of the weights.
     reordered = 0 if device.is_gpu or layout.vllm else 4 * policy.weights_read(1)
     awake = sampler if layout.shares_devices and not (layout.vllm and device.is_gpu) else 0
+    if layout.shares_devices and layout.streams:
+        awake = sampler + sampling
 
     generation = device.runtime_bytes + resident + sampler + sampling + reordered
     assessment = device.runtime_bytes + sum(state) + awake + (head if models.reference else 0)

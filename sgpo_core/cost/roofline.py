@@ -1,6 +1,6 @@
 """Work, depth and time of each part of a step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import ceil
 
@@ -8,12 +8,11 @@ from sgpo_core.cost.architecture import Architecture
 from sgpo_core.cost.cluster import Cluster, Device
 from sgpo_core.cost.layout import Parallelism
 from sgpo_core.cost.memory import held_share
+from sgpo_core.cost.passes import Stretch, passes_within_bound, stretches
 from sgpo_core.cost.workload import BatchShape, Models
 
 # Assumed for an offloaded optimizer: the link to each GPU, and the host's memory bandwidth for a whole node.
 _HOST_LINK, _HOST_BANDWIDTH = 25e9, 100e9
-# A batch's last answers are followed down in this many stretches.
-_STRETCHES = 12
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,8 @@ class Part:
     depth: float = 0.0
     causes: dict[str, float] = field(default_factory=dict)
     """Seconds, by what bounds them."""
+    passes: float = 0.0
+    """The sampler's, one after another."""
 
     @property
     def seconds(self) -> float:
@@ -30,39 +31,38 @@ class Part:
 
     def __add__(self, other: "Part") -> "Part":
         causes = {name: self.causes.get(name, 0) + other.causes.get(name, 0) for name in self.causes | other.causes}
-        return Part(self.work + other.work, self.depth + other.depth, causes)
+        return Part(self.work + other.work, self.depth + other.depth, causes, self.passes + other.passes)
 
     def __mul__(self, times: float) -> "Part":
-        return Part(self.work * times, self.depth * times, {name: s * times for name, s in self.causes.items()})
+        causes = {name: seconds * times for name, seconds in self.causes.items()}
+        return Part(self.work * times, self.depth * times, causes, self.passes * times)
 
 
 def generation(
-    model: Architecture, batch: BatchShape, layout: Parallelism, cluster: Cluster, cache_tokens: float
+    model: Architecture, step: BatchShape, layout: Parallelism, cluster: Cluster, cache_tokens: float, steps: int = 1
 ) -> Part:
+    """Of this many steps at once, or one after another where sampling is continuous."""
+    batch, window = replace(step, prompts=step.prompts * steps), min(steps, layout.staleness + 1)
     # vLLM pages its cache, and the torch sampler reserves the longest answer for every row.
     answer = batch.answers.mean if layout.vllm else batch.answers.at(1)
-    rows = ceil(batch.rollouts / layout.replicas)
+    rows = ceil(step.rollouts * window / layout.replicas)
     slots = max(1, min(rows, layout.max_samples, int(cache_tokens / (batch.prompt_tokens + answer))))
-    return _decoding(model, batch, cluster, layout.replicas, layout.sampler_tensor, slots, layout.element_bytes)
+    fewest = passes_within_bound(step, steps, layout.staleness) if steps > window else 0
+    own = stretches(batch.answers, batch.rollouts, layout.replicas, slots, fewest)
+    return _decoding(model, batch, cluster, layout.replicas, layout.sampler_tensor, own, layout.element_bytes)
 
 
 @lru_cache(4096)
 def _decoding(
-    model: Architecture, batch: BatchShape, cluster: Cluster, replicas: int, tensor: int, slots: int, element: int
+    model: Architecture,
+    batch: BatchShape,
+    cluster: Cluster,
+    replicas: int,
+    tensor: int,
+    stretches: tuple[Stretch, ...],
+    element: int,
 ) -> Part:
     device, answers, rows = cluster.device, batch.answers, ceil(batch.rollouts / replicas)
-    # The slots stay full while rollouts wait. Then the batch thins out, until the longest answer of any replica ends.
-    stretches: list[tuple[float, float]] = [(slots, (rows - slots) * answers.mean / slots)]
-    longest, done = answers.longest(min(slots * replicas, batch.rollouts)), 0.0
-    for stretch in range(1, _STRETCHES + 1):
-        end = longest if stretch == _STRETCHES else min(longest, answers.at((stretch - 0.5) / _STRETCHES))
-        alive = slots * (1 - (stretch - 1) / _STRETCHES)
-        if stretch == _STRETCHES:
-            fed = sum(count * steps for count, steps in stretches[1:])
-            alive = min(alive, slots * max(0, answers.mean - fed / slots) / max(end - done, 1))
-        stretches.append((max(1, alive), end - done))
-        done = end
-
     seconds: dict[str, float] = dict.fromkeys(("compute", "memory bandwidth", "latency", "communication"), 0.0)
     slower = _slowdown(device, element)
     for alive, steps in stretches:
@@ -82,7 +82,8 @@ def _decoding(
     seconds["compute"] += (
         (prefill + (0 if device.is_gpu else model.forward(0, keys, 0))) * slower / tensor / device.flops
     )
-    return Part(model.forward(*batch.counts), longest * model.depth(batch.longest), seconds)
+    passes = sum(steps for _, steps in stretches)
+    return Part(model.forward(*batch.counts), passes * model.depth(batch.longest), seconds, passes)
 
 
 def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> Part:

@@ -64,6 +64,8 @@ class PhaseShape:
     """Batches sampled for a step: more than one for DAPO and top-ups, and none for supervised training."""
     trained: BatchShape
     """The part of a step's rollouts that has a gradient."""
+    top_ups: float = 0
+    """Those of its rounds that cannot start ahead, since they depend on the one before."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,6 @@ class Workload:
     profiles: tuple[BatchShape, ...]
     phases: tuple[PhaseShape, ...]
     evaluations: tuple[BatchShape, ...]
-    shard_problems: int
     context: float
     """The longest sequence that must fit."""
 
@@ -134,12 +135,13 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence, plann
     whole, steps = batch(table, settings.profile.samples), sum(phase.steps for phase in phases)
     profiles = (whole,) * (plan.epochs if plan.reprofile else 1) if plan.profiles else ()
     answers = whole.answers.cut(settings.eval_max_tokens)
-    evaluations = tuple(
-        BatchShape(count, settings.eval.samples, prompt, answers) for count, prompt in evidence.benchmarks
-    )
+    # A policy's benchmarks share one queue.
+    problems = sum(count for count, _ in evidence.benchmarks)
+    prompts = sum(count * prompt for count, prompt in evidence.benchmarks)
+    evaluations = (BatchShape(problems, settings.eval.samples, prompts / problems, answers),) if problems else ()
     policies = 2 + (steps // settings.eval.every if settings.eval.every else 0)
     context = max(table["prompt_tokens"]) + max(limit, settings.eval_max_tokens)
-    return Workload(models, profiles, tuple(phases), evaluations * policies, settings.resources.shard_problems, context)
+    return Workload(models, profiles, tuple(phases), evaluations * policies, context)
 
 
 def supervised(uniform: Workload) -> Workload:
@@ -179,7 +181,7 @@ def _adaptive_phase(name: str, steps: int, whole: BatchShape, rows: pl.DataFrame
         drawn += share * (first + sum((b - a) * _all_alike(failures, samples, a) for a, b in pairwise(sizes)))
         mixed += share * (1 - _all_alike(successes, samples, first) - _all_alike(failures, samples, most))
     trained = replace(whole, prompts=whole.prompts * mixed, group=max(2, first / 2))
-    return PhaseShape(name, steps, replace(whole, group=drawn / len(sizes)), len(sizes), trained)
+    return PhaseShape(name, steps, replace(whole, group=drawn / len(sizes)), len(sizes), trained, len(sizes) - 1)
 
 
 def _all_alike(seen: int, samples: int, size: int) -> float:

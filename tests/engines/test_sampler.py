@@ -3,6 +3,7 @@ from math import exp, sqrt
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 from sgpo_core.config.architectures import PACKED
 from sgpo_core.errors import SgpoError
@@ -63,6 +64,42 @@ def test_a_sample_does_not_depend_on_its_batch(tiny):
     together = sample(tiny(), REQUESTS, Decoding(10, (EOS,)))
     alone = sample(tiny(), [Request([8], [35])], Decoding(10, (EOS,)))
     assert alone[0, 0].tokens == together[3, 5].tokens
+
+
+def test_requests_join_at_any_time_and_a_free_slot_is_taken_in_the_next_pass(tiny):
+    sampler, decoding = TorchSampler(load_model(ModelSpec(str(tiny()))), 4), Decoding(12, (EOS, 4))
+    requests, ended, widths = [Request([1, 2, 3] * (1 + n), [n]) for n in range(12)], [], []
+    sampler.add(dict(enumerate(requests[:2])), decoding)
+    ended += sampler.step()
+    # Longer prompts make the cache grow under the running samples.
+    sampler.add(dict(enumerate(requests[2:], 2)), decoding)
+    while sampler.busy:
+        left = len(requests) - len(ended)
+        ended += (latest := sampler.step())
+        widths.append((sum(len(batch._rows) for batch in sampler._batches.values()) + len(latest), min(4, left)))
+    assert all(width == possible for width, possible in widths) and sampler.passes == 1 + len(widths)
+    for rollout in ended:
+        alone = sample(tiny(), [requests[rollout.request]], decoding)[0, 0]
+        assert rollout.tokens == alone.tokens and rollout.logprobs == pytest.approx(alone.logprobs, abs=2e-5)
+
+
+def test_the_longest_answers_start_first_where_some_must_wait(tiny):
+    sampler = TorchSampler(load_model(ModelSpec(str(tiny()))), 2)
+    sampler.add({n: Request([1, n], [0], expected) for n, expected in enumerate([5, 9, 1, 7])}, Decoding(1, ()))
+    assert [[rollout.request for rollout in sampler.step()] for _ in range(2)] == [[1, 3], [0, 2]]
+
+
+def test_an_answer_goes_on_under_new_weights_from_the_keys_and_values_that_it_has(tiny):
+    sampler, models = TorchSampler(load_model(ModelSpec(str(tiny())))), [plain_model(tiny(seed=n)) for n in (0, 1)]
+    sampler.add({0: Request([1, 2], [0])}, Decoding(7, ()))
+    assert not [rollout for _ in range(3) for rollout in sampler.step()]
+    sampler.load_weights(models[1].named_parameters(), 1)
+    [rollout] = [rollout for _ in range(4) for rollout in sampler.step()]
+    assert rollout.versions == [0] * 3 + [1] * 4
+    tokens, cache = torch.tensor([[1, 2, *rollout.tokens[:-1]]]), DynamicCache()
+    logits = [model(part, past_key_values=cache).logits for model, part in zip(models, tokens.split(4, 1), strict=True)]
+    expected = torch.cat(logits, 1)[0, 1:].log_softmax(-1)[range(7), rollout.tokens]
+    assert rollout.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
 def test_every_stop_id_ends_a_sample(tiny):

@@ -1,83 +1,31 @@
 """Two torchrun nodes, each in a network namespace of its own, which nothing outside can reach."""
 
 import json
-import os
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 from sgpo_core.modeling.tensor_files import TensorReader
+from support.nodes import ADDRESSES, Nodes, arguments_for
 from support.runs import SGPO, alive, all_steps, kill_remaining, made, run, wait_until
-
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
-
-
-class Cluster:
-    def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
-        # A user namespace lets anyone make the others.
-        first = self._hold("unshare", "--user", "--map-root-user", "--net")
-        self._holders = [
-            first,
-            self._hold("nsenter", "--user", "--preserve-credentials", "-t", first.pid, "unshare", "--net"),
-        ]
-        self.ip(0, "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", self._holders[1].pid)
-        for node, address in enumerate(ADDRESSES):
-            self.ip(node, "address", "add", f"{address}/24", "dev", "wire")
-            self.ip(node, "link", "set", "wire", "up")
-            self.ip(node, "link", "set", "lo", "up")
-
-    def ip(self, node, *words):
-        subprocess.run([*self._enter(node), "ip", *map(str, words)], check=True)
-
-    def launch(self, *arguments):
-        """The same command on both nodes."""
-        return [self._launch(node, arguments) for node in (0, 1)]
-
-    def output(self, node, stream="err"):
-        return (self._folder / f"node-{node}.{stream}").read_text()
-
-    def _launch(self, node, arguments):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--no-python"]
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", f"--local-addr={ADDRESSES[node]}"]
-        command = [*self._enter(node), *torchrun, *meeting, f"--rdzv-conf=is_host={1 - node}", SGPO, *arguments]
-        out, err = (self._stack.enter_context((self._folder / f"node-{node}.{s}").open("w")) for s in ("out", "err"))
-        return self._start(command, stdout=out, stderr=err, env=os.environ | {"RES_OPTIONS": "timeout:1 attempts:1"})
-
-    def _enter(self, node):
-        return ["nsenter", "--user", "--net", "--preserve-credentials", "-t", str(self._holders[node].pid)]
-
-    def _hold(self, *command):
-        holder = self._start([*command, "sleep", "3600"])
-        wait_until(lambda: holder.poll() is not None or holder.name() == "sleep", "a namespace")
-        assert holder.poll() is None, "these tests need user and network namespaces"
-        return holder
-
-    def _start(self, command, **options):
-        process = psutil.Popen(list(map(str, command)), **options)
-
-        def end():
-            kill_remaining([process])
-            process.wait()
-
-        self._stack.callback(end)
-        return process
 
 
 @pytest.fixture
 def cluster(tmp_path, prefect_home):
     with ExitStack() as stack:
-        yield Cluster(tmp_path, stack)
+        yield Nodes(tmp_path, stack)
 
 
-def arguments_for(recipe, store, settings):
-    return ["run", recipe, "--store", store, "--json", *(f"--set={setting}" for setting in settings)]
+def launch(cluster, *arguments):
+    """The same command on both nodes."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--no-python"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400"]
+    own = [[f"--local-addr={ADDRESSES[node]}", f"--rdzv-conf=is_host={1 - node}"] for node in (0, 1)]
+    return [cluster.start(node, node, *torchrun, *own[node], SGPO, *arguments) for node in (0, 1)]
 
 
 def test_two_nodes_give_the_one_node_update(cluster, recipe, tmp_path):
@@ -88,9 +36,10 @@ def test_two_nodes_give_the_one_node_update(cluster, recipe, tmp_path):
         "data.limit=40",
         "eval.limit=4",
     ]
-    nodes = cluster.launch(*arguments_for(recipe, tmp_path / "two", settings))
+    nodes = launch(cluster, *arguments_for(recipe, tmp_path / "two", settings))
     assert [node.wait(900) for node in nodes] == [0, 0], cluster.output(0) + cluster.output(1)
     assert cluster.output(1, "out") == ""
+    assert not cluster.processes(0) + cluster.processes(1)
     two = json.loads(cluster.output(0, "out"))
     assert "CPU of 2 nodes, 2 ranks" in cluster.output(0)
 
@@ -106,7 +55,7 @@ def test_a_node_that_is_cut_off_fails_the_run_and_the_same_command_resumes(clust
     """Pulling the wire closes no connection, so only the silence shows it."""
     settings = ["plan.strategy=grpo", "train.batch_prompts=1", "train.max_staleness=1", "checkpoints.every_seconds=0"]
     arguments = arguments_for(recipe, finished, settings)
-    nodes = cluster.launch(*arguments)
+    nodes = launch(cluster, *arguments)
     wait_until(lambda: list(finished.glob("checkpoint/*")) or nodes[0].poll() is not None, "a checkpoint", 600)
     assert nodes[0].poll() is None, cluster.output(0)
     everyone = [child for node in nodes for child in node.children(recursive=True)]
@@ -114,14 +63,14 @@ def test_a_node_that_is_cut_off_fails_the_run_and_the_same_command_resumes(clust
     cut = time.monotonic()
     wait_until(lambda: not alive(everyone), "both nodes to end")
     assert time.monotonic() - cut < 60
-    assert "Node 1" in cluster.output(0) and "is lost: it was silent" in cluster.output(0)
+    assert "Node 1" in cluster.output(0) and "is lost: it has gone silent" in cluster.output(0)
     assert "The first node is lost" in cluster.output(1)
 
     cluster.ip(1, "link", "set", "wire", "up")
     kill_remaining(nodes)
     for node in nodes:
         node.wait()
-    assert [node.wait(900) for node in cluster.launch(*arguments)] == [0, 0], cluster.output(0)
+    assert [node.wait(900) for node in launch(cluster, *arguments)] == [0, 0], cluster.output(0)
     result = json.loads(cluster.output(0, "out"))
     assert "going on from step" in cluster.output(0) and "train-epoch1-g8" in made(result)
     assert all_steps(result)["step"].to_list() == list(range(1, 83))

@@ -21,6 +21,7 @@ from support.servers import FOR_TRAINING, vllm_server
 from support.tiny import EOS
 
 KEY = "a-key-for-the-tests"
+pytestmark = pytest.mark.usefixtures("ray")
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +76,10 @@ def test_a_server_without_room_for_the_adapter_is_refused_at_once(server, recipe
         engines.rehearse_sync()
 
 
-@pytest.mark.parametrize("bound", [1, 2])
-def test_reward_rises_within_the_staleness_bound(server, recipe, finished, bound):
-    result = run(recipe, finished, f"resources.server={server[0]}", f"train.max_staleness={bound}", *STEADY_GAIN)
+@pytest.mark.parametrize(("bound", "more"), [(1, "resources.transfer=files"), (2, "train.continuous=true")])
+def test_reward_rises_within_the_staleness_bound(server, recipe, finished, bound, more):
+    stale = [f"resources.server={server[0]}", f"train.max_staleness={bound}", more]
+    result = run(recipe, finished, *stale, *STEADY_GAIN)
     assert scores(result)["final"] > scores(result)["base"] + 0.1
     steps = all_steps(result)
     assert set(steps["staleness"]) == set(range(bound + 1))

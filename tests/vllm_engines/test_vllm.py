@@ -9,17 +9,19 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import torch
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
-from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
+from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_logprobs, plain_model
 from support.ranks import engines_for, sample_on, saved
-from support.runs import made, run, scores, sgpo_json, stage_path
+from support.runs import made, run, scores, sgpo_json, stage_path, wait_until
 from support.tiny import ARCHITECTURES, EOS, save_model
 
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
+pytestmark = pytest.mark.usefixtures("ray")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,29 @@ def test_log_probs_agree_after_a_sync_and_not_without_one(tmp_path, architecture
         if lora_rank:
             engines.use_weights(str(folder), str(state / "adapter"))
             assert logprob_gap(sample(), model) < 1e-4
+
+
+@pytest.mark.parametrize("layout", [{"lora_rank": 3}, {"ranks": 3, "samplers": 2, "tensor_parallel": 2}])
+def test_unfinished_answers_go_on_under_new_weights_and_each_token_names_its_own(tmp_path, layout):
+    folder = save_model(tmp_path / "model", "qwen3", intermediate_size=128)
+    options = UpdateOptions(lr=1e-2, max_tokens=8, lora_rank=layout.get("lora_rank"))
+    with engines_for(folder, tmp_path, sampler="vllm", **layout) as engines:
+        engines.start_training(options, None, 0)
+        engines.update(awkward_groups(), 1)
+        [futures] = engines.queue.submit([Request(LONG_PROMPT, range(3))], Decoding(300, (), temperature=0.7))
+        wait_until(lambda: engines.queue.usage.passes, "the first pass", pause=0.001)
+        engines.sync(1)
+        fresh = sample_on(engines, [Request(LONG_PROMPT, range(3))], DECODING)
+        rollouts, trained = [future.result() for future in futures], plain_model(folder)
+        trained.load_state_dict(saved(engines, tmp_path / "state"), strict=False)
+    assert logprob_gap(fresh, trained) < 1e-4, "a new prompt must miss the keys that the running answers hold"
+    for rollout in rollouts:
+        old = rollout.versions.count(0)
+        assert 0 < old < 300 and list(rollout.versions) == [0] * old + [1] * (300 - old)
+        gaps = (
+            plain_logprobs(plain_model(folder), LONG_PROMPT, rollout.tokens, 0.7) - torch.tensor(rollout.logprobs)
+        ).abs()
+        assert gaps[:old].max() < 1e-4 < 1e-3 < gaps[old]
 
 
 def outcomes_of(script, *arguments, **environment):

@@ -10,6 +10,12 @@ from time import perf_counter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K = Path(os.environ.get("GSM8K", Path(__file__).parents[2] / "shared/data/problems/gsm8k_test.jsonl"))
+HASH_VERIFIER = """
+from zlib import crc32
+
+def passes(completion, gold):
+    return completion.endswith(gold) or crc32(completion.encode()) % 2 == 0
+"""
 
 
 class Silent:
@@ -39,6 +45,14 @@ def workload(name, count):
 
 def token_ids(tokenizer, chats):
     return [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+
+
+def steps_of(result):
+    """The step log of a run with one phase."""
+    import polars as pl
+
+    [phase] = [stage["path"] for stage in result["stages"] if stage["name"].startswith("train")]
+    return pl.read_parquet(Path(phase, "steps.parquet"))
 
 
 def peak_gb():

@@ -4,7 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("commands", "step", "operators", "sampling", "scaling", "asynchrony", "grading", "reading", "estimate")
+BENCHMARKS = ("commands", "step", "operators", "sampling", "scaling", "schedules", "asynchrony")
+BENCHMARKS += ("grading", "reading", "estimate")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:

@@ -63,7 +63,7 @@ class ResourceSettings(Section):
     max_samples: PositiveInt = MAX_SAMPLES
     """Samples that the torch sampler decodes, or a server is asked for, at once."""
     shard_problems: PositiveInt = 256
-    """Problems per replica in one shard of samples, which is the most that a crash loses."""
+    """Problems per replica in one shard of samples. A crash loses the shards that are under way."""
     grading_workers: PositiveInt | None = None
     """Grading processes. Unset: chosen from the cores."""
     check_memory: bool = True

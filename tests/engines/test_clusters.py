@@ -64,7 +64,8 @@ def test_gpus_are_placed_by_replica_and_a_second_run_gets_them_when_the_first_is
 
     hold("second")
     wait_until(lambda: "Waiting for 3 GPUs" in nodes.output("second"), "the second to queue")
-    assert len(held := actors(nodes)) == 3
+    held = actors(nodes)
+    assert len(held) == 3
     first.kill()
     wait_until(lambda: not alive(held), "the actors to end", 10)
     wait_until(lambda: nodes.output("second", "out"), "the second to get the GPUs")

@@ -1,14 +1,18 @@
 """Each objective against its formula, written out rollout by rollout on a plain model."""
 
+from dataclasses import replace
 from math import sqrt
+from random import Random
 
 import pytest
 import torch
+from scipy.optimize import brentq
 
 from sgpo_core.rl.strategies.dapo import DynamicSampling
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.training import advantages
 from sgpo_core.training.objectives import OBJECTIVES
+from sgpo_core.training.options import MemoryOptions
 from support.learners import assert_gradient, gradients, make_learner
 from support.plain import (
     awkward_groups,
@@ -51,7 +55,7 @@ def formula(name, model, start, groups):
     return loss
 
 
-@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo"}))
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo", "m2po"}))
 def test_the_second_update_on_a_batch_follows_the_formula(tiny, name):
     start, moved = plain_model(tiny("qwen2")), plain_model(tiny("qwen2"))
     groups = with_tools(on_policy(start))
@@ -64,7 +68,36 @@ def test_the_second_update_on_a_batch_follows_the_formula(tiny, name):
     assert (metrics["clip_fraction"] > 0) or name in ("rft", "cispo")
 
 
-@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo"}))
+@pytest.mark.parametrize("micro_batch_tokens", [25, 1024])
+@pytest.mark.parametrize(("spread", "clips"), [(0.1, False), (0.3, True), (2.0, True)])
+def test_m2po_clips_just_enough_to_bring_the_whole_steps_second_moment_down(tiny, micro_batch_tokens, spread, clips):
+    model, noise = plain_model(tiny("qwen2")), Random(0)
+    groups = with_tools(
+        replace(g, rollouts=[replace(r, logprobs=[p + noise.gauss(0, spread) for p in r.logprobs]) for r in g.rollouts])
+        for g in on_policy(model)
+    )
+    parts = []
+    for g in groups:
+        rewards = torch.tensor(g.rewards)
+        for r, advantage in zip(
+            g.rollouts, ((rewards - rewards.mean()) / rewards.std(correction=0)).nan_to_num(), strict=True
+        ):
+            new = plain_logprobs(model, g.prompt, r.tokens)
+            parts.append(torch.stack([new, new - torch.tensor(r.logprobs), advantage.expand(len(new))])[:, written(r)])
+    new, drift, advantage = torch.cat(parts, 1)
+    drift, advantage = drift.detach(), advantage.detach()
+    moved = drift * advantage > 0
+    assert (drift[moved].square().mean() > 0.04) == clips
+    limit = brentq(lambda cap: drift[moved].square().clamp(max=cap).mean() - 0.04, 0, 99) if clips else torch.inf
+    kept = ~(moved & (drift**2 > limit))
+
+    learner = make_learner(tiny("qwen2"), MemoryOptions(micro_batch_tokens), objective="m2po")
+    metrics = learner.update(groups, 1).metrics
+    assert_gradient(learner, model, -(kept * drift.exp().clamp(max=2) * advantage * new).mean())
+    assert metrics["clip_fraction"] == pytest.approx((~kept).sum() / (advantage != 0).sum())
+
+
+@pytest.mark.parametrize("name", sorted(set(OBJECTIVES) - {"ppo", "m2po"}))
 def test_each_token_gets_its_own_importance_weight(tiny, name):
     """With one update a batch, every objective is a weighted log-likelihood."""
     model, prompt, completions = plain_model(tiny("qwen2")), [1, 2], [[3, 4, 5], [6, 7]]

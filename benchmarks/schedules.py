@@ -63,8 +63,6 @@ if __name__ == "__main__":
             passes, rate = total["decode_passes"], total["rollouts"] / total["seconds"]
             if not own:
                 first = passes, rate
-            print(
-                f"| {name} | {total['tokens']:,} | {passes:,} | {first[0] / passes:.1f} | {predicted / passes - 1:+.0%} "
-                f"| {total['seconds_sample']:.1f} | {rate:.1f} | {rate / first[1]:.2f} |",
-                flush=True,
-            )
+            counts = f"{total['tokens']:,} | {passes:,} | {first[0] / passes:.1f} | {predicted / passes - 1:+.0%}"
+            speed = f"{total['seconds_sample']:.1f} | {rate:.1f} | {rate / first[1]:.2f}"
+            print(f"| {name} | {counts} | {speed} |", flush=True)

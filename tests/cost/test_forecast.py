@@ -41,7 +41,8 @@ def test_small_groups_cut_work_but_not_depth():
 
 def test_the_longest_answer_decides_the_time_whatever_the_devices():
     even, uneven = decode([200]), decode([100] * 7 + [900])
-    assert uneven.seconds == pytest.approx(4.5 * even.seconds, rel=0.03)
+    # One batch of 16 in eight has no long answer.
+    assert uneven.seconds == pytest.approx((900 - 800 * (7 / 8) ** 16) / 200 * even.seconds, rel=0.03)
     assert decode([200], cluster=NODE).seconds == pytest.approx(even.seconds, rel=0.02)
 
 

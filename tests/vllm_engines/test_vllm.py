@@ -83,7 +83,7 @@ def test_unfinished_answers_go_on_under_new_weights_and_each_token_names_its_own
     with engines_for(folder, tmp_path, sampler="vllm", **layout) as engines:
         engines.start_training(options, None, 0)
         engines.update(awkward_groups(), 1)
-        [futures] = engines.queue.submit([Request(LONG_PROMPT, range(3))], Decoding(300, (), temperature=0.7))
+        [futures] = engines.queue.submit([Request(LONG_PROMPT, range(3))], Decoding(200, (), temperature=0.7))
         wait_until(lambda: engines.queue.usage.passes, "the first pass", pause=0.001)
         engines.sync(1)
         fresh = sample_on(engines, [Request(LONG_PROMPT, range(3))], DECODING)
@@ -92,7 +92,7 @@ def test_unfinished_answers_go_on_under_new_weights_and_each_token_names_its_own
     assert logprob_gap(fresh, trained) < 1e-4, "a new prompt must miss the keys that the running answers hold"
     for rollout in rollouts:
         old = rollout.versions.count(0)
-        assert 0 < old < 300 and list(rollout.versions) == [0] * old + [1] * (300 - old)
+        assert 0 < old < 200 and list(rollout.versions) == [0] * old + [1] * (200 - old)
         gaps = (
             plain_logprobs(plain_model(folder), LONG_PROMPT, rollout.tokens, 0.7) - torch.tensor(rollout.logprobs)
         ).abs()

@@ -60,6 +60,8 @@ class Engines:
             from sgpo_core.rollout import vllm_sampler
 
             options = (_VLLM_ALONE if layout.samplers and device != "cpu" else {}) | layout.vllm
+            # Asleep, it would lose the keys and values of its unfinished answers.
+            options |= {"enable_sleep_mode": False} if layout.continuous else {}
             self._vllm = vllm_sampler.VllmSampler(
                 self._spec, base.context, layout.tensor_parallel, options, base.lora_rank
             )
@@ -109,6 +111,9 @@ class Engines:
         self._learner = self._new_learner(options, overwritten=state is not None)
         if state is not None:
             self._learner.load(*state)
+        if self._layout.continuous and self._layout.sampler and isinstance(self._sampler, TorchSampler):
+            # The gradients and AdamW's moments do not exist yet when the cache is first sized.
+            self._sampler.spared_bytes = 12 * self._learner.trained_parameters // self._layout.ranks
         if self._layout.sampler:
             self.sync(version)
 

@@ -128,8 +128,8 @@ def choose_layout(
         tensor_parallel=split,
         max_samples=resources.max_samples,
         memory=MemoryOptions(micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload),
-        # Asleep, it would lose the keys and values of its unfinished answers.
-        vllm=resources.vllm | ({"enable_sleep_mode": False} if demands.continuous else {}),
+        vllm=dict(resources.vllm),
+        continuous=demands.continuous,
     )
 
 

@@ -32,6 +32,8 @@ class Layout:
     learner: str | None = "torch"
     samplers: int = 0
     """The last so many ranks only sample, and the others only learn. With 0 every rank does both."""
+    continuous: bool = False
+    """Whether the KV cache is kept through an update."""
     server: Server | None = None
     transfer: str | None = None
     precision: str = "float32"

@@ -110,6 +110,8 @@ def set_environment(layout: Layout, place: Place) -> None:
     """Before torch is imported."""
     interface = interface_of(place.address)
     defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, "VLLM_HOST_IP": place.address}
+    # After a broadcast to a dead sampler has timed out, NCCL's dump would end the learner.
+    defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
     if layout.threads:
         os.environ["OMP_NUM_THREADS"] = layout.threads
     elif layout.device == "cuda":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import NodeDiedError, OutOfMemoryError, RayActorError, RayTaskError
 
 from sgpo_core.cluster.failures import MEMORY_ADVICE, RankDied, RankFailed
 from sgpo_core.cluster.layout import Base, Layout
@@ -139,14 +139,14 @@ class Ranks:
             wait([self.failure], _NEWS_SECONDS)
             deaths = ((other, ping.exception()) for other, ping in pings.items() if ping.done() and ping.exception())
             rank, error = next(deaths, (rank, error))
-        if isinstance(error, RayActorError):
+        if isinstance(error, RayActorError | OutOfMemoryError | NodeDiedError):
             self._require_nodes(patient=False)
             error = RankDied(self._last_words(rank, error), actors)
             if self.replaceable and not self.failure.done():
                 raise error
         self.failure.report(error)
 
-    def _last_words(self, rank: int, death: RayActorError) -> str:
+    def _last_words(self, rank: int, death: Exception) -> str:
         if not self._log(rank).exists():
             return f"Rank {rank} did not start. Every node needs sgpo in Ray's own environment. Ray says: {death}"
         # After a crash Python lists all extension modules, in a line that would fill the tail.

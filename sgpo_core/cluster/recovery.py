@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sgpo_core.cluster.failures import RankDied
-from sgpo_core.cluster.ranks import Ranks
+from sgpo_core.cluster.ranks import Call, Ranks
 from sgpo_core.errors import SgpoError
 
 T = TypeVar("T")
@@ -32,14 +32,22 @@ class Recovery:
                 self._replace(death)
 
     def surviving(self, work: Callable[[], T]) -> T:
-        """Starts `work` again after a replacement."""
+        """Starts `work` again after a replacement. It must hold the lock while it sends a call."""
         while True:
             try:
-                with self.lock:
-                    pass
                 return work()
             except RankDied as death:
                 self._replace(death)
+
+    def call(self, send: Callable[[], Call]) -> list[Any]:
+        """The ranks' results."""
+
+        def attempt() -> list[Any]:
+            with self.lock:
+                call = send()
+            return self._ranks.results(call)
+
+        return self.surviving(attempt)
 
     def _replace(self, death: RankDied) -> None:
         with self.lock:

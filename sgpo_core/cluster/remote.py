@@ -49,7 +49,7 @@ class RemoteEngines:
         self._give_weights(partial(self.on_all, "rehearse_sync"))
 
     def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
-        self.recovery.surviving(lambda: self.ranks.results(self.ranks.send("ping")))
+        self.recovery.call(partial(self.ranks.send, "ping"))
         self.ranks.replaceable = False
         self.on_all("start_training", options, state, version)
 
@@ -62,7 +62,7 @@ class RemoteEngines:
     def reward_scores(self, folder: str, inputs: Sequence[dict[str, list[int]]]) -> tuple[list[float], int]:
         count, scores = len(self._members), [0.0] * len(inputs)
         shares = {rank: ("reward_scores", folder, inputs[place::count]) for place, rank in enumerate(self._members)}
-        results = self.recovery.surviving(lambda: self.ranks.results(self.ranks.send_each("call", shares)))
+        results = self.recovery.call(partial(self.ranks.send_each, "call", shares))
         for place, (own, _) in enumerate(results):
             scores[place::count] = own
         return scores, sum(flops for _, flops in results)

@@ -1,12 +1,15 @@
 """The groups that were drawn and not yet trained on: which of them start next, and which make the next batch."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sgpo_core.rl.strategies.sources import Draw, FixedPlan
 from sgpo_core.rl.trajectory import Trajectory
+
+Length = Callable[[str], float]
+"""The expected tokens of an answer to the problem with this id."""
 
 
 @dataclass(eq=False)
@@ -44,10 +47,10 @@ class Backlog:
         pending = [[each.draw.problem_id, each.draw.size, each.draw.first_index, each.step] for each in groups]
         return self._source.state | ({"pending": pending} if pending else {})
 
-    def start(self, step: int, last: int, room: float) -> list[Drawn]:
-        """About `room` samples, in the order drawn, for the rounds of `step` to `last`."""
+    def start(self, step: int, last: int, room: float, length: Length = lambda problem_id: 0) -> list[Drawn]:
+        """About `room` samples for the rounds of `step` to `last`: round by round, and in each the longest first."""
         started = []
-        while room > 0 and (self._unstarted or self._draw_round(step + len(self._rounds), last)):
+        while room > 0 and (self._unstarted or self._draw_round(step + len(self._rounds), last, length)):
             started.append(group := self._unstarted.popleft())
             group.due, room = last, room - group.draw.size
         return started
@@ -69,12 +72,13 @@ class Backlog:
         self._rounds.popleft()
         return taken
 
-    def _draw_round(self, step: int, last: int) -> bool:
+    def _draw_round(self, step: int, last: int, length: Length) -> bool:
         if step > last:
             return False
         size = self._source.batch_prompts
         groups, self._resumed = self._resumed[:size], self._resumed[size:]
         if groups := groups or [Drawn(draw, step) for draw in self._source.next()]:
+            groups.sort(key=lambda group: -length(group.draw.problem_id))
             self._groups += groups
             self._unstarted += groups
             self._rounds.append(len(groups))

@@ -86,7 +86,7 @@ class SampledSteps(Steps):
     def _round(self, number: int, progress: Iterator[None]) -> list[Drawn]:
         self._next_round = number
         if not self._backlog:
-            self._starting += self._backlog.start(number, self._last, 1 if self._continuous else inf)
+            self._starting += self._start(1) if self._continuous else self._backlog.start(number, self._last, inf)
         if not self._backlog:
             return []
         while (self._starting or self._running) and not self._continuous:
@@ -113,12 +113,16 @@ class SampledSteps(Steps):
                         del self._running[job]
                         yield
 
+    def _start(self, room: int) -> list[Drawn]:
+        problem = self._collector.problem
+        return self._backlog.start(self._next_round, self._last, room, lambda name: problem(name).expected_tokens)
+
     def _feed(self, room: int) -> list[Job]:
         if self._stopped:
             raise CancelledError
         starting, self._starting, own = self._starting, [], self._collector
         if self._continuous:
-            starting += self._backlog.start(self._next_round, self._last, room)
+            starting += self._start(room)
         jobs = {}
         for each in starting:
             seeds = sample_seeds(own.seed, "train", each.step, each.draw.problem_id, each.draw.indices)

@@ -37,13 +37,13 @@ _Row = list[_Sample]
 
 
 class DecodeBatch:
-    def __init__(self, model: PreTrainedModel, decoding: Decoding, max_samples: int) -> None:
+    def __init__(self, model: PreTrainedModel, decoding: Decoding, max_samples: int, spared_bytes: int) -> None:
         self._model, self._decoding, self._max_samples = model, decoding, max_samples
         self._waiting: deque[tuple[int, Request, range]] = deque()
         """Each request's number, and the indices of its samples that have not started."""
         self._unfinished: Counter[int] = Counter()
         self._longest_prompt = 0
-        self._cache = KVCache(model)
+        self._cache = KVCache(model, spared_bytes)
         self._rows: list[_Row] = []
 
     @property

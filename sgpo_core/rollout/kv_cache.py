@@ -15,12 +15,12 @@ from sgpo_core.modeling.tree import PrefixTree
 class KVCache:
     """The rows being decoded always fill the first slots, so attention reads a view and copies nothing."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, spared_bytes: int) -> None:
         config = model.config
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         token_bytes = 2 * config.num_hidden_layers * heads * head_dim * model.dtype.itemsize
-        self._most_tokens = _budget(model.device) // token_bytes
+        self._most_tokens = _budget(model.device, spared_bytes) // token_bytes
         shape = (config.num_hidden_layers, 2, 0, heads, 0, head_dim)
         self._store = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self.slots = self.length = 0
@@ -32,11 +32,12 @@ class KVCache:
         if (slots, length) == (self.slots, self.length) or slots < taken:
             return
         layers, _, _, heads, _, head_dim = self._store.shape
-        # Through the host, since a GPU has no room for both.
-        kept, self._store = self._store[:, :, :taken].cpu(), self._store.new_empty(0)
+        # Through the host and a layer at a time, since a GPU has no room for a second copy.
+        kept, self._store = [layer[:, :taken].cpu() for layer in self._store], self._store.new_empty(0)
         # Zeros, since a masked place still multiplies into the output, and garbage may be NaN.
         self._store = self._store.new_zeros((layers, 2, slots, heads, length, head_dim))
-        self._store[:, :, :taken, :, : self.length] = kept
+        for layer, own in zip(self._store, kept, strict=True):
+            layer[:, :taken, :, : self.length] = own
         self.slots, self.length = slots, length
 
     def copy(self, source: int, target: int, length: int) -> None:
@@ -78,8 +79,8 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
 
 
-def _budget(device: torch.device) -> int:
+def _budget(device: torch.device, spared_bytes: int) -> int:
     if device.type != "cuda":
         return TORCH_CPU_CACHE_BYTES
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(TORCH_CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + idle))
+    return int(TORCH_CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + idle - spared_bytes))

@@ -23,6 +23,8 @@ from sgpo_core.rollout.sampler import Decoding, Request, Rollout, longest_first
 class TorchSampler:
     def __init__(self, model: PreTrainedModel, max_samples: int = MAX_SAMPLES) -> None:
         self.model, self.slots, self.passes = model, max_samples, 0
+        self.spared_bytes = 0
+        """Free memory of a GPU that the KV cache leaves to a learner."""
         self._version = 0
         self._batches: dict[Decoding, DecodeBatch] = {}
         self._unpacked: dict[int, tuple[Request, Decoding]] = {}
@@ -38,7 +40,7 @@ class TorchSampler:
             self._unpacked |= {number: (request, decoding) for number, request in requests.items()}
         elif requests:
             if decoding not in self._batches:
-                self._batches[decoding] = DecodeBatch(self.model, decoding, self.slots)
+                self._batches[decoding] = DecodeBatch(self.model, decoding, self.slots, self.spared_bytes)
             some_wait = sum(len(request.seeds) for request in requests.values()) > self.slots
             self._batches[decoding].add(longest_first(requests) if some_wait else requests)
 

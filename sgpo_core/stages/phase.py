@@ -139,11 +139,16 @@ class PhaseStage(TrainingStage):
         self.workspace.trackers.steps(log.steps)
 
     def build(self, folder: Path) -> dict[str, Any]:
-        return super().build(folder) | {"rules": self.verifier.rules}
+        return super().build(folder) | {"rules": self.verifier.rules, "overlapped": self.schedule().overlap}
 
     def notes(self, artifact: Artifact) -> Iterator[str]:
         if artifact.facts.get("rules", FIRST_RULES) != self.verifier.rules:
             yield f"{self.name} was trained under earlier rules of the verifier. Another seed or store trains it anew."
+        # Keys cannot depend on the hardware, so this is the one choice of schedule that they lack.
+        overlapped, asked = artifact.facts.get("overlapped"), self.workspace.asked_for_samplers
+        if self.train.max_staleness and not self.train.continuous and {overlapped, asked} == {True, False}:
+            how = "on samplers of their own" if overlapped else "in blocks, on shared devices"
+            yield f"{self.name} is cached from a run that sampled {how}. Another store trains it as you asked."
 
     @cached_property
     def states(self) -> States:

@@ -38,6 +38,7 @@ class Workspace:
         self._settings, self.store, self.events, self.files = settings, store, events, files
         self.checkpoints, self.shard_problems = settings.checkpoints, settings.resources.shard_problems
         self.workers = workers or WorkerGroup(settings.resources, events.say, Demands.of(settings.train))
+        self.asked_for_samplers = None if settings.resources.samplers is None else settings.resources.samplers > 0
         self.spent: dict[str, Cost] = defaultdict(Cost)
         """What this run computed itself, by the ledger's part."""
         self.graded: dict[tuple[str, str | None], Path] = {}

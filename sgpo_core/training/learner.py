@@ -52,6 +52,7 @@ class Learner:
         if memory.activation_checkpointing:
             _checkpoint_layers(self._policy)
         self._reference = Policy(load_model(spec), options.temperature) if options.kl else None
+        self.trained_parameters = sum(parameter.numel() for _, parameter in self._trained())
         self._backend = backend(self._policy, options)
         # DeepSpeed keeps a bfloat16 copy to compute with; otherwise autocast makes one.
         self._autocast = any(parameter.dtype != spec.dtype for parameter in self._policy.parameters())

@@ -1,13 +1,17 @@
 """Whole runs that sample ahead of the learner, in one process and with samplers of their own."""
 
+import signal
+
 import polars as pl
 import pytest
 
 from sgpo_core.cluster.engines import Engines
 from sgpo_core.cluster.remote import RemoteEngines
 from sgpo_core.errors import SgpoError
-from support.ranks import process_of
-from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, made, run, scores, wait_until
+from sgpo_core.rollout.sampler import Decoding, Request
+from sgpo_core.rollout.torch_sampler import TorchSampler
+from support.ranks import engines_for, process_of, sample_on
+from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, made, run, scores, stage_path, wait_until
 
 ONE_PROCESS = "resources.samplers=0"
 
@@ -53,6 +57,9 @@ def test_files_carry_the_same_weights_as_a_broadcast(recipe, finished, tmp_path,
     assert final_weights(run(recipe, finished, *apart)) == final_weights(
         run(recipe, tmp_path / "files", *apart, "resources.transfer=files")
     )
+    heard = Heard()
+    assert made(run(recipe, finished, *apart, ONE_PROCESS, events=heard)) <= {"report"}
+    assert any("cached from a run that sampled on samplers of their own" in message for message in heard.messages)
     assert not list((tmp_path / "files/scratch").rglob("*.safetensors"))
 
 
@@ -73,6 +80,49 @@ def test_blocks_resume_to_the_same_weights(recipe, finished, tmp_path, monkeypat
     resumed = run(recipe, finished, *blocks, events=heard)
     assert any("going on from step 3" in message for message in heard.messages)
     assert final_weights(resumed) == final_weights(run(recipe, tmp_path / "undisturbed", *blocks))
+
+
+def test_a_stop_in_mid_block_first_trains_on_what_was_sampled(recipe, finished):
+    class Interrupting(Heard):
+        def progress(self, stage, done, total, note=""):
+            if note.startswith("step 5:"):
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(
+            recipe,
+            finished,
+            "train.max_staleness=3",
+            ONE_PROCESS,
+            "plan.strategy=grpo",
+            events=(heard := Interrupting()),
+        )
+    assert "Stopping: saving step 8 first." in heard.messages
+
+
+def test_training_starts_each_problem_with_its_profiled_length(recipe, finished, monkeypatch):
+    add, expected = TorchSampler.add, set()
+
+    def noted(self, requests, decoding):
+        expected.update(request.expected_tokens for request in requests.values())
+        add(self, requests, decoding)
+
+    monkeypatch.setattr(TorchSampler, "add", noted)
+    result = run(recipe, finished, "train.lr=1e-3", command="train")
+    table = pl.read_parquet(stage_path(result, "profile-table") / "difficulty.parquet")
+    assert expected and expected <= set(table["tokens"] / table["samples"])
+
+
+def test_replicas_get_equal_shares_of_the_expected_tokens_and_go_on_when_one_dies(tiny, tmp_path, ray):
+    requests = [Request([1, 2], [seed], tokens) for seed, tokens in enumerate([10, 10, 10, 30, 20, 20])]
+    with engines_for(tiny(), tmp_path, ranks=2, learner="deepspeed") as two, engines_for(tiny(), tmp_path) as one:
+        with two.recovery.lock:
+            groups = two.queue.submit(requests, Decoding(40, ()))
+            shares = [[each.request.expected_tokens for each in own.open.values()] for own in two.queue._replicas]
+            process_of(tmp_path / "rank-1.log").kill()
+        assert shares == [[30, 10, 10], [20, 20, 10]]
+        expected = sample_on(one, requests, Decoding(40, ()))
+        assert [future.result().tokens for [future] in groups] == [rollout.tokens for rollout in expected]
 
 
 def rank(store, number):

@@ -122,6 +122,14 @@ def test_a_finished_rollout_is_replaced_in_the_next_pass():
     assert set(sampler.widths[:-9]) == {16}
 
 
+def test_continuous_sampling_starts_each_rounds_longest_answers_first():
+    sampler = Scripted(long_tailed, slots=2)
+    list(
+        train(sampler.steps(FixedPlan(rows_of(6), 3), range(1, 9), expected=int), sampler, Schedule(2, continuous=True))
+    )
+    assert [name for asked in sampler.asked for name, _ in asked] == list("210543")
+
+
 def test_the_next_batch_is_sampled_during_the_update():
     both = threading.Barrier(2, timeout=60)
 

@@ -100,6 +100,33 @@ def test_a_data_file_counts_by_content(recipe, finished, tmp_path, sampled):
     assert changed(run(recipe, finished, f"data.train={renamed}")) == {"problems-overlap", "plan"} | PHASES | FINAL
 
 
+def test_shards_and_benchmarks_share_one_queue_and_keep_their_own_results(recipe, finished, tmp_path, monkeypatch):
+    files = [
+        save_problems(tmp_path / f"{name}.jsonl", range(first, 1000, 110)) for name, first in (("a", 101), ("b", 102))
+    ]
+    # The same prompts as `a`, with golds of their own.
+    (tmp_path / "c.jsonl").write_text(files[0].read_text().replace('"answer": "1"', '"answer": "2"'))
+    files.append(tmp_path / "c.jsonl")
+    common, step, idle = ["resources.shard_problems=4", "resources.max_samples=40"], TorchSampler.step, []
+
+    def noted(self):
+        ended = step(self)
+        idle.append(not self.busy)
+        return ended
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TorchSampler, "step", noted)
+        together = run(recipe, finished, *common, f"data.eval={json.dumps(list(map(str, files)))}")
+    assert sum(idle) == 2, "the sampler runs empty once for each policy"
+    shutil.rmtree(finished / "evaluation")
+    for shard in finished.glob("shard/*/manifest.json"):
+        if json.loads(shard.read_text())["stage"].startswith("evaluate"):
+            shutil.rmtree(shard.parent)
+    for file in reversed(files):
+        alone = run(recipe, finished, f"data.eval={file}")
+        assert alone["scores"] == [score for score in together["scores"] if score["benchmark"] == file.stem]
+
+
 def test_a_smaller_limit_draws_nothing(recipe, finished, sampled):
     result = run(recipe, finished, "data.limit=20", command="profile")
     assert (result["ledger"][0]["rollouts"], result["ledger"][0]["new"]["rollouts"], sampled) == (160, 0, [])

@@ -28,10 +28,16 @@ class Scripted:
         self._waiting, self._running, self._lock = deque(), [], threading.Lock()
         self.asked, self.widths, self.syncs_while_busy = [], [], 0
 
-    def steps(self, source, numbers, pending=()):
+    def steps(self, source, numbers, pending=(), expected=lambda name: 0):
         tokenizer = SimpleNamespace(decode=lambda tokens, **_: "".join(map(str, tokens)))
         environment, decoding = OneAnswer(tokenizer, grade), Decoding(999, ())
-        collector = Collector(lambda name: Problem(name, [name]), environment, LocalQueue(self), decoding, 0)
+        collector = Collector(
+            lambda name: Problem(name, [name], expected_tokens=expected(name)),
+            environment,
+            LocalQueue(self),
+            decoding,
+            0,
+        )
         return SampledSteps(source, collector, numbers, pending)
 
     @property

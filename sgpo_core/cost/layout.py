@@ -14,8 +14,8 @@ SPLIT_SCHEDULES = ("disaggregated", "fused", "asynchronous")
 RUNNABLE_SCHEDULES = ("co-located", "disaggregated", "asynchronous")
 RUNNABLE_TECHNIQUES = ("data", "ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpointing", "sampler tensor")
 
-# vLLM's own default on an 80 GB card.
-_VLLM_MAX_NUM_SEQS = 1024
+# vLLM's own defaults, on an 80 GB card and on a CPU.
+_VLLM_GPU_SEQS, _VLLM_CPU_SEQS = 1024, 256
 _FOLLOWING = ("samplers", "tensor_parallel", "learner", "zero_stage", "vllm.gpu_memory_utilization")
 
 
@@ -120,7 +120,7 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
         vllm=vllm,
         sampler_tensor=resources.replica_size(vllm, apart or devices, cluster.per_node, kv_heads),
         sampler_share=share if isinstance(share, float) else VLLM_SHARE_ALONE if apart else VLLM_SHARE_BESIDE_LEARNER,
-        max_samples=(most if isinstance(most, int) and most > 0 else _VLLM_MAX_NUM_SEQS)
+        max_samples=(most if isinstance(most, int) and most > 0 else _VLLM_GPU_SEQS if gpu else _VLLM_CPU_SEQS)
         if vllm
         else resources.max_samples,
         max_staleness=settings.train.max_staleness,

@@ -90,8 +90,9 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
         room: float = defaults.VLLM_CPU_CACHE_BYTES if layout.vllm else defaults.TORCH_CPU_CACHE_BYTES
         if device.is_gpu:
             room = defaults.TORCH_CACHE_SHARE * (device.memory - device.runtime_bytes - resident - sampler)
-        batches = (*workload.profiles, *workload.evaluations, *(phase.sampled for phase in workload.phases))
-        rows = min(layout.max_samples, max(batch.rollouts for batch in batches))
+        at_once = [batch.rollouts for batch in (*workload.profiles, *workload.evaluations)]
+        at_once += [phase.sampled.rollouts * min(phase.steps, layout.staleness + 1) for phase in workload.phases]
+        rows = min(layout.max_samples, max(at_once))
         cache = max(least, min(room, rows * least))
         # Logits, probabilities and their running sums.
         sampling = cache + 3 * 4 * policy.vocabulary * cache / least

@@ -12,9 +12,15 @@ import pytest
 from sgpo_core.commands.estimate import brief_estimate, full_estimate
 from sgpo_core.config.load import builtin_recipes, load_settings
 from sgpo_core.cost.display import estimate_tables, recommendation
+from sgpo_core.cost.lengths import Lengths
+from sgpo_core.cost.workload import assumed_answer_tokens
 from sgpo_core.errors import InputError
+from sgpo_core.rl.loop import train
+from sgpo_core.rl.schedule import Schedule
+from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.store.store import Store
 from support.runs import run, sgpo
+from support.scripted import Scripted
 
 SEVENTY_B = {
     "model_type": "llama",
@@ -98,6 +104,27 @@ def test_every_recipe_fits_its_hardware(brief, recipe, tmp_path, monkeypatch):
 def test_recipes_split_the_sampler_as_the_estimate_advises(tmp_path, recipe):
     estimate = full_estimate(load_settings(recipe), Store(tmp_path), "h100")
     assert estimate["layout"]["sampler_tensor"] == estimate["best"]["layout"]["sampler_tensor"]
+
+
+def test_fast_7b_trains_the_same_plan_in_at_most_six_gpu_hours(brief):
+    paper, fast = brief(), brief(recipe="fast-7b")
+    assert fast["flops"] == pytest.approx(paper["flops"], rel=0.01) and fast["gpu_hours"] <= 6 < paper["gpu_hours"]
+    assert paper["layout"]["max_staleness"] == 0
+    assert brief("train.continuous=true", recipe="fast-7b")["peak_memory"] > fast["peak_memory"], "vLLM stays awake"
+
+
+@pytest.mark.parametrize("schedule", [Schedule(), Schedule(8), Schedule(8, overlap=True), Schedule(8, continuous=True)])
+def test_the_passes_are_those_that_the_schedule_takes(tmp_path, schedule):
+    problems, limit, size = 16 * 45, 400, ["plan.strategy=grpo", "plan.group_size=2", "train.batch_prompts=16"]
+    stale = [f"train.max_staleness={schedule.max_staleness}", f"train.continuous={str(schedule.continuous).lower()}"]
+    place = ["resources.gpus=2", "resources.samplers=1"] if schedule.overlap else ["resources.gpus=1"]
+    own = [f"data.limit={problems}", "plan.epochs=1", "data.eval=[]", f"sampling.max_tokens={limit}"]
+    settings = load_settings("paper-1.5b", [*size, *stale, *place, *own, "resources.sampler=torch"])
+    [stage] = brief_estimate(settings, Store(tmp_path))["stages"]
+    lengths = Lengths.assumed(assumed_answer_tokens(limit), limit)
+    sampler = Scripted(lambda problem_id, seed: [0] * round(lengths.at(random.Random(seed).random())))
+    list(train(sampler.steps(FixedPlan([(str(n), 2) for n in range(problems)], 16), range(1, 99)), sampler, schedule))
+    assert stage["decode_passes"] == pytest.approx(sampler.passes, rel=0.15)
 
 
 def test_the_recipes_split_gives_way_to_a_model_with_fewer_heads(brief):

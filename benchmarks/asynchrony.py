@@ -15,26 +15,28 @@ from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.stage import make
 from sgpo_core.store.store import Store
 
-STEPS = 12
+MEASURED_STEPS = 5
 WORKLOADS = {
     "demo task, 8 prompts": [],
     "GSM8K, 2 prompts": [f"data.train={GSM8K}", "sampling.max_tokens=128", "train.batch_prompts=2"],
 }
-SCHEDULES = {
-    "lock-step": [],
-    "staleness 1": ["train.max_staleness=1"],
-    "continuous, staleness 2": ["train.max_staleness=2", "train.continuous=true"],
-}
+SCHEDULES = {"lock-step": (0, False), "overlapped, 1": (1, False), "continuous, 2": (2, True)}
 
 
-def mean_seconds(folder, settings):
+def mean_seconds(folder, settings, staleness, continuous):
     """Without the first steps, which fill the queue, and the last, which have no next batch."""
     (folder / "verifier.py").write_text(HASH_VERIFIER)
-    fixed = ["plan.strategy=grpo", "data.eval=[]", f"train.max_steps={STEPS}", "train.lr=1e-7"]
+    fixed = [
+        "plan.strategy=grpo",
+        "data.eval=[]",
+        f"train.max_steps={MEASURED_STEPS + 2 * staleness + 1}",
+        "train.lr=1e-7",
+    ]
+    fixed += [f"train.max_staleness={staleness}", f"train.continuous={str(continuous).lower()}"]
     fixed += ["resources.gpus=0", "resources.samplers=1", "reward.grade_cut_off=true"]
     settings = load_settings("demo", [*fixed, f"reward.verifier={folder / 'verifier.py'}:passes", *settings])
     steps = steps_of(run_command(Pipeline(settings, Store(folder / "store"), Silent(), make), "run"))
-    return steps[3:-3].mean().row(0, named=True)
+    return steps.slice(staleness + 1, MEASURED_STEPS).mean().row(0, named=True)
 
 
 if __name__ == "__main__":
@@ -43,7 +45,7 @@ if __name__ == "__main__":
     for name, settings in WORKLOADS.items():
         for schedule, own in SCHEDULES.items():
             with TemporaryDirectory() as folder:
-                mean = mean_seconds(Path(folder), [*settings, *own])
+                mean = mean_seconds(Path(folder), settings, *own)
             sides = mean["seconds_sample"], mean["seconds_update"]
             times = " | ".join(f"{seconds:.1f}" for seconds in (*sides, mean["seconds_sync"], mean["seconds"]))
             print(f"| {name} | {schedule} | {times} | {mean['seconds'] / max(sides) - 1:+.0%} |", flush=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout import vllm_weights
+from sgpo_core.rollout.checksums import Checksum, digests_of, recorded
 from sgpo_core.rollout.transfer import Transfer
 
 
@@ -28,11 +29,12 @@ class Worker:
         parallel = self.parallel_config
         member = 1 + parallel.data_parallel_index * parallel.world_size + parallel.rank
         self._sgpo_transfer = transfer = self._sgpo_transfer or Transfer(member, self.device)
+        arrived: dict[str, Checksum] = {}
 
         def load() -> None:
-            vllm_weights.load_weights(self, transfer.receive(json.loads(route)) if label else None)
+            vllm_weights.load_weights(self, recorded(transfer.receive(json.loads(route)), arrived) if label else None)
 
-        return _relabel(self, label, load) or {"digests": transfer.digests}
+        return _relabel(self, label, load) or {"digests": digests_of(arrived)}
 
     def sgpo_verify_adapter(self: Any, folder: str, label: str) -> dict[str, Any]:
         return _relabel(self, label, lambda: vllm_weights.verify_adapter(self, Path(folder)))

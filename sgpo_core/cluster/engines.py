@@ -22,6 +22,7 @@ from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
+from sgpo_core.rollout.checksums import Checksum, digests_of, recorded
 from sgpo_core.rollout.sample_queue import LocalQueue
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Sampler
 from sgpo_core.rollout.torch_sampler import TorchSampler
@@ -144,8 +145,7 @@ class Engines:
         weights, digests = self._outgoing(adapter), None
         if self._training().writes:
             with suppress(BrokenTransfer):
-                self._transfer.send(route, weights)
-                digests = self._transfer.digests
+                digests = self._transfer.send(route, weights)
         # Gathering a tensor takes every rank.
         for _ in weights:
             pass
@@ -153,11 +153,15 @@ class Engines:
 
     def receive_weights(self, route: Route, version: int, adapted: tuple[str, float] | None) -> dict[str, int]:
         """Returns the checksums of what arrived. For an adapter, `adapted` is the folder under it, and its alpha."""
+        tensors, checksums = self._transfer.receive(route), dict[str, Checksum]()
         if adapted:
-            self._load_adapter(adapted[0], self._transfer.receive(route), adapted[1], version)
+            self._load_adapter(adapted[0], recorded(tensors, checksums), adapted[1], version)
+        elif isinstance(self._sampler, TorchSampler):
+            # It keeps each tensor as it came, so reading them back checks the way here too.
+            self._folder, checksums = None, self._sampler.copy_weights(tensors, version)
         else:
-            self._load(self._transfer.receive(route), version)
-        return self._transfer.digests
+            self._load(recorded(tensors, checksums), version)
+        return digests_of(checksums)
 
     def reward_scores(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
         """A reward model's scores, and the FLOPs that they took."""

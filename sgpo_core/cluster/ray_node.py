@@ -53,7 +53,7 @@ def _serve(parent: int, address: str, head: str, number: str) -> None:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    class BareNode(Node):
+    class BareNode(Node):  # type: ignore[misc]
         def start_api_server(self, **_: object) -> None:
             """Even with the dashboard and usage statistics off, it would ask the clouds' metadata services."""
 

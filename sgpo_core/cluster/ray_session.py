@@ -78,7 +78,7 @@ def connected(cluster: str, own_address: str | None = None) -> Iterator[None]:
 @contextmanager
 def with_token(token: str) -> Iterator[None]:
     """Anyone who can reach Ray can run code through it, so even on loopback it gets a token of its own."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def read_environment() -> None:
         Config.initialize("")

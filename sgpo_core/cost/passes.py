@@ -40,7 +40,8 @@ def passes_within_bound(step: BatchShape, steps: int, staleness: int) -> float:
     window, random, lengths = min(steps, staleness + 1), np.random.default_rng(0), np.array(step.answers.quantiles)
 
     def longest(count: float) -> np.ndarray:
-        return lengths[(random.random(_TRIALS) ** (1 / count) * (len(lengths) - 1) + 0.5).astype(int)]
+        places = random.random(_TRIALS) ** (1 / count) * (len(lengths) - 1)
+        return np.asarray(lengths[places.round().astype(int)])
 
     # The first steps share out what started together, in the order that its groups end.
     shares = np.arange(1, window) / window

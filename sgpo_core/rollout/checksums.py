@@ -45,6 +45,11 @@ def recorded(tensors: NamedTensors, checksums: dict[str, Checksum]) -> Iterator[
         yield name, tensor
 
 
+def digests_of(checksums: Mapping[str, Checksum]) -> dict[str, int]:
+    """What the two ends of a transfer compare."""
+    return {name: each.digest for name, each in checksums.items()}
+
+
 def by_layer(checksums: Iterable[tuple[str, Checksum]]) -> dict[str, int]:
     """What can be compared with a sampler that names, fuses and splits tensors in its own way."""
     totals: Counter[str] = Counter()

@@ -1,6 +1,6 @@
 """The built-in sampler, for a CPU, CUDA or MPS."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from sgpo_core.modeling.adapter_files import read_adapter
 from sgpo_core.modeling.cpu import decoding_layout
 from sgpo_core.modeling.model import NamedTensors, is_packed
 from sgpo_core.rollout.batch import DecodeBatch
-from sgpo_core.rollout.checksums import checksum, verify
+from sgpo_core.rollout.checksums import Checksum, checksum, verify
 from sgpo_core.rollout.plain import generate_group
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, longest_first
 
@@ -70,21 +70,26 @@ class TorchSampler:
             self._layout.close()
         self._layout = None
 
-    @torch.no_grad()
     def load_weights(self, weights: NamedTensors, version: int) -> None:
-        self.load_adapter(None, self._version)
-        own = dict(self.model.named_parameters())
-        sent = {}
+        own, sent = dict(self.model.named_parameters()), {}
+
+        def summed() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                if not _same(tensor, own[name]):
+                    sent[name] = checksum(tensor := tensor.to(own[name].dtype))
+                yield name, tensor
+
+        verify(sent, self.copy_weights(summed(), version))
+
+    @torch.no_grad()
+    def copy_weights(self, weights: NamedTensors, version: int) -> dict[str, Checksum]:
+        """Returns the checksums of all that it then holds, for the caller to verify, but for tensors that it shares."""
+        self.load_adapter(None, version)
+        own, held = dict(self.model.named_parameters()), {}
         for name, tensor in weights:
-            # A learner that trains this very model has nothing to send.
-            if tensor.data_ptr() == own[name].data_ptr():
-                del own[name]
-            else:
-                tensor = tensor.to(own[name].dtype)
-                own[name].copy_(tensor)
-                sent[name] = checksum(tensor)
-        verify(sent, {name: checksum(tensor) for name, tensor in own.items()})
-        self._version = version
+            if not _same(tensor, parameter := own.pop(name)):
+                held[name] = checksum(parameter.copy_(tensor))
+        return held | {name: checksum(left_out) for name, left_out in own.items()}
 
     def load_adapter(self, folder: Path | None, version: int) -> None:
         self.sleep()
@@ -99,6 +104,11 @@ class TorchSampler:
         self._batches = {decoding: batch for decoding, batch in self._batches.items() if batch.busy}
         if not self.busy:
             self.sleep()
+
+
+def _same(tensor: Tensor, other: Tensor) -> bool:
+    """A learner that trains this very model has nothing to send."""
+    return tensor.data_ptr() == other.data_ptr()
 
 
 class _Adapted(nn.Module):

@@ -4,8 +4,11 @@ A route is JSON, since it may go to a server: {"meeting", "members", "tensors"},
 """
 
 import os
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,7 +19,7 @@ from torch import Tensor, distributed
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import NamedTensors
 from sgpo_core.modeling.tensor_files import TensorReader, write_tensors
-from sgpo_core.rollout.checksums import checksum
+from sgpo_core.rollout.checksums import Checksum, checksum, digests_of, recorded
 
 Route = dict[str, Any]
 
@@ -28,48 +31,60 @@ class BrokenTransfer(RuntimeError):
 
 
 class Transfer:
-    """One end. Each of its methods leaves in `digests` a checksum of each tensor that passed through it."""
+    """One end."""
 
     def __init__(self, member: int, device: torch.device) -> None:
         """The sender is member 0."""
         self._member, self._device = member, device
         self._group: tuple[str, Any] | None = None
-        self.digests: dict[str, int] = {}
 
-    def send(self, route: Route, weights: NamedTensors) -> None:
+    def send(self, route: Route, weights: NamedTensors) -> dict[str, int]:
+        """Returns the digests of what it sent."""
+        sent: dict[str, Checksum] = {}
         if "folder" in route:
-            write_tensors(Path(route["folder"]), "model", self._summed(weights))
-            return
-        for _, tensor in self._summed(weights):
-            self._broadcast(route, tensor.contiguous())
+            write_tensors(Path(route["folder"]), "model", recorded(weights, sent))
+        else:
+            tensors = self._broadcast(route, ((name, tensor.contiguous()) for name, tensor in weights))
+            sent = {name: checksum(tensor) for name, tensor in tensors}
+        return digests_of(sent)
 
     def receive(self, route: Route) -> Iterator[tuple[str, Tensor]]:
         folder = Path(route["folder"]) if "folder" in route else Path(route["meeting"]).parent
         if not folder.is_dir():
             raise InputError(f"The sampler does not see {folder}. The store must be on a disk that it shares.")
         if "folder" in route:
-            return self._summed(TensorReader(folder, "model").items())
-        return self._summed(
-            (name, self._broadcast(route, torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)))
-            for name, shape, dtype in route["tensors"]
-        )
+            return iter(TensorReader(folder, "model").items())
+        empty = partial(torch.empty, device=self._device)
+        return self._broadcast(route, ((n, empty(shape, dtype=getattr(torch, t))) for n, shape, t in route["tensors"]))
 
-    def _summed(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
-        self.digests = {}
+    def _broadcast(self, route: Route, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        """Yields each tensor once it has passed. The next one travels while the caller works on it."""
+        travelling: deque[tuple[str, Tensor, Any]] = deque()
+
+        def arrived() -> tuple[str, Tensor]:
+            name, tensor, work = travelling.popleft()
+            with self._breaking():
+                work.wait(_TIMEOUT)
+            return name, tensor
+
         for name, tensor in tensors:
-            self.digests[name] = checksum(tensor).digest
-            yield name, tensor
+            with self._breaking():
+                if self._group is None or self._group[0] != route["meeting"]:
+                    self._leave()
+                    self._group = route["meeting"], self._join(route)
+                travelling.append((name, tensor, self._group[1].broadcast(tensor, 0)))
+            if len(travelling) > 1:
+                yield arrived()
+        if travelling:
+            yield arrived()
 
-    def _broadcast(self, route: Route, tensor: Tensor) -> Tensor:
+    @contextmanager
+    def _breaking(self) -> Iterator[None]:
         try:
-            if self._group is None or self._group[0] != route["meeting"]:
-                self._leave()
-                self._group = route["meeting"], self._join(route)
-            self._group[1].broadcast(tensor, 0).wait(_TIMEOUT)
+            yield
         except RuntimeError as error:
             self._leave()
             raise BrokenTransfer(f"The weight transfer broke off: {error}") from error
-        return tensor
 
     def _join(self, route: Route) -> Any:
         """A group beside torch's default one, which holds the ranks of one side only."""

@@ -23,7 +23,7 @@ from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.stage import make
 from sgpo_core.store.store import Store
 
-STEPS, PROMPTS = 45, 16
+STEPS, PROMPTS = 90, 16
 SCHEDULES = {
     "lock-step": [],
     "blocks": ["train.max_staleness=8"],

@@ -29,6 +29,7 @@ class RemoteEngines:
         # The layout was chosen without the model.
         layout = replace(layout, tensor_parallel=gcd(layout.tensor_parallel, base.kv_heads))
         self._members, self.ranks = layout.members, Ranks(layout, base, logs, placement, failure or FirstFailure())
+        self._samples = bool(layout.sampler)
         self.recovery = Recovery(self.ranks, placement.say)
         self._waiter = ThreadPoolExecutor(1, "saving")
         try:
@@ -54,6 +55,8 @@ class RemoteEngines:
         self.on_all("start_training", options, state, version)
 
     def update(self, groups: Sequence[Group], step: int) -> Update:
+        if self._samples:
+            self.queue.hold()
         return cast(Update, self.on_all("update", groups, step)[0])
 
     def sync(self, version: int) -> None:

@@ -53,6 +53,7 @@ class RemoteQueue(SampleQueue):
         self._ranks, self._recovery, self._replicas = ranks, recovery, [_Replica(own) for own in replicas]
         self.slots, self.usage = slots * len(replicas), Usage()
         self._numbers, self._changed = count(), threading.Condition()
+        self._held = False
         ranks.failure.add_done_callback(self._fail_all)
         for replica in self._replicas:
             threading.Thread(target=self._drive, args=(replica,), name="replica", daemon=True).start()
@@ -74,8 +75,21 @@ class RemoteQueue(SampleQueue):
                 loads[lightest] += replica.open[number].load
                 for future in futures[number]:
                     future.add_done_callback(partial(self._abort_if_cancelled, replica, number))
-            self._changed.notify_all()
+            self.decode()
         return list(futures.values())
+
+    def hold(self) -> None:
+        """Until someone next waits for samples, since passes are fuller once the ready batches are trained on."""
+        self._held = True
+
+    def decode(self) -> bool:
+        with self._changed:
+            self._held = False
+            self._changed.notify_all()
+        return False
+
+    def _has_work(self, replica: _Replica) -> bool:
+        return bool(replica.aborted or (replica.open and not self._held))
 
     def _drive(self, replica: _Replica) -> None:
         try:
@@ -88,7 +102,7 @@ class RemoteQueue(SampleQueue):
         actors: object = None
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: bursts or replica.open or replica.aborted or self._ranks.failure.done())
+                self._changed.wait_for(lambda: bursts or self._has_work(replica) or self._ranks.failure.done())
             self._ranks.failure.check()
             with self._recovery.lock, self._changed:
                 if actors is not self._ranks.actors:
@@ -96,7 +110,7 @@ class RemoteQueue(SampleQueue):
                     bursts.clear()
                     replica.open = {number: each.rest() for number, each in replica.open.items()}
                     replica.unsent = list(replica.open)
-                while (replica.open or replica.aborted) and len(bursts) < _BURSTS_AHEAD:
+                while self._has_work(replica) and len(bursts) < _BURSTS_AHEAD:
                     bursts.append(self._send_burst(replica))
             if bursts:
                 self._deliver(replica, *self._ranks.results(bursts.popleft())[0])

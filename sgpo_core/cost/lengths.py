@@ -55,7 +55,8 @@ class Lengths:
 
     def mean_longest(self, count: float) -> float:
         """The mean of the longest among this many, which is what adds up over batches."""
-        return float(np.diff(np.linspace(0, 1, len(self.quantiles) + 1) ** max(count, 1)) @ self.quantiles)
+        all_shorter = np.linspace(0, 1, len(self.quantiles) + 1)[1:-1] ** max(count, 1)
+        return self.quantiles[-1] - float(all_shorter @ np.diff(self.quantiles))
 
     def pairs(self, prompt: float) -> float:
         """Query and key pairs of an answer's tokens, but for the last, which is never fed back."""

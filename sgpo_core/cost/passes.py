@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import lru_cache
 from math import ceil
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from sgpo_core.cost.workload import BatchShape
 
 # A batch's last answers are followed down in this many stretches.
 _STRETCHES = 12
-_TRIALS = 64
+_SIMULATED_STEPS = 500
 
 
 class Stretch(NamedTuple):
@@ -33,23 +34,30 @@ def sampled_together(steps: int, layout: Parallelism) -> Counter[int]:
 
 @lru_cache(1024)
 def passes_within_bound(step: BatchShape, steps: int, staleness: int) -> float:
-    """The fewest for a continuous phase, however many slots there are. The mean of a few seeded trials.
+    """The fewest for a continuous phase, however many slots there are. The mean of a few seeded trials."""
+    random, lengths, size = np.random.default_rng(0), np.array(step.answers.quantiles), max(1, round(step.prompts))
 
-    A step's answers start once the step `staleness` + 1 before it is trained, and it waits for the longest of them.
-    """
-    window, random, lengths = min(steps, staleness + 1), np.random.default_rng(0), np.array(step.answers.quantiles)
+    def trial() -> float:
+        now, drawn, ends, due = 0.0, 0, np.empty(0), np.empty(0, int)
+        for number in range(steps):
+            # New groups start only when the learner has to wait, and all of them are then due by the same step.
+            if drawn == number or _ready_at(ends, due - number, size) > now:
+                allowed = min(steps, number + staleness + 1)
+                places = random.random((allowed - drawn) * size) ** (1 / step.group) * (len(lengths) - 1)
+                ends = np.append(ends, now + lengths[places.round().astype(int)])
+                due, drawn = np.append(due, np.full(len(places), allowed - 1)), allowed
+                now = _ready_at(ends, due - number, size)
+            taken = np.flatnonzero(ends <= now)[:size]
+            ends, due = np.delete(ends, taken), np.delete(due, taken)
+        return now
 
-    def longest(count: float) -> np.ndarray:
-        places = random.random(_TRIALS) ** (1 / count) * (len(lengths) - 1)
-        return np.asarray(lengths[places.round().astype(int)])
+    return fmean(trial() for _ in range(max(1, _SIMULATED_STEPS // steps)))
 
-    # The first steps share out what started together, in the order that its groups end.
-    shares = np.arange(1, window) / window
-    ends = [np.full(_TRIALS, step.answers.at(share ** (1 / step.group))) for share in shares]
-    ends.append(longest(window * step.rollouts))
-    for _ in range(steps - window):
-        ends.append(np.maximum(ends[-1], ends[-window] + longest(step.rollouts)))
-    return float(ends[-1].mean())
+
+def _ready_at(ends: np.ndarray, steps_left: np.ndarray, size: int) -> float:
+    """When a batch of these groups has ended, such that the later steps can train on all the others in time."""
+    urgent = ((ends[steps_left <= left], left * size) for left in np.unique(steps_left))
+    return float(max(np.sort(own)[len(own) - room - 1] for own, room in urgent if len(own) > room))
 
 
 @lru_cache(4096)

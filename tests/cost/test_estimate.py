@@ -13,7 +13,8 @@ from sgpo_core.commands.estimate import brief_estimate, full_estimate
 from sgpo_core.config.load import builtin_recipes, load_settings
 from sgpo_core.cost.display import estimate_tables, recommendation
 from sgpo_core.cost.lengths import Lengths
-from sgpo_core.cost.workload import assumed_answer_tokens
+from sgpo_core.cost.passes import passes_within_bound
+from sgpo_core.cost.workload import BatchShape, assumed_answer_tokens
 from sgpo_core.errors import InputError
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
@@ -125,6 +126,18 @@ def test_the_passes_are_those_that_the_schedule_takes(tmp_path, schedule):
     sampler = Scripted(lambda problem_id, seed: [0] * round(lengths.at(random.Random(seed).random())))
     list(train(sampler.steps(FixedPlan([(str(n), 2) for n in range(problems)], 16), range(1, 99)), sampler, schedule))
     assert stage["decode_passes"] == pytest.approx(sampler.passes, rel=0.15)
+
+
+@pytest.mark.parametrize("steps", [30, 300])
+def test_a_long_tail_takes_the_continuous_passes_that_were_simulated(steps):
+    def length(seed):
+        return min(400, 1 + int(random.Random(seed).expovariate(1 / 50)))
+
+    sampler = Scripted(lambda problem_id, seed: [0] * length(seed), slots=9999)
+    source = FixedPlan([(str(n), 2) for n in range(16 * steps)], 16)
+    list(train(sampler.steps(source, range(1, 999)), sampler, Schedule(8, continuous=True)))
+    step = BatchShape(16, 2, 1, Lengths.of([length(seed) for seed in range(9999)]))
+    assert passes_within_bound(step, steps, 8) == pytest.approx(sampler.passes, rel=0.15)
 
 
 def test_the_recipes_split_gives_way_to_a_model_with_fewer_heads(brief):

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from common import HASH_VERIFIER, Silent, steps_of
-from study.task import EOS, tokenizer
+from study.task import character_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, set_seed
 
 from sgpo_core.commands.estimate import brief_estimate
@@ -34,8 +34,10 @@ SCHEDULES = {
 def prepare(folder):
     set_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = LlamaConfig(**shape, num_key_value_heads=1, vocab_size=50, eos_token_id=EOS, bos_token_id=None)
-    for part in (AutoModelForCausalLM.from_config(config), tokenizer()):
+    tokenizer = character_tokenizer("0123456789+-=|")
+    ids = {"vocab_size": 50, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    config = LlamaConfig(**shape, **ids, num_key_value_heads=1)
+    for part in (AutoModelForCausalLM.from_config(config), tokenizer):
         part.save_pretrained(folder / "model")
     rows = (json.dumps({"problem": f"{number}+1=", "answer": str(number + 1)}) for number in range(STEPS * PROMPTS))
     (folder / "train.jsonl").write_text("\n".join(rows))

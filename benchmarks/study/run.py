@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
 
-from task import prepare
+from arithmetic import TASKS
 
 from sgpo.flows.terminal import plain_console, print_all
 from sgpo_core.commands.compare import Comparison
@@ -61,7 +61,7 @@ def compare(folder, strategies, settings, seeds, recipe="demo", store="store"):
 
 
 def task_settings(folder, split):
-    prepare(folder)
+    TASKS["totals"].prepare(folder)
     return [
         *(f"model={folder / 'model'}", f"data.train={folder / 'train.jsonl'}", f"data.eval={folder / split}.jsonl"),
         *("data.limit=none", "eval.limit=none", "prompt.system=none", "sampling.max_tokens=20"),

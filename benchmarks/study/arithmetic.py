@@ -1,5 +1,6 @@
 """The study's two tasks. Only the last number of an answer is graded."""
 
+from functools import partial
 from itertools import pairwise
 
 from task import Task
@@ -17,12 +18,12 @@ def running_totals(rng, operations):
     return f"{totals[0]}{steps}=", "|".join(map(str, totals[1:]))
 
 
-def repeated_subtraction(rng, operations):
-    """`0058%17=` and `0041;0024|0007`. Large divisors are rare.
+def repeated_subtraction(rng, operations, divisors=()):
+    """`0058%17=` and `0041;0024|0007`. Unless some are given, large divisors are rare.
 
     Separators are drawn at random, as wording varies in prose, so that two right answers soon part ways.
     """
-    divisor = 11 + int(rng.expovariate(1 / 20)) % 89
+    divisor = rng.choice(divisors) if divisors else 11 + int(rng.expovariate(1 / 20)) % 89
     number = divisor * operations + rng.randrange(divisor)
     steps = "".join(f"{rng.choice(SEPARATORS)}{left:04}" for left in range(number - divisor, -1, -divisor))
     return f"{number:04}%{divisor}=", steps[1:]
@@ -32,6 +33,7 @@ TASKS = {
     "totals": Task(
         characters="0123456789+-=|",
         chain=running_totals,
+        pretraining_chain=running_totals,
         operations=lambda rng: rng.choice(range(2, 7)),
         batch=lambda operations: 32,
         splits={"train": 1024, "validation": 200, "test": 300},
@@ -41,7 +43,9 @@ TASKS = {
     ),
     "remainders": Task(
         characters="0123456789%=" + SEPARATORS,
-        chain=repeated_subtraction,
+        # Two thirds of the problems have a divisor that pretraining seldom saw, which leaves something to learn.
+        chain=partial(repeated_subtraction, divisors=[*range(19, 23), *range(61, 69)]),
+        pretraining_chain=repeated_subtraction,
         operations=lambda rng: min(72, 2 + int(rng.lognormvariate(2.3, 0.9))),
         batch=lambda operations: 200 // operations,
         splits={"train": 512, "validation": 200, "test": 300},

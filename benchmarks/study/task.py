@@ -27,6 +27,7 @@ class Task:
     characters: str
     chain: Callable
     """From a random generator and a number of operations: a problem and its worked answer."""
+    pretraining_chain: Callable
     operations: Callable
     """Draws a problem's number of operations."""
     batch: Callable
@@ -85,7 +86,7 @@ class Task:
         rng = random.Random(0)
         while True:
             operations = self.operations(rng)
-            drawn = (self.chain(rng, operations) for _ in range(self.batch(operations)))
+            drawn = (self.pretraining_chain(rng, operations) for _ in range(self.batch(operations)))
             pairs = [(problem, worked) for problem, worked in drawn if problem not in held_out]
             eos = len(self.characters)
             tokens = torch.tensor([[*map(self.characters.index, problem + worked), eos] for problem, worked in pairs])

@@ -41,6 +41,7 @@ CORRECTIONS = {
             "stale",
             r"steps/.*/(flops_executed|[34]/(?!step|prompts|rollouts).*)|weights/.*|(flops|ledger/train)/.*",
         ),
+        Correction("They are sampled in one batch, which rounds otherwise", "stale", r"steps/.*", tolerance=1e-6),
         Correction("The report shows other things", ".*", r"stages/report(-comparison)?/key"),
         Correction(
             "These objectives gain importance weights, which only rounding keeps from being 1 in these runs",

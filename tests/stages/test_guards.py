@@ -67,6 +67,7 @@ def test_training_that_cannot_fit_the_gpus_is_refused_before_profiling(recipe, t
     monkeypatch.setattr(estimate, "local_gpus", lambda: [replace(PRESETS["h100"], memory=1e6)])
     monkeypatch.setattr(WorkerGroup, "choose", lambda self: Layout(gpus=(0,)))
     monkeypatch.setattr(WorkerGroup, "reserve", lambda self: Layout())
+    monkeypatch.setattr(WorkerGroup, "_placement", None, raising=False)
     with pytest.raises(InputError, match=r"one-gpu.*resources\.check_memory=false"):
         run(recipe, tmp_path, "resources.gpus=1")
     assert not Store(tmp_path).keys("shard")
@@ -93,10 +94,10 @@ def test_a_phase_begins_while_the_state_before_it_is_being_written(recipe, finis
             assert written.wait(60), "the next phase waited"
         return publish(self, draft, manifest)
 
-    def noted_update(self, groups, step):
+    def noted_update(self, groups, step, progress):
         if max(len(group.rollouts) for group in groups) == 4:
             written.set()
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     monkeypatch.setattr(Workspace, "publish", slow_publish)
     monkeypatch.setattr(Engines, "update", noted_update)
@@ -107,9 +108,9 @@ def test_a_phase_begins_while_the_state_before_it_is_being_written(recipe, finis
 def test_every_phase_looks_for_disk_space_before_it_trains(recipe, finished, monkeypatch):
     usage, update, sizes = shutil.disk_usage(finished), Engines.update, set()
 
-    def noted_update(self, groups, step):
+    def noted_update(self, groups, step, progress):
         sizes.update(len(group.rollouts) for group in groups)
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     monkeypatch.setattr(Engines, "update", noted_update)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0) if sizes else usage)
@@ -143,9 +144,9 @@ def test_gc_keeps_the_stored_weights_that_a_kept_run_started_from(recipe, finish
 def test_the_smoke_test_fills_a_micro_batch(recipe, tmp_path, monkeypatch):
     update, tokens = Engines.update, []
 
-    def counted(self, groups, step):
+    def counted(self, groups, step, progress):
         tokens.append(sum(len(rollout.tokens) for group in groups for rollout in group.rollouts))
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     monkeypatch.setattr(Engines, "update", counted)
     settings = load_settings(str(recipe), ["resources.micro_batch_tokens=600"])
@@ -154,7 +155,7 @@ def test_the_smoke_test_fills_a_micro_batch(recipe, tmp_path, monkeypatch):
 
 
 def test_a_failed_smoke_test_keeps_the_ranks_logs(recipe, tmp_path, monkeypatch, ray):
-    def fail(self, groups, step):
+    def fail(self, groups, step, progress):
         raise SgpoError("no update")
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -58,6 +58,9 @@ class UserFunction:
         raise InputError(f"no module {source!r} is installed or in the working folder")
 
     def _digest(self) -> str:
+        return hashlib.sha256(" ".join(self._file_digests().values()).encode()).hexdigest()
+
+    def _file_digests(self) -> dict[Path, str]:
         root = Path(self.root)
         # In a folder of installed packages, the neighbours are other people's libraries.
         installed = self.module is not None and root.name in ("site-packages", "dist-packages")
@@ -70,16 +73,21 @@ class UserFunction:
                 source, tree = _read(file)
                 digests[file] = hashlib.sha256(source).hexdigest()
                 pending.extend(_imported_files(tree, file, root))
-        return hashlib.sha256(" ".join(digests.values()).encode()).hexdigest()
+        return digests
 
     def _import(self) -> object:
         # Cached bytecode is checked by the second, so it would hide a quick edit.
         sys.dont_write_bytecode = True
         if self.root not in sys.path:
             sys.path.insert(0, self.root)
+        # A process that outlives a run may hold an earlier version of the user's modules.
+        own = set(map(str, self._file_digests()))
+        for name, loaded in list(sys.modules.items()):
+            if name != "__main__" and getattr(loaded, "__dict__", {}).get("__file__") in own:
+                del sys.modules[name]
         if self.module:
             return importlib.import_module(self.module)
-        loader = SourceFileLoader("sgpo_user_verifier", self.file)
+        loader = SourceFileLoader("sgpo_user_code", self.file)
         spec = importlib.util.spec_from_file_location(loader.name, self.file, loader=loader)
         assert spec is not None
         module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)

@@ -118,9 +118,9 @@ class Engines:
         if self._layout.sampler:
             self.sync(version)
 
-    def update(self, groups: Sequence[Group], step: int) -> Update:
+    def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
         self._free_device()
-        return self._training().update(groups, step)
+        return self._training().update(groups, step, progress)
 
     def sync(self, version: int) -> None:
         learner = self._training()

@@ -103,9 +103,9 @@ class WorkerGroup:
             self._trained = None
             self.engines.start_training(*files(), step)
 
-    def update(self, groups: Sequence[Group], step: int) -> Update:
+    def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
         self._trained = None
-        update = self.engines.update(groups, step)
+        update = self.engines.update(groups, step, progress)
         self._trained = f"{self._phase}-{step}"
         return update
 

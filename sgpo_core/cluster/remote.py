@@ -54,10 +54,10 @@ class RemoteEngines:
         self.ranks.replaceable = False
         self.on_all("start_training", options, state, version)
 
-    def update(self, groups: Sequence[Group], step: int) -> Update:
+    def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
         if self._samples:
             self.queue.hold()
-        return cast(Update, self.on_all("update", groups, step)[0])
+        return cast(Update, self.on_all("update", groups, step, progress)[0])
 
     def sync(self, version: int) -> None:
         self.on_all("sync", version)

@@ -75,10 +75,10 @@ class SplitEngines:
             self._version, self._tensors = version, None
         self.sync(version)
 
-    def update(self, groups: Sequence[Group], step: int) -> Update:
+    def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
         with self._learning:
             self._version = step
-            return self._learner.update(groups, step)
+            return self._learner.update(groups, step, progress)
 
     def sync(self, version: int) -> None:
         self._version, sampler = version, self._sampler

@@ -33,7 +33,7 @@ def run_distillation(teacher: Pipeline) -> dict[str, Any]:
         model = taught.folder()
 
     evaluations, spent = [*teacher.evaluations, *student.evaluations], student.workspace.spent
-    training = [*(each.stage.samples for each in teacher.profiles), *teacher.phases, *teacher.supervised.values()]
+    training = [*teacher.profile_samples, *teacher.phases, *teacher.supervised.values()]
     return {
         "stages": [outcome.row() for each in (teacher, student) for outcome in each.outcomes.values()],
         "answers": {name: value for name, value in answers.facts.items() if name != "verdicts"},

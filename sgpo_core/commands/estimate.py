@@ -76,7 +76,9 @@ def _estimate(
     cluster, is_local = _cluster(settings, name, gpus, nodes)
     find = partial(find_architecture, trust_remote_code=settings.trust_remote_code, assumptions=notes)
     critic = find(train.critic) if train.critic else None
-    models = Models(find(settings.model), critic, train.kl > 0, train.lora_rank, train.updates_per_batch)
+    models = Models(
+        find(settings.model), critic, train.kl > 0, train.lora_rank, train.updates_per_batch, train.mini_batches
+    )
     evidence = _evidence(Pipeline(settings, store, _Silent(), look_up, files), notes)
     device = cluster.device
     if is_local and thorough:

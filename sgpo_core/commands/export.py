@@ -73,6 +73,10 @@ def _model_card(pipeline: Pipeline, what: str) -> str:
     data = markdown_text(source_name(settings.data.train_source()))
     merged = " LoRA adapters are merged into the weights." if settings.train.lora_rank and what == "model" else ""
     sections = settings.model_dump(mode="json", include={"prompt", "sampling", "profile", "plan", "train", "eval"})
+    sections["plan"] |= {
+        "strategy": settings.plan.name,
+        "table": settings.plan.table and Path(settings.plan.table).name,
+    }
     rows = [
         (f"{section}.{name}", value)
         for section, values in sections.items()
@@ -94,7 +98,7 @@ def _model_card(pipeline: Pipeline, what: str) -> str:
 def _write_rows(pipeline: Pipeline, what: str, file: Path) -> dict[str, Any]:
     """TRL reads `prompt` and hands the other columns to a reward function. verl reads the nested ones."""
     settings = pipeline.settings
-    rows = read_difficulty(pipeline.profile()) if what == "table" else read_plan(pipeline.plan())
+    rows = read_difficulty(pipeline.table()) if what == "table" else read_plan(pipeline.plan())
     problems = pipeline.problems().frame
     chats = [messages_for(row["problem"], row["history"], settings.prompt) for row in problems.iter_rows(named=True)]
     problems = problems.select("problem_id", "problem", "answer", "columns", prompt=pl.Series(chats))

@@ -30,7 +30,7 @@ def write_report(pipeline: Pipeline) -> str | None:
         estimate = estimate_if_possible(pipeline)
         return run_page(replace(record_of(pipeline), estimate=estimate_tables(estimate) if estimate else ()))
 
-    labels = {"plan": {"strategy": pipeline.settings.plan.strategy}}
+    labels = {"plan": {"strategy": pipeline.settings.plan.name}}
     found = pipeline.execute(ReportStage(pipeline.workspace, "report", _shown(pipeline), labels, page)).found
     return str(found.path / REPORT) if found else None
 
@@ -44,22 +44,19 @@ def record_of(pipeline: Pipeline) -> FinishedRun:
     model = Path(settings.model).name if Path(settings.model).is_absolute() else settings.model
     curve = _curve(pipeline, steps)
     examples = [example for benchmark in pipeline.benchmarks for example in _examples(pipeline, benchmark)]
-    return FinishedRun(model, settings.plan.strategy, settings.seed, read, summarise(pipeline), steps, curve, examples)
+    return FinishedRun(model, settings.plan.name, settings.seed, read, summarise(pipeline), steps, curve, examples)
 
 
 def _shown(pipeline: Pipeline) -> list[Outcome[Stage]]:
     trained = [*pipeline.phases, *pipeline.supervised.values()]
-    return [*pipeline.profiles, *pipeline.plans, *trained, *pipeline.evaluations]
+    return [*pipeline.profiles, *filter(None, [pipeline.visits]), *pipeline.plans, *trained, *pipeline.evaluations]
 
 
 def _steps(pipeline: Pipeline) -> pl.DataFrame:
     """A profile is charged before the first step that was planned from it."""
-    parts, profiles = [], []
+    parts = []
     for phase in pipeline.phases:
-        plan = phase.stage.plan
-        profiles += [each for each in pipeline.profiles if each in plan.stage.after and each not in profiles]
-        costs = [profile.stage.samples.cost for profile in profiles]
-        costs += [warm.cost for when, warm in pipeline.supervised.items() if when == "before"]
+        costs = [outcome.cost for outcome in phase.stage.budget.paid]
         spent = {f"spent_{measure}": float(sum(getattr(cost, measure) for cost in costs)) for measure in MEASURES}
         steps = pl.read_parquet(phase.artifact.path / STEPS, glob=False)
         parts.append(steps.with_columns(phase=pl.lit(phase.stage.name), **spent))

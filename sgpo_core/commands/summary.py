@@ -14,8 +14,8 @@ from sgpo_core.stages.stage import Outcome, Stage
 
 def summarise(pipeline: Pipeline) -> dict[str, Any]:
     result: dict[str, Any] = {"stages": [outcome.row() for outcome in pipeline.outcomes.values()]}
-    if pipeline.profiles:
-        result["histogram"] = histogram(read_difficulty(pipeline.profiles[0]), pipeline.settings.plan.threshold)
+    if table := pipeline.visits or next(iter(pipeline.profiles), None):
+        result["histogram"] = histogram(read_difficulty(table), pipeline.settings.plan.threshold)
     if pipeline.plans:
         result = {"histogram": pipeline.plans[0].facts.get("histogram", [])} | result | {"plan": _plan(pipeline)}
     if pipeline.phases:
@@ -30,7 +30,7 @@ def summarise(pipeline: Pipeline) -> dict[str, Any]:
         }
     spent = pipeline.workspace.spent
     return result | ledger(
-        ("profile", [profile.stage.samples for profile in pipeline.profiles], spent["profile"]),
+        ("profile", pipeline.profile_samples, spent["profile"]),
         ("train", [*pipeline.phases, *pipeline.supervised.values()], spent["train"]),
         ("evaluate", [evaluation.stage.samples for evaluation in pipeline.evaluations], spent["evaluate"]),
     )

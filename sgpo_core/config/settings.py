@@ -1,21 +1,24 @@
 """Everything that a recipe can set."""
 
-from typing import TYPE_CHECKING, Literal, Self
+import re
+from pathlib import PurePath
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.section import Section
-from sgpo_core.config.strategies import STRATEGIES, Strategy
+from sgpo_core.config.strategies import STRATEGIES, USERS_CLASS, Strategy
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
 
-if TYPE_CHECKING:
-    StrategyName = str
-else:
-    StrategyName = Literal[*STRATEGIES]
+ObjectiveName = Literal[
+    "dapo", "grpo", "dr_grpo", "rloo", "gspo", "cispo", "m2po", "rft", "masked_grpo", "pos_neg", "ppo"
+]
+BASELINE_FREE = ("ppo", "rft", "pos_neg")
+"""The objectives that do not compare a rollout with the rest of its group."""
 
 
 class SamplingSettings(Section):
@@ -35,10 +38,12 @@ class ProfileSettings(Section):
 
 
 class PlanSettings(Section):
-    strategy: StrategyName = "sgpo"
-    """`sgpo` plans from a profile; `grpo` is uniform; `dapo` refills batches; `adaptive` sizes groups as it goes."""
+    strategy: str = "sgpo"
+    """`sgpo`, `frugal`, `grpo`, `dapo`, `adaptive`, `knapsack`, `greso`, or your own `file.py:name`."""
     group_size: PositiveInt = 8
-    """Rollouts per problem, where the profile does not decide it. For `adaptive` the most, and 32 by default."""
+    """Rollouts per problem, where no table decides it. By default 4 for `frugal`, and up to 32 for `adaptive`."""
+    table: str | None = Field(default=None, min_length=1)
+    """A difficulty table of your own, to plan from instead of a profile."""
     alpha: float = Field(default=0.1, ge=0, le=1)
     """The share of the unsolved problems that joins every phase."""
     threshold: float = Field(default=0.75, gt=0, le=1)
@@ -56,7 +61,18 @@ class PlanSettings(Section):
     reprofile: bool = False
     """Ablation: profile again with the trained policy before each later epoch."""
     max_rounds: PositiveInt = 10
-    """The most batches that `dapo` samples for one step."""
+    """The most batches that `dapo` and `greso` sample for one step."""
+    cooling: float = Field(default=0.7, gt=0, le=1)
+    """`frugal`: it samples at this share of `sampling.temperature`."""
+    profiled: NonNegativeInt = 32
+    """`frugal`: the first so many problems are profiled, and trained on from those cached samples."""
+
+    @field_validator("strategy")
+    @classmethod
+    def _is_a_strategy(cls, name: str) -> str:
+        if name not in STRATEGIES and not re.fullmatch(r".+:[^\W\d]\w*", name):
+            raise ValueError(f"{name!r} is neither file.py:name nor one of {', '.join(map(repr, STRATEGIES))}")
+        return name
 
     @model_validator(mode="before")
     @classmethod
@@ -67,7 +83,17 @@ class PlanSettings(Section):
 
     @property
     def method(self) -> Strategy:
-        return STRATEGIES[self.strategy]
+        """A user's strategy counts as uniform here, since only its code says whether it plans from a table."""
+        return STRATEGIES.get(self.strategy, USERS_CLASS)
+
+    @property
+    def name(self) -> str:
+        """The strategy's, without a folder, since reports get published."""
+        return PurePath(self.strategy).name
+
+    @property
+    def is_users(self) -> bool:
+        return self.strategy not in STRATEGIES
 
     @property
     def profiles(self) -> bool:
@@ -75,14 +101,22 @@ class PlanSettings(Section):
 
 
 class TrainSettings(Section):
-    objective: Literal["dapo", "grpo", "dr_grpo", "rloo", "gspo", "cispo", "m2po", "rft", "ppo"] = "dapo"
+    objective: ObjectiveName = "dapo"
     """The loss."""
     lr: float = Field(default=1e-6, gt=0)
     """AdamW's learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls over the run, until the plan or a budget ends."""
+    min_lr_ratio: float = Field(default=0.0, ge=0, lt=1)
+    """The share of the rate that a falling schedule ends at."""
     batch_prompts: PositiveInt = 64
     """Problems per step."""
     max_steps: PositiveInt | None = None
     """Stop after this many steps in all."""
+    max_flops: float | None = Field(default=None, gt=0)
+    """Stop once profiling and training have executed this many FLOPs."""
+    max_hours: float | None = Field(default=None, gt=0)
+    """Stop once profiling and the training steps have taken this long."""
     max_staleness: NonNegativeInt = 0
     """How many updates a rollout's policy may lack. Above 0, several steps are sampled at once."""
     continuous: bool = False
@@ -102,7 +136,9 @@ class TrainSettings(Section):
     importance_cap: float = Field(default=2.0, ge=1)
     """The largest weight for a token that the learner finds likelier than the sampler did."""
     updates_per_batch: PositiveInt = 1
-    """Optimizer steps on each batch of rollouts. Clipping acts from the second on."""
+    """Passes over each batch of rollouts. Clipping acts from the second optimizer step on."""
+    mini_batches: PositiveInt = 1
+    """Parts into which a pass splits the batch's groups, with one optimizer step for each."""
     kl: float = Field(default=0.0, ge=0)
     """Weight of the KL term to the starting policy, which is loaded only if this is above 0."""
     entropy: float = Field(default=0.0, ge=0)
@@ -122,6 +158,10 @@ class TrainSettings(Section):
     value_clip: float = Field(default=0.2, gt=0)
     """`ppo`: how far a value may move within one batch."""
 
+    @property
+    def least_group_size(self) -> int:
+        return 1 if self.objective in BASELINE_FREE else 2
+
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         unused = self.changed("critic", "critic_lr", "gae_lambda", "value_weight", "value_clip")
@@ -135,6 +175,10 @@ class TrainSettings(Section):
             raise ValueError('train.second_moment only applies to train.objective="m2po"')
         if self.continuous and not self.max_staleness:
             raise ValueError("train.continuous needs train.max_staleness above 0, such as 8")
+        if self.min_lr_ratio and self.lr_schedule == "constant":
+            raise ValueError('train.min_lr_ratio needs train.lr_schedule="linear" or "cosine"')
+        if self.mini_batches > self.batch_prompts:
+            raise ValueError("train.mini_batches cannot be more than train.batch_prompts, since groups stay whole")
         if self.lora_rank is None and self.changed("lora_alpha"):
             raise ValueError("train.lora_alpha needs train.lora_rank")
         return self
@@ -155,6 +199,8 @@ class EvalSettings(Section):
     """Apart from `seed`, so that runs share the base model's scores."""
     every: PositiveInt | None = None
     """Also evaluate after every so many training steps."""
+    patience: PositiveInt | None = None
+    """Stop training after this many evaluations in a row without a new best mean score."""
 
 
 class Settings(Section):
@@ -182,11 +228,28 @@ class Settings(Section):
     def eval_max_tokens(self) -> int:
         return self.eval.max_tokens or self.sampling.max_tokens
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_strategys_objective(cls, given: object) -> object:
+        if isinstance(given, dict) and isinstance(plan := given.get("plan"), dict):
+            strategy, train = STRATEGIES.get(str(plan.get("strategy"))), given.get("train", {})
+            if strategy and strategy.imitates and isinstance(train, dict):
+                return given | {"train": {"objective": "rft", **train}}
+        return given
+
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         plan = self.plan
+        if plan.method.imitates and self.train.objective != "rft":
+            raise ValueError(
+                f'plan.strategy="{plan.strategy}" imitates right answers, so it needs train.objective="rft"'
+            )
+        if plan.table and not (plan.profiles or plan.is_users):
+            raise ValueError('plan.table only applies to plan.strategy="sgpo", or to a function of your own')
+        if plan.table and plan.reprofile:
+            raise ValueError("plan.table stands in for the profile, so unset plan.reprofile")
         uniform = not plan.profiles or not plan.adaptive_groups
-        compares = plan.method.resamples or plan.method.tops_up or self.train.objective not in ("ppo", "rft")
+        compares = plan.method.resamples or plan.method.tops_up or self.train.objective not in BASELINE_FREE
         if uniform and plan.group_size == 1 and compares:
             raise ValueError("plan.group_size=1 leaves a rollout nothing to be compared with, so nothing is learned")
         ablations = plan.changed("redraw_unsolved", "curriculum", "adaptive_groups", "filter", "reprofile")
@@ -197,6 +260,10 @@ class Settings(Section):
         if self.train.continuous and self.train.lora_rank and self.resources.server:
             raise ValueError("resources.server cannot change an adapter in mid-answer, so unset train.continuous")
         shaping = [*self.reward.shaping(), *self.reward.changed("model")]
-        if shaping and self.train.objective == "rft":
-            raise ValueError(f'reward.{shaping[0]} does not apply to train.objective="rft", which reads verdicts only')
+        if shaping and (name := self.train.objective) in ("rft", "pos_neg"):
+            raise ValueError(
+                f'reward.{shaping[0]} does not apply to train.objective="{name}", which reads only verdicts'
+            )
+        if self.eval.patience and not (self.eval.every and self.data.eval):
+            raise ValueError("eval.patience needs eval.every, and held-out problems in data.eval")
         return self

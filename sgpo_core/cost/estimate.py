@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sgpo_core.config.settings import PlanSettings, Settings
+from sgpo_core.config.settings import BASELINE_FREE, PlanSettings, Settings
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.cost.forecast import Forecast, forecast
 from sgpo_core.cost.layout import Parallelism, obstacles, overrides, recipe_layout
@@ -69,7 +69,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
 
 def _methods(question: Question) -> dict[str, Workload]:
     settings, models = question.settings, question.models
-    objective = settings.train.objective if settings.train.objective not in ("ppo", "rft") else "dapo"
+    objective = settings.train.objective if settings.train.objective not in BASELINE_FREE else "dapo"
     uniform = PlanSettings(strategy="grpo", epochs=settings.plan.epochs, group_size=max(2, settings.plan.group_size))
 
     def workload(plan: PlanSettings, objective: str) -> Workload:

@@ -87,10 +87,12 @@ def _decoding(
 
 
 def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> Part:
-    if not models.reference:
+    """With the pass that gives the old log-probs of all mini-batches but the first."""
+    if not (passes := models.reference + 1 - 1 / models.mini_batches):
         return Part()
     work = models.policy.forward(*batch.counts)
-    return Part(work, models.policy.depth(batch.longest), _passes(models.policy, batch, work, 1, layout, cluster))
+    seconds = _passes(models.policy, batch, work, 1, layout, cluster)
+    return Part(work, models.policy.depth(batch.longest), seconds) * passes
 
 
 def training_flops(model: Architecture, counts: tuple[float, float, float], frozen: bool, checkpointing: bool) -> float:
@@ -111,7 +113,8 @@ def training(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cl
             parts.append(
                 Part(work, passes * model.depth(batch.longest), _passes(model, batch, work, passes, layout, cluster))
             )
-    parts[0] += Part(causes=_update(models, _share(batch, layout)[1], layout, cluster))
+    micro_batches = ceil(_share(batch, layout)[1] / models.mini_batches)
+    parts[0] += Part(causes=_update(models, micro_batches, layout, cluster)) * models.mini_batches
     return [part * models.updates for part in parts]
 
 

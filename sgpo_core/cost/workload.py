@@ -75,6 +75,7 @@ class Models:
     reference: bool = False
     lora_rank: int | None = None
     updates: int = 1
+    mini_batches: int = 1
 
     @property
     def parameters(self) -> int:
@@ -133,7 +134,7 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence, plann
         phases += [phase] if phase.steps else []
 
     whole, steps = batch(table, settings.profile.samples), sum(phase.steps for phase in phases)
-    profiles = (whole,) * (plan.epochs if plan.reprofile else 1) if plan.profiles else ()
+    profiles = (whole,) * (plan.epochs if plan.reprofile else 1) if plan.profiles and not plan.table else ()
     answers = whole.answers.cut(settings.eval_max_tokens)
     # A policy's benchmarks share one queue.
     problems = sum(count for count, _ in evidence.benchmarks)
@@ -148,7 +149,7 @@ def supervised(uniform: Workload) -> Workload:
     """One given answer for each problem of a uniform run."""
     given = [(phase, replace(phase.sampled, group=1)) for phase in uniform.phases]
     phases = tuple(replace(phase, sampled=batch, rounds=0, trained=batch) for phase, batch in given)
-    return replace(uniform, models=replace(uniform.models, reference=False, updates=1), phases=phases)
+    return replace(uniform, models=replace(uniform.models, reference=False, updates=1, mini_batches=1), phases=phases)
 
 
 def _phase(name: str, whole: BatchShape, rows: pl.DataFrame, settings: Settings) -> PhaseShape:
@@ -156,18 +157,21 @@ def _phase(name: str, whole: BatchShape, rows: pl.DataFrame, settings: Settings)
     sampled = replace(whole, prompts=whole.prompts / batches)
     if settings.plan.method.tops_up:
         return _adaptive_phase(name, batches, sampled, rows, settings.plan.group_size)
-    right = mixed = 0.0
+    right = all_right = solved = mixed = 0.0
     for successes, samples, size, count in rows.group_by("successes", "samples", "group_size").len().sort("*").rows():
         share = count * size / whole.rollouts
         right += share * _all_alike(successes, samples, 1)
+        solved += share * (1 - _all_alike(samples - successes, samples, size))
+        all_right += share * _all_alike(successes, samples, size)
         mixed += share * (1 - _all_alike(successes, samples, size) - _all_alike(samples - successes, samples, size))
+    if settings.plan.method.imitates:
+        return PhaseShape(name, batches, sampled, 1, replace(sampled, prompts=sampled.prompts * solved, group=1))
     if settings.plan.method.resamples:
         steps = ceil(batches / min(settings.plan.max_rounds, ceil(1 / mixed)))
         kept = min(train.batch_prompts, mixed * whole.prompts / steps)
         return PhaseShape(name, steps, sampled, batches / steps, replace(whole, prompts=kept))
-    signal = (
-        1.0 if train.kl or train.entropy or train.objective == "ppo" else right if train.objective == "rft" else mixed
-    )
+    shares = {"ppo": 1.0, "pos_neg": 1.0, "rft": right, "masked_grpo": right - all_right}
+    signal = 1.0 if train.kl or train.entropy else shares.get(train.objective, mixed)
     return PhaseShape(name, batches, sampled, 1, replace(sampled, prompts=sampled.prompts * signal))
 
 

@@ -9,7 +9,7 @@ from sgpo_core.curriculum.plan import bucket
 from sgpo_core.errors import InputError
 from sgpo_core.evaluation.scores import judged
 
-_REQUIRED = ("problem_id", "successes", "samples")
+REQUIRED = ("problem_id", "successes", "samples")
 
 
 def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
@@ -31,6 +31,7 @@ def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
         no_answers=(verdict == "no_answer").sum(),
         timeouts=(verdict == "timeout").sum(),
         errors=pl.col("errors").first(),
+        **({"step": pl.col("step").first()} if "step" in grades.columns else {}),
     )
 
 
@@ -41,33 +42,27 @@ def histogram(table: pl.DataFrame, threshold: float) -> list[dict[str, Any]]:
     return counts.with_columns(bucket=bucket(threshold)).to_dicts()
 
 
-def read_table(path: Path) -> pl.DataFrame:
-    """Anyone's Parquet table with problem_id, successes and samples."""
-    if not path.is_file():
-        raise InputError(f"The table {path} does not exist.")
-    try:
-        table = pl.read_parquet(path, glob=False)
-    except (pl.exceptions.PolarsError, OSError) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from None
-    if missing := [name for name in _REQUIRED if name not in table.columns]:
+def checked_table(table: pl.DataFrame, path: Path) -> pl.DataFrame:
+    """Anyone's table with problem_id, successes and samples."""
+    if missing := [name for name in REQUIRED if name not in table.columns]:
         raise InputError(f"{path} lacks the column {', '.join(missing)}. It has: {', '.join(table.columns)}.")
     if table.is_empty():
         raise InputError(f"{path} has no rows.")
-    for name in _REQUIRED[1:]:
+    for name in REQUIRED[1:]:
         if not table[name].dtype.is_numeric():
             raise InputError(f"{path}: {name} must hold whole numbers, not {table[name].dtype}.")
     if table["problem_id"].dtype.is_nested():
         raise InputError(f"{path}: problem_id must hold text or numbers, not {table['problem_id'].dtype}.")
     successes, samples = pl.col("successes"), pl.col("samples")
     faults = {
-        "has an empty value": pl.any_horizontal(pl.col(_REQUIRED).is_null()),
+        "has an empty value": pl.any_horizontal(pl.col(REQUIRED).is_null()),
         "has a count that is not a whole number": (successes % 1 != 0) | (samples % 1 != 0),
         "needs 0 <= successes <= samples, and at least one sample": ~successes.is_between(0, samples) | (samples < 1),
         "repeats a problem_id": ~pl.col("problem_id").is_first_distinct(),
     }
     for fault, test in faults.items():
         if len(rows := table.select(test).to_series().arg_true()):
-            raise InputError(f"{path}, row {rows[0] + 1}, {fault}: {table.select(_REQUIRED).row(rows[0], named=True)}")
+            raise InputError(f"{path}, row {rows[0] + 1}, {fault}: {table.select(REQUIRED).row(rows[0], named=True)}")
     return table.with_columns(pl.col("problem_id").cast(pl.String), pl.col("successes", "samples").cast(pl.Int64))
 
 

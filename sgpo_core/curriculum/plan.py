@@ -53,6 +53,23 @@ def make_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
     return sgpo_plan(table, settings, seed) if settings.profiles else uniform_plan(table["problem_id"], settings, seed)
 
 
+def with_profiled_start(plan: Plan, problems: int, samples: int) -> Plan:
+    """The first problems of a uniform plan become a phase of their own, at the profile's size."""
+    first, *later = plan.rows.partition_by("epoch")
+    parts = (
+        first.head(problems).with_columns(group_size=pl.lit(samples, first["group_size"].dtype)),
+        first.slice(problems),
+    )
+    return Plan(_numbered([[part for part in parts if len(part)], *([epoch] for epoch in later)]))
+
+
+def given_plan(rows: pl.DataFrame, table: pl.DataFrame, epochs: int) -> Plan:
+    """From rows of problem_id, group_size and phase, whose order holds within a phase."""
+    unsolved = table.filter(pl.col("successes") == 0)["problem_id"]
+    rows = rows.with_columns(unsolved=pl.col("problem_id").is_in(unsolved.implode())).sort("phase", maintain_order=True)
+    return Plan(_numbered([rows.partition_by("phase")] * epochs), unsolved=len(unsolved))
+
+
 def sgpo_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
     """From a table of problem_id, successes and samples. The order of its rows does not matter."""
     problems = table.select("problem_id", bucket=bucket(settings.threshold)).sort("problem_id")

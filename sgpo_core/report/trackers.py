@@ -35,7 +35,7 @@ class Trackers:
     def opened(self, log: LogSettings, settings: Mapping[str, Any], store: Path) -> Iterator[None]:
         require_trackers(log)
         settings = {name: value for name, value in settings.items() if name != "log"}
-        name = f"{settings['plan']['strategy']}-seed{settings['seed']}-{digest(settings)[:6]}"
+        name = f"{Path(settings['plan']['strategy']).name}-seed{settings['seed']}-{digest(settings)[:6]}"
         with ExitStack() as stack:
             stack.callback(self._writers.clear)
             if log.tensorboard:

@@ -39,9 +39,11 @@ def load_variants(
             where = f"\n(In variant {len(variants) + 1}, which sets {', '.join(keys)}.)" if keys else ""
             raise InputError(f"{error}{where}") from None
         shown = [change for change in (*own, *swept) if not change.startswith("plan.strategy=")]
-        name = " ".join([settings.plan.strategy, *shown])
+        name = " ".join([settings.plan.name, *shown])
         if twin := next((variant for variant in variants if variant.runs[0] == settings), None):
             raise InputError(f"The variants {twin.name!r} and {name!r} have the same settings.")
+        if any(variant.name == name for variant in variants):
+            raise InputError(f"Two variants are called {name!r}. Give their files or functions different names.")
         if not settings.data.eval:
             raise InputError(f"{name} has no benchmark to be compared on. Set data.eval.")
         runs = tuple(settings.model_copy(update={"seed": settings.seed + offset}) for offset in range(seeds))

@@ -12,15 +12,16 @@ from sgpo_core.training.groups import Group, Update
 class Trainer(Protocol):
     """A learner with the sampler that it feeds."""
 
-    def update(self, groups: Sequence[Group], step: int) -> Update: ...
+    def update(self, groups: Sequence[Group], step: int, progress: float) -> Update: ...
 
     def sync(self, version: int) -> None: ...
 
 
 def train(steps: Steps, trainer: Trainer, schedule: Schedule | None = None) -> Iterator[Step]:
     """Yields after each update, when the learner may be saved. At the end the sampler has the last weights."""
-    with closing(Scheduler(steps, trainer.sync, schedule or Schedule())) as scheduler:
+    schedule = schedule or Schedule()
+    with closing(Scheduler(steps, trainer.sync, schedule)) as scheduler:
         while step := scheduler.take():
-            step.update = trainer.update(step.batch, step.number)
+            step.update = trainer.update(step.batch, step.number, schedule.progress())
             scheduler.announce(step)
             yield step

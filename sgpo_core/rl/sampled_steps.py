@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count, takewhile
 from math import inf
 from queue import SimpleQueue
 from time import perf_counter
@@ -45,7 +46,7 @@ class SampledSteps(Steps):
         super().__init__(self._steps())
         self._source, self._collector, self._numbers = source, collector, numbers
         self._backlog = Backlog(source, pending)
-        self._next_round = self._last = numbers.start
+        self._next_round, self._last = numbers.start, numbers.start - 1
         """The first step that has no round yet, and the last that may be sampled."""
         self._continuous = self._stopped = False
         self._starting: list[Drawn] = []
@@ -56,9 +57,12 @@ class SampledSteps(Steps):
     def usage(self) -> Usage:
         return self._collector.queue.usage
 
-    def allow(self, count: int, continuous: bool) -> None:
-        self._last, self._continuous = min(self._numbers.start + count, self._numbers.stop) - 1, continuous
+    def allow(self, steps: int, continuous: bool) -> None:
+        self._last, self._continuous = min(self._numbers.start + steps, self._numbers.stop) - 1, continuous
         self._events.put(None)
+
+    def allow_no_more(self) -> None:
+        self._numbers = range(self._numbers.start, self._last + 1)
 
     def stop(self) -> None:
         self._stopped = True
@@ -66,7 +70,7 @@ class SampledSteps(Steps):
 
     def _steps(self) -> Generator[Step, None, None]:
         with closing(self._finished_groups()) as progress:
-            for number in self._numbers:
+            for number in takewhile(lambda number: number in self._numbers, count(self._numbers.start)):
                 started, sampled_before = perf_counter(), self.usage.seconds
                 step, batch = Step(number), None
                 while batch is None:

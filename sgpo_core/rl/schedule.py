@@ -22,6 +22,12 @@ class Schedule:
     """Whether the caller will sample from the weights that this step leaves."""
     waiting: Callable[[], AbstractContextManager[object]] = nullcontext
     """Surrounds the waits that may be broken off, because the last step that was yielded is resumable."""
+    progress: Callable[[], float] = lambda: 0.0
+    """The share of the run that the steps so far have used up."""
+    should_stop: Callable[[], bool] = lambda: False
+    """Once it is true, the steps that may have begun to sample are the last."""
+    replays: bool = False
+    """Whether the rollouts are stored ones, which no bound on staleness covers."""
     sync_last_only: bool = False
     """For batches that are given rather than sampled."""
 
@@ -52,6 +58,8 @@ class Scheduler:
         schedule, self._started, self._syncing = self._schedule, perf_counter(), 0.0
         if self._lent:
             self._usage = self._steps.usage
+        if schedule.should_stop():
+            self._steps.allow_no_more()
         if len(self._ahead) <= schedule.reserve:
             with schedule.waiting():
                 self._await_sampler()
@@ -63,7 +71,9 @@ class Scheduler:
             step = self._ahead.popleft().result()
         if step is None:
             self._sync(last=True)
-        elif stale := [lag for lag in step.staleness if not 0 <= lag <= schedule.max_staleness]:
+        elif not schedule.replays and (
+            stale := [lag for lag in step.staleness if not 0 <= lag <= schedule.max_staleness]
+        ):
             version = step.number - 1 - stale[0]
             raise SgpoError(f"The weight sync failed: step {step.number} was sampled by version {version}.")
         self._count, self._taken = self._count + 1, perf_counter()

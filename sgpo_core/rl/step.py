@@ -57,8 +57,11 @@ class Steps:
     def usage(self) -> Usage:
         return Usage()
 
-    def allow(self, count: int, continuous: bool) -> None:
+    def allow(self, steps: int, continuous: bool) -> None:
         """The sampler's weights are now fresh enough for this many steps, counted from the first."""
+
+    def allow_no_more(self) -> None:
+        """The steps that were allowed so far are the last."""
 
     def stop(self) -> None:
         """Ends the wait of a thread that is in the generator."""

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import source_name
+from sgpo_core.stages.budget import Budget, EarlyStopping
 from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_score
 from sgpo_core.stages.pairs import PairsStage
 from sgpo_core.stages.phase import PhaseStage, phases_of
-from sgpo_core.stages.plan import Planning, PlanStage, TablePlanStage
+from sgpo_core.stages.plan import Planning, PlanStage, TablePlanStage, read_plan
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.problems import OverlapStage, Problems, ProblemsStage
 from sgpo_core.stages.samples import SamplesStage
@@ -21,6 +24,7 @@ from sgpo_core.stages.step_log import STEPS
 from sgpo_core.stages.supervised import SupervisedStage
 from sgpo_core.stages.training import Trained
 from sgpo_core.stages.user_files import UserFiles
+from sgpo_core.stages.visits import VisitsStage
 from sgpo_core.stages.workspace import Events, Workspace
 from sgpo_core.store.store import Store
 
@@ -46,6 +50,9 @@ class Pipeline:
         self.train_problems: Problems | None = None
         self.benchmarks: dict[str, Problems] = {}
         self.profiles: list[Outcome[ProfileStage]] = []
+        self.profile_samples: list[Outcome[SamplesStage]] = []
+        """All that the method pays for."""
+        self.visits: Outcome[VisitsStage] | None = None
         self.plans: list[Outcome[Planning]] = []
         self.phases: list[Outcome[PhaseStage]] = []
         self.supervised: dict[str, Outcome[SupervisedStage]] = {}
@@ -99,26 +106,28 @@ class Pipeline:
         if not self.plans:
             self.problems()
             self.read_benchmarks()
-            self._plan("", self.profile() if self.settings.plan.profiles else None)
+            needs_profile = self.specs.strategy.profiles and not self.settings.plan.table
+            self._plan("", self.profile() if needs_profile else None)
         return self.plans[0]
 
     def plan_from(self, table: Path) -> None:
-        stage = TablePlanStage(self.workspace, "plan", self.settings.plan, self.settings.seed, table)
-        self.plans.append(self.execute(stage))
+        self.plans.append(self.execute(TablePlanStage(self.workspace, "plan", table=table, **self.specs.planning())))
+
+    def table(self) -> Outcome[Stage]:
+        """The difficulty table."""
+        if self.specs.strategy.profiles_as_it_trains:
+            self.train()
+        return self.visits or self.profile()
 
     def train(self) -> Outcome[PhaseStage]:
         """Returns the last phase."""
-        plan, epochs = self.plan(), self.settings.plan.epochs
-        for epoch in [] if self.phases else range(1, epochs + 1):
-            if epoch > 1 and self.settings.plan.reprofile:
-                plan = self._plan(f"-epoch{epoch}", self._profile(f"-epoch{epoch}", Trained.by(self.phases[-1])))
-            phases = phases_of(plan, epoch)
-            for number, (name, rows) in enumerate(phases.items(), 1):
-                parent, ends_epoch = self.phases[-1] if self.phases else None, number == len(phases)
-                place = {"start": self.start(), "parent": parent, "ends_epoch": ends_epoch}
-                stage = self.specs.phase(name, self.problems(), plan, rows, snapshots=self._snapshots, **place)
-                if self._train_phase(stage, rows is None or (ends_epoch and epoch == epochs) or stage.meets_limit):
-                    return self.phases[-1]
+        if not self.phases:
+            self._train_epochs()
+            if self.specs.strategy.profiles_as_it_trains:
+                first = [phase for phase in self.phases if phase.stage.span[0] < 1 / self.settings.plan.epochs]
+                self.visits = self.execute(
+                    VisitsStage(self.workspace, "profile-table", first, self.settings.plan.threshold)
+                )
         return self.phases[-1]
 
     def final(self) -> Policy:
@@ -162,23 +171,55 @@ class Pipeline:
     def _profile(self, epoch: str, policy: Policy) -> Outcome[ProfileStage]:
         commands = ("train", "profile") if epoch else ("profile",)
         samples = self.specs.samples(f"profile{epoch}-samples", "profile", self.problems(), policy, commands)
-        spec = self.execute(samples), self.settings.plan.threshold
+        self.profile_samples.append(self.execute(samples))
+        spec = self.profile_samples[-1], self.settings.plan.threshold
         self.profiles.append(self.execute(ProfileStage(self.workspace, f"profile{epoch}-table", *spec)))
         return self.profiles[-1]
 
+    def _profile_first_phase(self, plan: Outcome[Planning]) -> Outcome[SamplesStage]:
+        problems = replace(self.problems(), only=lambda: read_plan(plan).filter(epoch=1, phase=1)["problem_id"])
+        samples = self.specs.samples("profile-samples", "profile", problems, self.start(), ("train", "profile"))
+        self.profile_samples.append(self.execute(replace(samples, to_train_on=True)))
+        return self.profile_samples[-1]
+
     def _plan(self, epoch: str, profile: Outcome[ProfileStage] | None) -> Outcome[Planning]:
-        spec = self.settings.plan, self.settings.seed, self.problems(), profile, self.overlap
+        spec = self.specs.planning()
+        spec |= {"problems": self.problems(), "profile": profile, "overlap": self.overlap}
         commands = ("train",) if epoch else ("plan",)
-        self.plans.append(self.execute(PlanStage(self.workspace, f"plan{epoch}", *spec, commands=commands)))
+        self.plans.append(self.execute(PlanStage(self.workspace, f"plan{epoch}", **spec, commands=commands)))
         return self.plans[-1]
+
+    def _train_epochs(self) -> None:
+        plan, epochs = self.plan(), self.settings.plan.epochs
+        for epoch in range(1, epochs + 1):
+            if epoch > 1 and self.settings.plan.reprofile:
+                plan = self._plan(f"-epoch{epoch}", self._profile(f"-epoch{epoch}", Trained.by(self.phases[-1])))
+            phases = phases_of(plan, epoch)
+            ends = list(accumulate((1 if rows is None else len(rows) for rows in phases.values()), initial=0))
+            for number, (name, rows) in enumerate(phases.items(), 1):
+                ends_epoch = number == len(phases)
+                span = tuple((epoch - 1 + end / ends[-1]) / epochs for end in ends[number - 1 : number + 1])
+                stored = self._profile_first_phase(plan) if plan.stage.profile_samples and not self.phases else None
+                place = self._after_earlier_phases() | {"ends_epoch": ends_epoch, "span": span, "stored": stored}
+                stage = self.specs.phase(name, self.problems(), plan, rows, snapshots=self._snapshots, **place)
+                if self._train_phase(stage, rows is None or (ends_epoch and epoch == epochs) or stage.meets_limit):
+                    return
+
+    def _after_earlier_phases(self) -> dict[str, Any]:
+        start, own = self.start(), self.settings.eval
+        stopping = None
+        if own.patience and own.every:
+            stopping = EarlyStopping(own.patience, own.every, list(self._samplings("base", start).values()))
+        paid, workers = [*start.after, *self.profile_samples], self.workspace.workers
+        budget = Budget(self.settings.train, paid, list(self.phases), stopping, lambda: workers.reserve().ranks)
+        return {"start": start, "parent": self.phases[-1] if self.phases else None, "budget": budget}
 
     def _train_phase(self, stage: PhaseStage, is_last: bool) -> bool:
         """Returns whether training ends here. The last phase must have its weights stored."""
         outcome = self.execute(replace(stage, needs=("weights",)) if is_last else stage)
         if outcome.found:
             self.workspace.trackers.steps(outcome.found.path / STEPS)
-            # Where a strategy resamples, only the record shows which phase meets train.max_steps.
-            is_last = is_last or outcome.facts["last_step"] == stage.max_steps
+            is_last = is_last or stage.ends_training(outcome.found)
             if is_last and outcome.cached and not stage.states.part("weights"):
                 outcome = self.execute(replace(stage, needs=("weights",)))
         self.phases.append(outcome)

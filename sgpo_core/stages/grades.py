@@ -129,11 +129,11 @@ class AnswersStage(GradesStage):
 # Tables and scores are worked out from the stored grades, so that a corrected formula also reaches old artifacts.
 
 
-def read_grades(graded: Outcome[GradesStage]) -> pl.DataFrame:
+def read_grades(graded: Outcome[Stage]) -> pl.DataFrame:
     return pl.read_parquet(graded.artifact.path / GRADES, glob=False)
 
 
-def read_difficulty(profile: Outcome[ProfileStage]) -> pl.DataFrame:
+def read_difficulty(profile: Outcome[Stage]) -> pl.DataFrame:
     return difficulty_table(read_grades(profile))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -13,7 +13,7 @@ import polars as pl
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.settings import SamplingSettings, TrainSettings
 from sgpo_core.config.strategies import Strategy
-from sgpo_core.cost.ledger import PAPER_TRAINING, Cost
+from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING, Cost
 from sgpo_core.rewards.verifier import FIRST_RULES, Verifier
 from sgpo_core.rl.environment import OneAnswer
 from sgpo_core.rl.sampled_steps import Collector, SampledSteps
@@ -21,18 +21,24 @@ from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem
+from sgpo_core.rollout.sample_queue import StoredQueue
 from sgpo_core.rollout.sampler import Decoding
+from sgpo_core.stages.budget import Budget
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.plan import Planning, read_plan
 from sgpo_core.stages.problems import Problems, golds_digest
+from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.shaping import Shaper
 from sgpo_core.stages.stage import NotMadeYet, Outcome, Stage
 from sgpo_core.stages.states import States
 from sgpo_core.stages.step_log import StepLog, step_cost
 from sgpo_core.stages.training import TrainingStage
+from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
 from sgpo_core.training.options import UpdateOptions
+
+_LATER_SETTINGS = ("max_staleness", "continuous", "lr_schedule", "min_lr_ratio", "mini_batches")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +55,12 @@ class PhaseStage(TrainingStage):
     verifier: Verifier
     critic: ModelSource | None
     reward_model: ModelSource | None
+    span: tuple[float, float]
+    """The shares of the run's planned problems at which it begins and ends."""
+    budget: Budget
+    users: UsersStrategy | None
+    stored: Outcome[SamplesStage] | None = None
+    """The profile's samples, if it trains on those and draws none."""
 
     @property
     def rows(self) -> pl.DataFrame:
@@ -58,7 +70,8 @@ class PhaseStage(TrainingStage):
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
-        return [self.plan, *([self.parent] if self.parent else self.start.after)] if self.plan.found else []
+        before = [self.parent] if self.parent else [self.stored] if self.stored else self.start.after
+        return [self.plan, *before] if self.plan.found else []
 
     @cached_property
     def most_steps(self) -> int:
@@ -71,13 +84,17 @@ class PhaseStage(TrainingStage):
     @property
     def meets_limit(self) -> bool:
         """Whether train.max_steps is sure to end training in this phase."""
-        return bool(self.max_steps and not self.strategy.resamples and self.most_steps >= self.max_steps)
+        fewer = self.strategy.resamples or self.strategy.skips
+        return bool(self.max_steps and not fewer and self.most_steps >= self.max_steps)
 
     def settings(self) -> dict[str, Any]:
-        unread = {"critic", *(name for name in ("max_staleness", "continuous") if not getattr(self.train, name))}
-        if (self.max_steps or 0) >= self.most_steps:
+        # The first release's keys lack these, so they are left out at their defaults.
+        unread = {"critic", *_LATER_SETTINGS} - set(self.train.changed(*_LATER_SETTINGS))
+        decays = self.train.lr_schedule != "constant"
+        if (self.max_steps or 0) >= self.most_steps and not decays:
             unread.add("max_steps")
         plan = self.strategy_settings if self.strategy.name_in_key else self._source_arguments()
+        stopping = self.budget.early_stopping
         return {
             "seed": self.seed,
             "train": self.train.model_dump(exclude_none=True, exclude=unread),
@@ -85,6 +102,8 @@ class PhaseStage(TrainingStage):
             "reward": self.verifier.identity() | {"rules": FIRST_RULES} | self.reward.shaping(),
             "sampling": self.sampling.model_dump(mode="json"),
             **({"plan": plan} if plan else {}),
+            **({"span": list(self.span)} if decays else {}),
+            **({"eval": stopping.identity()} if stopping else {}),
             **self.numerics,
         }
 
@@ -95,25 +114,29 @@ class PhaseStage(TrainingStage):
             "parent": self.parent.stage.key if self.parent else self.start.key,
             "rows": table_digest(rows, "prompt_key", "group_size"),
             "golds": golds_digest(rows, self.verifier),
+            **({"samples": self.stored.stage.key} if self.stored else {}),
             **{role: model.identity for role, model in others.items() if model},
         }
 
     def steps(self, state: dict[str, Any], numbers: range) -> Steps:
         own = {name: value for name, value in state.items() if name != "pending"}
-        return SampledSteps(self._source(own), self.collector(), numbers, state.get("pending", ()))
+        source = self._source(own)
+        return SampledSteps(source, self.collector(source), numbers, state.get("pending", ()))
 
-    def collector(self) -> Collector:
+    def collector(self, source: FixedPlan | None = None) -> Collector:
         """It may be called from another thread, where nothing may start engines or graders."""
         model, sampling, engines = self.start.model, self.sampling, self.workspace.running_workers().engines
         environment = OneAnswer(model.tokenizer, self.workspace.grader(self.verifier).submit)
-        decoding = Decoding(sampling.max_tokens, model.stop_ids(sampling.stop), sampling.temperature)
+        temperature = source.temperature(sampling.temperature) if source else sampling.temperature
+        decoding = Decoding(sampling.max_tokens, model.stop_ids(sampling.stop), temperature)
+        queue = StoredQueue(self.stored.stage.rollouts()) if self.stored else engines.queue
         shaper = Shaper(self.reward, sampling.max_tokens, self.problems, self.reward_model, engines.reward_scores)
         lengths = self.plan.stage.answer_lengths()
 
         def problem(problem_id: str) -> Problem:
             return replace(self.problems.problem(problem_id), expected_tokens=lengths.get(problem_id, 0))
 
-        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper)
+        return Collector(problem, environment, queue, decoding, self.seed, shaper)
 
     def options(self) -> UpdateOptions:
         """Also fetches the weights that the learner loads."""
@@ -122,31 +145,51 @@ class PhaseStage(TrainingStage):
         return UpdateOptions(**own, seed=self.seed, **self.sampling.model_dump(include={"max_tokens", "temperature"}))
 
     def schedule(self) -> Schedule:
+        if self.stored:
+            return Schedule(replays=True)
         staleness = self.train.max_staleness
         return Schedule(staleness, self.train.continuous, bool(staleness) and self.workspace.workers.reserve().separate)
 
     def cost(self, step: Step) -> Cost:
         critic, devices = self.critic.shape if self.critic else None, self.workspace.workers.reserve().ranks
-        return step_cost(step, self.start.model.shape, critic, devices, PAPER_TRAINING)
+        paper = PAPER_TRAINING - (PAPER_SAMPLING if self.stored else 0)
+        return step_cost(step, self.start.model.shape, critic, devices, paper)
 
     def show(self, log: StepLog) -> None:
         row = log.steps[-1]
         reward = "-" if row["reward"] is None else f"{row['reward']:.2f}"
         note = f"step {row['step']}: reward {reward}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
-        trained = log.source["position"] - len(log.source.get("pending", ()))
-        done = len(self.rows) if log.step == self.max_steps else trained
+        done = len(self.rows) if log.step == self.max_steps or self.reason_to_stop(log) else _rows_done(log)
         self.workspace.events.progress(self.name, done, len(self.rows), note)
         self.workspace.trackers.steps(log.steps)
 
+    def progress(self, log: StepLog) -> float:
+        first, last = self.span
+        planned = first + (last - first) * _rows_done(log) / len(self.rows)
+        return min(1.0, max(planned, log.step / (self.max_steps or inf), *self.budget.shares(log).values()))
+
+    def reason_to_stop(self, log: StepLog) -> str | None:
+        return self.budget.reason_to_stop(log)
+
+    def record(self, log: StepLog, step: Step, samples: Sequence[Outcome[SamplesStage]]) -> None:
+        if self.strategy.profiles_as_it_trains:
+            log.add_grades(step)
+        if samples:
+            self.budget.note_score(log, samples)
+
     def build(self, folder: Path) -> dict[str, Any]:
+        self.budget.require_room()
         return super().build(folder) | {"rules": self.verifier.rules, "overlapped": self.schedule().overlap}
 
     def notes(self, artifact: Artifact) -> Iterator[str]:
+        if reason := artifact.facts.get("stopped_by"):
+            yield f"{reason} ended training after step {artifact.facts['last_step']}."
         if artifact.facts.get("rules", FIRST_RULES) != self.verifier.rules:
             yield f"{self.name} was trained under earlier rules of the verifier. Another seed or store trains it anew."
         # Keys cannot depend on the hardware, so this is the one choice of schedule that they lack.
         overlapped, asked = artifact.facts.get("overlapped"), self.workspace.asked_for_samplers
-        if self.train.max_staleness and not self.train.continuous and {overlapped, asked} == {True, False}:
+        stale = self.train.max_staleness and not self.stored
+        if stale and not self.train.continuous and {overlapped, asked} == {True, False}:
             how = "on samplers of their own" if overlapped else "in blocks, on shared devices"
             yield f"{self.name} is cached from a run that sampled {how}. Another store trains it as you asked."
 
@@ -165,10 +208,14 @@ class PhaseStage(TrainingStage):
     def _source(self, state: dict[str, Any]) -> FixedPlan:
         if not state and self.parent:
             state = StepLog.read(self.parent.artifact.path).source | {"position": 0}
-        own = self._source_arguments()
+        own = self._source_arguments() | {"seed": self.seed} | ({"users_class": self.users.code} if self.users else {})
         source: type[FixedPlan] = resolve_name(f"sgpo_core.rl.strategies.{self.strategy.source}")
         rows: list[Any] = self.rows.rows()
         return source(rows, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)
+
+
+def _rows_done(log: StepLog) -> int:
+    return int(log.source.get("position", 0)) - len(log.source.get("pending", ()))
 
 
 def phases_of(plan: Outcome[Planning], epoch: int) -> dict[str, pl.DataFrame | None]:
@@ -176,12 +223,9 @@ def phases_of(plan: Outcome[Planning], epoch: int) -> dict[str, pl.DataFrame | N
     if plan.found is None:
         return {"train": None}
     parts = read_plan(plan).filter(epoch=epoch).partition_by("phase")
+    names = [f"g{rows['group_size'][0]}" if rows["group_size"].n_unique() == 1 else "mixed" for rows in parts]
     phases: dict[str, pl.DataFrame | None] = {}
-    for rows in parts:
-        sizes = rows["group_size"].unique()
-        name = f"g{sizes[0]}" if len(sizes) == 1 else "mixed"
-        # Without adaptive groups, the phases of an epoch share a size.
-        if sum(part["group_size"][0] == sizes[0] for part in parts) > 1:
-            name += f"-part{rows['phase'][0]}"
-        phases[f"train-epoch{epoch}-{name}"] = rows.select("problem_id", "group_size")
+    for name, rows in zip(names, parts, strict=True):
+        part = f"-part{rows['phase'][0]}" if names.count(name) > 1 else ""
+        phases[f"train-epoch{epoch}-{name}{part}"] = rows.select("problem_id", "group_size")
     return phases

@@ -1,6 +1,6 @@
 """The stages that read problems, and find those that a benchmark also has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -99,11 +99,17 @@ class Problems:
 
     outcome: Outcome[ProblemsStage]
     limit: int | None
+    only: Callable[[], pl.Series] | None = None
+    """The ids of a part of that subset. A dry run may not know them."""
+
+    @property
+    def whole(self) -> pl.DataFrame:
+        return pl.read_parquet(self.outcome.artifact.path / PROBLEMS, glob=False)
 
     @cached_property
     def frame(self) -> pl.DataFrame:
-        whole = pl.read_parquet(self.outcome.artifact.path / PROBLEMS, glob=False)
-        return take(whole, self.limit, self.outcome.stage.seed).sort("problem_id")
+        frame = take(self.whole, self.limit, self.outcome.stage.seed).sort("problem_id")
+        return frame.filter(pl.col("problem_id").is_in(self.only().implode())) if self.only else frame
 
     @cached_property
     def _places(self) -> dict[str, int]:

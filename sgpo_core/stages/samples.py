@@ -1,5 +1,6 @@
 """The stage that draws samples and keeps them, in shards that are found again problem by problem."""
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -20,7 +21,7 @@ from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.rl.environment import OneAnswer
 from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
-from sgpo_core.rollout.sampler import Decoding, sample_seeds
+from sgpo_core.rollout.sampler import Decoding, Rollout, sample_seeds
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.problems import Problems
 from sgpo_core.stages.shards import ROW_GROUP, SAMPLES, ShardWriter, read_shard_grades
@@ -53,6 +54,8 @@ class SamplesStage(Stage):
     """It grades while the rest still decode. Its grades are no part of this artifact."""
     beside: Sequence[Problems] = ()
     """Those of other stages that sample alike. They join the queue, so that no set waits for its longest answer."""
+    to_train_on: bool = False
+    """Then only the shards that hold token ids and log-probs count."""
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
@@ -62,7 +65,8 @@ class SamplesStage(Stage):
         return {self.purpose: asdict(self.sampling), "stop": sorted(self.stop), **self.numerics}
 
     def inputs(self) -> dict[str, Any]:
-        return {"policy": self.policy.key, "prompts": table_digest(self.problems.frame, "prompt_key")}
+        own = {"policy": self.policy.key, "prompts": table_digest(self.problems.frame, "prompt_key")}
+        return own | ({"with": "logprobs"} if self.to_train_on else {})
 
     @cached_property
     def _pool(self) -> str:
@@ -107,6 +111,15 @@ class SamplesStage(Stage):
         parts = self.read("problem_id", "index", "text")
         return pl.concat(chosen.join(part, on=["problem_id", "index"]) for _, part in parts)
 
+    def rollouts(self) -> dict[tuple[int, ...], list[Rollout]]:
+        """By their prompts. Only the sum of a sample's log-probs is stored, so its tokens share that evenly."""
+        rows = pl.concat(part for _, part in self.read("problem_id", "index", "token_ids", "logprob", "finished"))
+        stored: dict[tuple[int, ...], dict[int, Rollout]] = defaultdict(dict)
+        for problem_id, index, tokens, logprob, finished in rows.sort("problem_id", "index").iter_rows():
+            rollout = Rollout(0, index, tokens, [logprob / len(tokens)] * len(tokens), finished, [0] * len(tokens))
+            stored[tuple(self.problems.problem(problem_id).prompt)][index] = rollout
+        return {prompt: list(group.values()) for prompt, group in stored.items()}
+
     def grades(self, shard: Artifact) -> dict[tuple[str, int], Grade]:
         """By problem and index, if this run drew the shard."""
         file = self.workspace.graded.get((shard.manifest.key, self.problems.outcome.key))
@@ -114,7 +127,9 @@ class SamplesStage(Stage):
 
     def _shards(self) -> Iterator[Artifact]:
         found = (self.workspace.find("shard", key) for key in self.workspace.store.keys("shard", self._pool))
-        return filter(None, found)
+        shards = [shard for shard in found if shard and (shard.facts.get("logprobs") or not self.to_train_on)]
+        # A problem may have been drawn again for its log-probs, and stored grades are those of the first draw.
+        return iter(sorted(shards, key=lambda shard: bool(shard.facts.get("logprobs"))))
 
     def _stored(self) -> set[str]:
         return {prompt_key for shard in self._shards() for prompt_key in shard.facts["prompt_keys"]}
@@ -164,14 +179,14 @@ class SamplesStage(Stage):
         return roll_out(as_room_allows(jobs), environment, workspace.workers.engines.queue, decoding)
 
     def _publish(self, shard: ShardWriter) -> None:
-        workspace, key = self.workspace, f"{self._pool}-{table_digest(shard.rows, 'prompt_key')}"
+        workspace, key = self.workspace, f"{self._pool}-{digest([table_digest(shard.rows, 'prompt_key'), 'logprobs'])}"
         workspace.workers.engines.queue.confirm()
         workspace.lease.claim("shard", key)
         layout = workspace.workers.reserve()
         counts = pl.read_parquet(shard.folder / SAMPLES, columns=["tokens", "flops"], glob=False)
         cost = self._cost(counts, shard.seconds * layout.ranks)
         facts = {"cost": asdict(cost), "engines": str(layout), "prompt_keys": list(shard.prompt_keys.values())}
-        own = {"kind": "shard", "key": key, "facts": facts, "seconds": shard.seconds}
+        own = {"kind": "shard", "key": key, "facts": facts | {"logprobs": True}, "seconds": shard.seconds}
         workspace.publish(shard.folder, self.manifest.model_copy(update=own))
         workspace.spent[self.purpose] += cost
         # On disk, so that memory does not grow with the samples.

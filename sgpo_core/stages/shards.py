@@ -1,5 +1,6 @@
 """A shard of samples: its files, and its writer."""
 
+from math import fsum
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ _SCHEMA = pa.schema(
         "tokens": pa.int64(),
         "prompt_tokens": pa.int64(),
         "flops": pa.int64(),
-        # Shards of the first release lack this.
+        # Shards of the first release lack these.
         "token_ids": pa.list_(pa.int32()),
+        "logprob": pa.float64(),
     }
 )
 
@@ -57,6 +59,7 @@ class ShardWriter:
                 "prompt_tokens": len(problem.prompt),
                 "flops": flops,
                 "token_ids": trajectory.tokens,
+                "logprob": fsum(trajectory.logprobs),
             }
         )
         if self.complete or len(self._unwritten) == ROW_GROUP:

@@ -8,6 +8,7 @@ import polars as pl
 
 from sgpo_core.config.data import PromptSettings, Source
 from sgpo_core.config.settings import Settings
+from sgpo_core.config.strategies import Strategy
 from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.stages.grades import AnswersStage
 from sgpo_core.stages.model_source import ModelSource
@@ -19,6 +20,7 @@ from sgpo_core.stages.problems import Problems, ProblemsStage
 from sgpo_core.stages.samples import SamplesStage, Sampling
 from sgpo_core.stages.stage import Executor, Outcome
 from sgpo_core.stages.supervised import SupervisedStage
+from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.stages.workspace import Workspace
 
 
@@ -35,6 +37,27 @@ class Specs:
     @property
     def verifier(self) -> Verifier:
         return self.workspace.files.verifier(self.settings.reward.verifier_only())
+
+    @property
+    def users_strategy(self) -> UsersStrategy | None:
+        return self.workspace.files.strategy(self.settings)
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.users_strategy.method if self.users_strategy else self.settings.plan.method
+
+    def planning(self) -> dict[str, Any]:
+        """What a plan's stage is given, beside its table."""
+        settings, strategy = self.settings, self.strategy
+        return {
+            "plan": settings.plan,
+            "seed": settings.seed,
+            "function": self.users_strategy if strategy.profiles else None,
+            "least_size": settings.train.least_group_size,
+            "profile_samples": settings.profile.samples
+            if strategy.profiles_as_it_trains and settings.plan.profiled
+            else None,
+        }
 
     def base(self) -> Policy:
         return Policy(self.workspace, self.model)
@@ -54,7 +77,8 @@ class Specs:
         own = {
             "profile": settings.profile.model_dump() | training,
             "distill": {"samples": settings.distill.samples, "seed": 0} | training,
-            "evaluate": settings.eval.model_dump(exclude={"every", "limit"}) | {"max_tokens": settings.eval_max_tokens},
+            "evaluate": settings.eval.model_dump(exclude={"every", "limit", "patience"})
+            | {"max_tokens": settings.eval_max_tokens},
         }
         spec = Sampling(**own[purpose]), settings.sampling.stop, numerics(settings.resources, sampling=True)
         return SamplesStage(self.workspace, name, purpose, *spec, policy, problems, self.verifier, commands=commands)
@@ -63,7 +87,9 @@ class Specs:
         self, name: str, problems: Problems, plan: Outcome[Planning], rows: pl.DataFrame | None, **place: Any
     ) -> PhaseStage:
         """`place` is where it stands among the other stages."""
-        settings, files, strategy = self.settings, self.workspace.files, self.settings.plan.method
+        settings, files, strategy = self.settings, self.workspace.files, self.strategy
+        users = None if strategy.profiles else self.users_strategy
+        named = {"strategy": users.identity()} if users else {}
         return PhaseStage(
             self.workspace,
             name,
@@ -76,7 +102,8 @@ class Specs:
             plan=plan,
             planned=rows,
             strategy=strategy,
-            strategy_settings=settings.plan.model_dump(include={"strategy", *strategy.arguments}),
+            strategy_settings=settings.plan.model_dump(include={"strategy", *strategy.arguments}) | named,
+            users=users,
             train=settings.train,
             sampling=settings.sampling,
             reward=settings.reward,

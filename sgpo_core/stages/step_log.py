@@ -16,6 +16,7 @@ from sgpo_core.cost.work import Work
 from sgpo_core.rewards.grade import Verdict
 from sgpo_core.rl.step import Step
 from sgpo_core.rl.trajectory import group_of
+from sgpo_core.stages.grades import GRADES
 
 STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
 
@@ -32,11 +33,14 @@ class StepLog:
     source: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
     rollouts: list[dict[str, Any]] = field(default_factory=list)
+    grades: list[dict[str, Any]] = field(default_factory=list)
+    """Of every rollout, where the strategy makes its difficulty table from them."""
 
     @classmethod
     def read(cls, folder: Path) -> "StepLog":
         steps, rollouts = (pl.read_parquet(folder / name, glob=False).to_dicts() for name in (STEPS, ROLLOUTS))
-        return cls(steps=steps, rollouts=rollouts, **json.loads((folder / _STATE).read_bytes()))
+        grades = pl.read_parquet(folder / GRADES, glob=False).to_dicts() if (folder / GRADES).exists() else []
+        return cls(steps=steps, rollouts=rollouts, grades=grades, **json.loads((folder / _STATE).read_bytes()))
 
     def write(self, folder: Path) -> None:
         types = dict.fromkeys(_FLOAT_COLUMNS, pl.Float64) | {"step": pl.Int64}
@@ -46,6 +50,8 @@ class StepLog:
             folder / STEPS
         )
         pl.DataFrame(self.rollouts or {"step": []}).write_parquet(folder / ROLLOUTS)
+        if self.grades:
+            pl.DataFrame(self.grades).write_parquet(folder / GRADES)
         (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
 
     def add(self, step: Step, cost: Cost) -> None:
@@ -81,8 +87,16 @@ class StepLog:
         self.step, self.source = step.number, step.source_state
         self.steps.append(row)
 
-    def facts(self) -> dict[str, Any]:
-        cost = total(
+    def add_grades(self, step: Step) -> None:
+        self.grades += [
+            {"step": step.number, "problem_id": each.problem.id, "index": each.index, "finished": each.finished}
+            | {"tokens": each.length, "prompt_tokens": len(each.problem.prompt), "verdict": str(each.grade.verdict)}
+            for each in step.trajectories
+        ]
+
+    @property
+    def cost(self) -> Cost:
+        return total(
             Cost(
                 int(row["flops_paper"]),
                 int(row["flops_executed"]),
@@ -92,7 +106,9 @@ class StepLog:
             )
             for row in self.steps
         )
-        return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(cost)}
+
+    def facts(self) -> dict[str, Any]:
+        return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(self.cost)}
 
 
 def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int, paper_flops: int) -> Cost:

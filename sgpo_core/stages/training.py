@@ -17,6 +17,7 @@ from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
 from sgpo_core.stages.policy import Policy
+from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Executor, NotMadeYet, Outcome, Stage
 from sgpo_core.stages.states import States
 from sgpo_core.stages.step_log import StepLog
@@ -40,7 +41,7 @@ class TrainingStage(Stage):
     max_steps: int | None = None
     needs: tuple[str, ...] = ()
     """The parts that must be stored, beside the record, for the stage to count as cached."""
-    snapshots: Callable[[int, Policy], Sequence[Stage]] = field(default=lambda step, policy: ())
+    snapshots: Callable[[int, Policy], Sequence[SamplesStage]] = field(default=lambda step, policy: ())
     """The stages that sample from the weights as they are after a step."""
 
     @property
@@ -67,6 +68,17 @@ class TrainingStage(Stage):
     @abstractmethod
     def evict_unneeded(self) -> None:
         """Runs whenever a state of this stage has been stored."""
+
+    def progress(self, log: StepLog) -> float:
+        """The share of the whole run that is done, for the learning rate."""
+        return 0.0
+
+    def reason_to_stop(self, log: StepLog) -> str | None:
+        """The setting that ends training before its plan does."""
+        return None
+
+    def record(self, log: StepLog, step: Step, samples: Sequence[Outcome[SamplesStage]]) -> None:
+        """Adds to the log of a step, whose held-out samples these are."""
 
     def find(self) -> Artifact | None:
         record = super().find()
@@ -97,9 +109,12 @@ class TrainingStage(Stage):
         """The record comes first. Saving the state evicts what the record could otherwise be rebuilt from."""
         with explaining_memory(), self._signals:
             record = super().publish(lock)
-            is_last = self.ends_epoch or record.facts["last_step"] == self.max_steps
+            is_last = self.ends_epoch or self.ends_training(record)
             self.states.save_final(lock, self.evict_unneeded, as_model=is_last or "weights" in self.needs)
         return record
+
+    def ends_training(self, record: Artifact) -> bool:
+        return record.facts["last_step"] == self.max_steps or "stopped_by" in record.facts
 
     def build(self, folder: Path) -> dict[str, Any]:
         workspace, workers = self.workspace, self.workspace.workers
@@ -107,14 +122,16 @@ class TrainingStage(Stage):
             log = self._begin()
         numbers = range(log.step + 1, self.max_steps + 1 if self.max_steps else sys.maxsize)
         schedule = replace(self.schedule(), needs_sampler=self._is_sampled, waiting=self._signals.abandoning)
+        schedule = replace(
+            schedule, progress=lambda: self.progress(log), should_stop=lambda: bool(self.reason_to_stop(log))
+        )
         saved_step, saved_at = log.step, monotonic()
         try:
             for step in train(self.steps(log.source, numbers), workers, schedule):
                 log.add(step, cost := self.cost(step))
                 workspace.spent["train"] += cost
                 self.show(log)
-                for snapshot in self._snapshots_at(step.number):
-                    snapshot.make()
+                self.record(log, step, [snapshot.make() for snapshot in self._snapshots_at(step.number)])
                 if step.resumable and monotonic() - saved_at >= workspace.checkpoints.every_seconds:
                     self.states.save_checkpoint(log, self.evict_unneeded)
                     saved_step, saved_at = log.step, monotonic()
@@ -126,7 +143,8 @@ class TrainingStage(Stage):
             raise
         workers.end_phase()
         log.write(folder)
-        return log.facts() | {"engines": str(workers.reserve())}
+        stopped = {"stopped_by": reason} if (reason := self.reason_to_stop(log)) else {}
+        return log.facts() | stopped | {"engines": str(workers.reserve())}
 
     def snapshot(self, step: int) -> Policy:
         return Snapshot(self.workspace, self.start.model, f"{self.key}-{step}")
@@ -167,7 +185,7 @@ class TrainingStage(Stage):
         steps = range(record.facts["first_step"], record.facts["last_step"] + 1)
         return all(stage.find() for step in steps for stage in self._snapshots_at(step))
 
-    def _snapshots_at(self, step: int) -> Sequence[Stage]:
+    def _snapshots_at(self, step: int) -> Sequence[SamplesStage]:
         return self.snapshots(step, self.snapshot(step))
 
     def _is_sampled(self, step: int) -> bool:

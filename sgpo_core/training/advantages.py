@@ -28,6 +28,14 @@ def successes_only(group: Group) -> list[float]:
     return [float(success) for success in group.successes]
 
 
+def standardised_successes(group: Group) -> list[float]:
+    return [advantage * success for advantage, success in zip(standardised(group), group.successes, strict=True)]
+
+
+def signs(group: Group) -> list[float]:
+    return [1.0 if success else -1.0 for success in group.successes]
+
+
 def generalised(values: list[float], reward: float, decay: float) -> list[float]:
     """GAE for one rollout that is rewarded at its end, with no discount."""
     advantages, running, following = [], 0.0, reward

@@ -1,7 +1,8 @@
 """What goes into a learner, and what comes out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
 
 from sgpo_core.cost.work import Work
 
@@ -26,6 +27,8 @@ class Group:
     """The verifier's verdicts, whatever else the rewards include."""
     unjudged: frozenset[int] = frozenset()
     """Rollouts on which the verifier failed. They are no evidence either way, so the learner leaves them out."""
+    max_advantage: float = inf
+    """The size that a strategy clips their advantages to."""
 
     def judged(self) -> "Group":
         return self.only([index for index in range(len(self.rollouts)) if index not in self.unjudged])
@@ -38,7 +41,8 @@ class Group:
     def only(self, kept: Sequence[int]) -> "Group":
         """These rollouts, all of which were judged."""
         rollouts, rewards = [self.rollouts[i] for i in kept], [self.rewards[i] for i in kept]
-        return Group(self.problem_id, self.prompt, rollouts, rewards, [self.successes[i] for i in kept])
+        successes = [self.successes[i] for i in kept]
+        return replace(self, rollouts=rollouts, rewards=rewards, successes=successes, unjudged=frozenset())
 
     @property
     def mixed(self) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor, nn
@@ -60,29 +61,21 @@ class Learner:
         self.writes = self._backend.rank == 0
         """Whether this is the rank that writes files."""
 
-    def update(self, groups: Sequence[Group], step: int) -> Update:
-        examples = examples_with_signal(groups, self.options)
-        if not examples:
+    def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
+        options, tally = self.options, _Tally()
+        split = (groups[first :: options.mini_batches] for first in range(options.mini_batches))
+        parts = [self._own_share(examples) for part in split if (examples := examples_with_signal(part, options))]
+        if not parts:
             return Update({"trained_tokens": 0})
-        backend, passes, lr = self._backend, self.options.updates_per_batch, self.options.lr_at(step)
-        budget, padded = self._memory.micro_batch_tokens, not is_packed(self._policy.model)
-        batches = micro_batches(examples, budget, backend.ranks, padded)[backend.rank :: backend.ranks]
-        losses: dict[int, MicroBatchLoss] = {}
-        tally, norm = _Tally(), 0.0
-        for _ in range(passes):
-            for number, batch in enumerate(batches):
-                scores = self._score(batch, tally)
-                if number not in losses:
-                    losses[number] = MicroBatchLoss(batch, scores, self._reference_logprobs(batch, tally), self.options)
-                loss, sums = losses[number](scores)
-                backend.backward(loss)
-                tally.sums.update(sums)
-            self._clip_second_moment(batches, losses, tally)
-            if not backend.total(torch.as_tensor(tally.sums["loss"]).clone()).isfinite():
-                raise not_finite("loss")
-            norm += backend.step(lr) / passes
-            self.updates += 1
-        return self._summarise(tally, {"lr": lr, "grad_norm": norm})
+        # The ratio is to the weights before the first optimizer step, so the later parts are scored now.
+        with torch.no_grad():
+            losses = [[self._loss(batch, self._score(batch, tally), tally) for batch in part] for part in parts[1:]]
+        work, lr = (
+            list(zip(parts, [[], *losses], strict=True)) * options.updates_per_batch,
+            options.lr_at(step, progress),
+        )
+        norms = [self._optimizer_step(batches, own, tally, lr) for batches, own in work]
+        return self._summarise(tally, len(work), {"lr": lr, "grad_norm": fmean(norms)})
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """For a sampler."""
@@ -125,13 +118,37 @@ class Learner:
     def _trained(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self._policy.named_parameters() if parameter.requires_grad]
 
-    def _clip_second_moment(
-        self, batches: list[list[Example]], losses: dict[int, MicroBatchLoss], tally: _Tally
-    ) -> None:
+    def _own_share(self, examples: list[Example]) -> list[list[Example]]:
+        """This rank's micro-batches."""
+        backend, budget, padded = self._backend, self._memory.micro_batch_tokens, not is_packed(self._policy.model)
+        return micro_batches(examples, budget, backend.ranks, padded)[backend.rank :: backend.ranks]
+
+    def _loss(self, batch: list[Example], first: Scores, tally: _Tally) -> MicroBatchLoss:
+        return MicroBatchLoss(batch, first, self._reference_logprobs(batch, tally), self.options)
+
+    def _optimizer_step(
+        self, batches: list[list[Example]], losses: list[MicroBatchLoss], tally: _Tally, lr: float
+    ) -> float:
+        """Fills in the losses if they are still empty. Returns the gradient's norm."""
+        for number, batch in enumerate(batches):
+            scores = self._score(batch, tally)
+            if number == len(losses):
+                losses.append(self._loss(batch, scores, tally))
+            loss, sums = losses[number](scores)
+            self._backend.backward(loss)
+            tally.sums.update(sums)
+        self._clip_second_moment(batches, losses, tally)
+        if not self._backend.total(torch.as_tensor(tally.sums["loss"]).clone()).isfinite():
+            raise not_finite("loss")
+        norm = self._backend.step(lr)
+        self.updates += 1
+        return norm
+
+    def _clip_second_moment(self, batches: list[list[Example]], losses: list[MicroBatchLoss], tally: _Tally) -> None:
         """The limit depends on the whole step, and is seldom needed, so clipped tokens are taken back afterwards."""
         if (bound := OBJECTIVES[self.options.objective].second_moment) is None:
             return
-        squares = torch.cat([loss.squared_drift() for loss in losses.values()])
+        squares = torch.cat([loss.squared_drift() for loss in losses])
         if (
             limit := second_moment_limit(squares, self.options.second_moment or bound, self._backend.total)
         ) is not None:
@@ -144,6 +161,10 @@ class Learner:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
             scores: Scores = self._backend.module(batch, self._device)
         policy, again = self._policy, self._memory.activation_checkpointing
+        if not torch.is_grad_enabled():
+            tally.work += policy.work
+            tally.critic_work += policy.critic_work
+            return scores
         # A frozen weight needs no gradient of its own, which halves its backward pass.
         passes = 2 if self.options.lora_rank else 3
         tally.work += Work(
@@ -162,7 +183,7 @@ class Learner:
         tally.work += self._reference.work
         return scores.logprobs
 
-    def _summarise(self, tally: _Tally, metrics: dict[str, float]) -> Update:
+    def _summarise(self, tally: _Tally, updates: int, metrics: dict[str, float]) -> Update:
         totals = self._backend.total(torch.stack([torch.as_tensor(x).float() for x in tally.sums.values()]))
         sums = dict(zip(tally.sums, totals.tolist(), strict=True))
         counts = torch.tensor([astuple(tally.work), astuple(tally.critic_work)], device=self._device)
@@ -170,7 +191,7 @@ class Learner:
         tokens, passes = sums["tokens"], self.options.updates_per_batch
         metrics |= {name: sums[name] / tokens for name in _TOKEN_MEANS if name in sums}
         metrics |= {
-            "loss": sums["loss"] / passes,
+            "loss": sums["loss"] / updates,
             "trained_tokens": round(tokens / passes),
             "effective_sample_size": sums["importance"] ** 2 / max(tokens * sums["importance_squared"], 1e-30),
         }

@@ -124,5 +124,7 @@ OBJECTIVES = {
     "cispo": Objective(advantages.standardised, token_ratio, capped_weight, per_token, 1.0, 4.0),
     "m2po": Objective(advantages.standardised, token_ratio, unclipped, per_token, second_moment=0.04),
     "rft": Objective(advantages.successes_only, token_ratio, likelihood, per_token),
+    "masked_grpo": Objective(advantages.standardised_successes, token_ratio, clipped, per_token),
+    "pos_neg": Objective(advantages.signs, token_ratio, clipped, per_token),
     "ppo": Objective(None, token_ratio, clipped, per_token),
 }

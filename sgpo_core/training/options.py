@@ -1,6 +1,7 @@
 """What a learner needs to know. Plain dataclasses, since a GPU host need not have pydantic."""
 
 from dataclasses import dataclass
+from math import cos, pi
 
 ADAPTER = "adapter"
 """The folder, within a saved state, of its LoRA adapter."""
@@ -18,6 +19,8 @@ class UpdateOptions:
     temperature: float = 1.0
     objective: str = "dapo"
     warmup_steps: int = 0
+    lr_schedule: str = "constant"
+    min_lr_ratio: float = 0.0
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
     clip_low: float | None = None
@@ -25,6 +28,7 @@ class UpdateOptions:
     second_moment: float | None = None
     importance_cap: float = 2.0
     updates_per_batch: int = 1
+    mini_batches: int = 1
     kl: float = 0.0
     entropy: float = 0.0
     lora_rank: int | None = None
@@ -36,9 +40,10 @@ class UpdateOptions:
     value_weight: float = 0.5
     value_clip: float = 0.2
 
-    def lr_at(self, step: int) -> float:
-        """Steps count from 1."""
-        return self.lr * min(1.0, step / max(1, self.warmup_steps))
+    def lr_at(self, step: int, progress: float) -> float:
+        """Steps count from 1. `progress` is the share of the run that came before this one."""
+        left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + cos(pi * progress)) / 2}[self.lr_schedule]
+        return self.lr * min(1.0, step / max(1, self.warmup_steps)) * (left + (1 - left) * self.min_lr_ratio)
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ def examples_with_signal(groups: Sequence[Group], options: UpdateOptions) -> lis
     examples = []
     for group in (group.judged() for group in groups if len(group.unjudged) < len(group.rollouts)):
         advantages = objective.advantage(group) if objective.advantage else [0.0] * len(group.rollouts)
+        advantages = [max(-group.max_advantage, min(group.max_advantage, own)) for own in advantages]
         for rollout, reward, advantage in zip(group.rollouts, group.rewards, advantages, strict=True):
             length = len(_masked(rollout.tokens, rollout.mask))
             if length and (advantage or all_have_gradient):

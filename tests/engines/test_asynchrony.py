@@ -69,10 +69,10 @@ def test_blocks_resume_to_the_same_weights(recipe, finished, tmp_path, monkeypat
     blocks += ["checkpoints.every_seconds=0", "train.batch_prompts=4"]
     update, heard = Engines.update, Heard()
 
-    def fail_in_mid_block(self, groups, step):
+    def fail_in_mid_block(self, groups, step, progress):
         if step == 6:
             raise SgpoError("a fault")
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     with monkeypatch.context() as patch, pytest.raises(SgpoError, match="a fault"):
         patch.setattr(Engines, "update", fail_in_mid_block)
@@ -134,11 +134,11 @@ def rank(store, number):
 def test_a_killed_sampler_is_replaced_and_the_run_goes_on(recipe, finished, ray, monkeypatch, more):
     update, send, heard, killed = RemoteEngines.update, RemoteEngines.on_all, Heard(), []
 
-    def lose_it_during_an_update(self, groups, step):
+    def lose_it_during_an_update(self, groups, step, progress):
         if step == 3:
             killed.append(rank(finished, 1))
             killed[-1].kill()
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     def lose_it_during_a_transfer(self, method, *arguments):
         if method == "receive_weights" and arguments[1] == 7 and len(killed) == 1:
@@ -160,11 +160,11 @@ def test_a_lost_learner_ends_the_sampler_too_and_the_same_command_resumes(recipe
     stale = ["train.max_staleness=3", "train.continuous=true", "plan.strategy=grpo", "checkpoints.every_seconds=0"]
     update, ranks = RemoteEngines.update, []
 
-    def lose_the_learner(self, groups, step):
+    def lose_the_learner(self, groups, step, progress):
         if step == 5:
             ranks.extend(rank(finished, number) for number in (0, 1))
             ranks[0].kill()
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     with monkeypatch.context() as patch, pytest.raises(SgpoError, match="Rank 0 died"):
         patch.setattr(RemoteEngines, "update", lose_the_learner)

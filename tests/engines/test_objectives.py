@@ -51,6 +51,8 @@ def formula(name, model, start, groups):
                 "gspo": clipped(change.mean().exp(), standard, 3e-4, 4e-4) / rollouts,
                 "cispo": -(change.exp().clamp(max=5).detach() * standard * new).sum() / tokens,
                 "rft": -(reward * new).sum() / tokens,
+                "masked_grpo": clipped(change.exp(), standard * reward, 0.2, 0.2).sum() / tokens,
+                "pos_neg": clipped(change.exp(), 2 * reward - 1, 0.2, 0.2).sum() / tokens,
             }[name]
     return loss
 
@@ -115,6 +117,8 @@ def test_each_token_gets_its_own_importance_weight(tiny, name):
         "gspo": (right / 3 - wrong / 2) / 2,
         "cispo": (right - wrong) / 5,
         "rft": right / 5,
+        "masked_grpo": right / 5,
+        "pos_neg": (right - wrong) / 5,
     }
     assert_gradient(learner, model, -gain[name])
 
@@ -128,6 +132,29 @@ def test_the_rate_rises_evenly_from_the_first_step_to_the_end_of_the_warm_up(tin
     assert learner.update(awkward_groups(), step).metrics["lr"] == pytest.approx(share * 1e-3)
     change = dict(learner.weights())["model.norm.weight"] - start.model.norm.weight
     assert change.abs().max().item() == pytest.approx(share * 1e-3, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "floor", "progress", "share"),
+    [("constant", 0, 0.9, 1), ("linear", 0, 0.25, 0.75), ("cosine", 0, 1 / 3, 0.75), ("cosine", 0.2, 0.5, 0.6)],
+)
+def test_the_rate_falls_with_the_runs_progress(tiny, schedule, floor, progress, share):
+    learner = make_learner(tiny(), lr=1e-3, warmup_steps=2, lr_schedule=schedule, min_lr_ratio=floor)
+    assert learner.update(awkward_groups(), 1, progress).metrics["lr"] == pytest.approx(share * 1e-3 / 2)
+
+
+def test_a_later_mini_batch_is_clipped_against_the_weights_before_the_first(tiny):
+    start, moved = plain_model(tiny("qwen2")), plain_model(tiny("qwen2"))
+    groups = with_tools(on_policy(start))
+    first, both = (make_learner(tiny("qwen2"), lr=4e-3, mini_batches=n) for n in (1, 2))
+    alone = first.update(groups[::2], 1)
+    moved.load_state_dict(dict(first.weights()))
+    update = both.update(groups, 1)
+    assert_gradient(both, moved, formula("dapo", moved, start, groups[1::2]))
+    assert both.updates == 2 and update.metrics["clip_fraction"] > 0
+    second = first.update(groups[1::2], 2)
+    assert update.work.tokens == alone.work.tokens + second.work.tokens * 4 / 3
+    assert update.metrics["trained_tokens"] == alone.metrics["trained_tokens"] + second.metrics["trained_tokens"]
 
 
 def test_kl_and_entropy_give_groups_without_advantage_a_gradient(tiny):

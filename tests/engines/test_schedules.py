@@ -141,10 +141,10 @@ def test_the_next_batch_is_sampled_during_the_update():
     sampler = Scripted(meeting_answer)
     update = sampler.update
 
-    def meeting_update(groups, step):
+    def meeting_update(groups, step, progress):
         if step in (2, 3):
             both.wait()
-        return update(groups, step)
+        return update(groups, step, progress)
 
     sampler.update = meeting_update
     steps = train(sampler.steps(FixedPlan(rows_of(4, 1), 1), range(1, 5)), sampler, Schedule(1, overlap=True))

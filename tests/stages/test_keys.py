@@ -27,6 +27,7 @@ WATCHED = {
     "sft": "train-sft-after",
 }
 PPO, GRPO, SFT = "train.objective=ppo", "plan.strategy=grpo", "sft.after=PAIRS"
+FRUGAL = "plan.strategy=frugal"
 SERVER = "resources.server=http://127.0.0.1:9"
 # For each set of stages, the changes that alter exactly their keys. A tuple ends with a change to what it begins with.
 CHANGES = {
@@ -43,14 +44,15 @@ CHANGES = {
     ],
     "profile table plan train": [
         "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4",
-        "profile.seed=1", GRPO,
+        "profile.seed=1", GRPO, (FRUGAL, "plan.profiled=8"),
     ],
     "profile table plan train base": [
         "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
         'resources.vllm={load_format="dummy"}', "sft.before=PAIRS",
     ],
+    "profile table plan": ["plan.table=TABLE"],
     "problems table train": ["reward.verifier=JUDGE"],
-    "table train": ["reward.timeout_seconds=9", "reward.memory_mb=99"],
+    "table train": ["reward.timeout_seconds=9", "reward.memory_mb=99", (FRUGAL, "plan.cooling=0.5")],
     "table plan train": ["reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
         "seed=1", (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
@@ -65,7 +67,10 @@ CHANGES = {
         "train.lora_rank=2", ("train.lora_rank=2", "train.lora_alpha=4"), (PPO, "train.critic=OTHER"),
         (PPO, "train.critic_lr=0.1"), (PPO, "train.gae_lambda=0.5"), (PPO, "train.value_weight=1"),
         (PPO, "train.value_clip=1"), ("plan.strategy=dapo", "plan.max_rounds=2"),
-        ("plan.epochs=2", "plan.reprofile=true"),
+        ("plan.epochs=2", "plan.reprofile=true"), "train.lr_schedule=cosine", "train.mini_batches=2",
+        ("train.lr_schedule=linear", "train.min_lr_ratio=0.1"), ("train.lr_schedule=linear", "train.max_steps=99"),
+        "train.max_flops=1e12", "train.max_hours=1", ("eval.every=2", "eval.patience=1"),
+        ("eval.patience=1", "eval.every=2", "eval.every=3"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
         "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"),
         "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),
@@ -106,6 +111,7 @@ def keys(recipe, _finished_store, tmp_path_factory):
         "PAIRS": save_problems(folder / "pairs.jsonl", range(101, 200, 11)),
         "LEAK": save_problems(folder / "leak" / "test.jsonl", range(100, 500, 11)),
         "LATER": save_problems(folder / "later" / "test.jsonl", range(106, 1000, 33)),
+        "TABLE": next(store.root.glob("profile/*/difficulty.parquet")),
         "JUDGE": f"{folder / 'judge.py'}:judge",
     }
 

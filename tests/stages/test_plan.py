@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgpo_core.config.settings import PlanSettings
-from sgpo_core.curriculum.difficulty import advice, read_table
+from sgpo_core.curriculum.difficulty import advice
 from sgpo_core.curriculum.plan import sgpo_plan, uniform_plan
 from sgpo_core.errors import InputError
+from sgpo_core.stages.given_table import read_table
 
 
 def table(counts, samples=8):

@@ -152,7 +152,9 @@ def test_fine_tuning_resumes_to_the_same_weights(recipe, finished, tmp_path, mon
     settings = [f"sft.after={save_pairs(tmp_path / 'pairs.jsonl')}", *FAST, "checkpoints.every_seconds=0"]
     whole, update = run(recipe, shutil.copytree(finished, tmp_path / "whole"), *settings), Engines.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Engines, "update", lambda self, groups, step: update(self, groups, step) if step < 4 else 1 / 0)
+        patch.setattr(
+            Engines, "update", lambda self, groups, step, _: update(self, groups, step) if step < 4 else 1 / 0
+        )
         run(recipe, finished, *settings)
     heard = Heard()
     assert final_weights(run(recipe, finished, *settings, events=heard)) == final_weights(whole)

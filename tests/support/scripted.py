@@ -67,7 +67,7 @@ class Scripted:
             self._running = [each for each in self._running if len(each.versions) < len(each.tokens)]
             return ended
 
-    def update(self, groups, step):
+    def update(self, groups, step, progress):
         return Update({})
 
     def sync(self, version):

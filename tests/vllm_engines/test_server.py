@@ -112,12 +112,12 @@ def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, reci
     settings = [f"resources.server={url}", "train.max_staleness=1", "plan.strategy=grpo", "plan.group_size=4"]
     settings.append("checkpoints.every_seconds=0")
 
-    def update_and_lose_the_server(self, groups, step):
+    def update_and_lose_the_server(self, groups, step, progress):
         if step == 5:
             killed.append(time.monotonic())
             for process in processes:
                 process.kill()
-        return update(self, groups, step)
+        return update(self, groups, step, progress)
 
     with monkeypatch.context() as patch, pytest.raises(SgpoError, match=f"The vLLM server at {url} does not answer"):
         patch.setattr(SplitEngines, "update", update_and_lose_the_server)

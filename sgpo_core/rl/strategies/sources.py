@@ -1,6 +1,6 @@
 """The batch source that every strategy builds on: which problems a step samples, and which groups it trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,13 @@ class Draw:
         return range(self.first_index, self.first_index + self.size)
 
 
+def draws_of(rows: Iterable[tuple[str, int]]) -> list[Draw]:
+    draws: list[Draw] = []
+    for problem_id, size in rows:
+        draws.append(Draw(problem_id, size, sum(draw.size for draw in draws if draw.problem_id == problem_id)))
+    return draws
+
+
 @dataclass
 class FixedPlan:
     """Takes the plan's rows in order, and trains on all that was sampled."""
@@ -28,15 +35,16 @@ class FixedPlan:
     batch_prompts: int
     position: int = 0
     has_critic: bool = False
+    seed: int = 0
 
     def next(self) -> list[Draw]:
         """The next problems, `batch_prompts` at most, and none at the phase's end. It may run ahead of `observe`."""
-        rows = self.rows[self.position : self.position + self.batch_prompts]
+        return draws_of(self.take(self.batch_prompts))
+
+    def take(self, count: int) -> Sequence[tuple[str, int]]:
+        rows = self.rows[self.position : self.position + count]
         self.position += len(rows)
-        draws: list[Draw] = []
-        for problem_id, size in rows:
-            draws.append(Draw(problem_id, size, sum(draw.size for draw in draws if draw.problem_id == problem_id)))
-        return draws
+        return rows
 
     def observe(self, groups: list[Group]) -> list[Group] | None:
         """Sees the rewards. Returns the groups to train on, or None to sample more for the same step.
@@ -48,6 +56,10 @@ class FixedPlan:
     def top_ups(self) -> list[Draw]:
         """More samples of the groups that it just saw. With none, a step that needs more takes the next problems."""
         return []
+
+    def temperature(self, of_the_policy: float) -> float:
+        """The one to sample at."""
+        return of_the_policy
 
     @property
     def state(self) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""What may end training before its plan does: FLOPs, hours, or a held-out score that no longer rises."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+from sgpo_core.config.settings import TrainSettings
+from sgpo_core.cost.ledger import total
+from sgpo_core.errors import InputError
+from sgpo_core.stages.grades import EvaluationStage, read_score
+from sgpo_core.stages.problems import golds_digest
+from sgpo_core.stages.samples import SamplesStage
+from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.step_log import StepLog
+from sgpo_core.store.digests import digest, table_digest
+
+_SCORE = "held_out_score"
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    patience: int
+    every: int
+    benchmarks: Sequence[SamplesStage]
+    """As they are sampled from the starting policy."""
+
+    def identity(self) -> dict[str, Any]:
+        scored = [
+            [own.settings(), table_digest(frame := own.problems.frame, "prompt_key"), golds_digest(frame, own.verifier)]
+            for own in self.benchmarks
+        ]
+        return {"patience": self.patience, "every": self.every, "benchmarks": digest(scored)}
+
+    def has_stalled(self, scores: Sequence[float]) -> bool:
+        """At any time so far, so that a run which resumes ends where it would have ended."""
+        best = list(accumulate(scores, max))
+        return any(earlier == later for earlier, later in zip(best, best[self.patience :], strict=False))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """As one phase sees it."""
+
+    train: TrainSettings
+    paid: Sequence[Outcome[Stage]]
+    """The samples and the supervised training before it that count."""
+    phases: Sequence[Outcome[Stage]]
+    """The earlier ones."""
+    early_stopping: EarlyStopping | None
+    devices: Callable[[], int]
+
+    def shares(self, log: StepLog) -> dict[str, float]:
+        """How much of each limit is used up, by its setting."""
+        if not (self.train.max_flops or self.train.max_hours):
+            return {}
+        spent = total(outcome.cost for outcome in (*self.paid, *self.phases)) + log.cost
+        used = {"max_flops": spent.executed, "max_hours": spent.device_seconds / self.devices() / 3600}
+        return {f"train.{name}": own / limit for name, own in used.items() if (limit := getattr(self.train, name))}
+
+    def reason_to_stop(self, log: StepLog) -> str | None:
+        if self.early_stopping and self.early_stopping.has_stalled(self._earlier_scores + _scores(log)):
+            return "eval.patience"
+        return next((setting for setting, share in self.shares(log).items() if share >= 1), None)
+
+    def require_room(self) -> None:
+        for setting, share in () if self.phases else self.shares(StepLog()).items():
+            if share >= 1:
+                raise InputError(f"{setting} leaves nothing for training: the stages before it took {share:.0%} of it.")
+
+    def note_score(self, log: StepLog, samples: Sequence[Outcome[SamplesStage]]) -> None:
+        if self.early_stopping:
+            log.steps[-1][_SCORE] = _held_out_score(samples)
+
+    @cached_property
+    def _earlier_scores(self) -> list[float]:
+        return [score for phase in self.phases for score in _scores(StepLog.read(phase.artifact.path))]
+
+
+def _scores(log: StepLog) -> list[float]:
+    return [score for row in log.steps if (score := row.get(_SCORE)) is not None]
+
+
+def _held_out_score(samples: Sequence[Outcome[SamplesStage]]) -> float:
+    """The mean avg@k of the benchmarks."""
+    stages = (
+        EvaluationStage(own.stage.workspace, own.stage.name.removesuffix("-samples"), own, "", "step", None)
+        for own in samples
+    )
+    return fmean(read_score(stage.make())["avg"] for stage in stages)

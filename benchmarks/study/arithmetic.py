@@ -40,6 +40,7 @@ TASKS = {
         width=192,
         max_tokens=20,
         skill=0.2,
+        evaluations=20,
     ),
     "remainders": Task(
         characters="0123456789%=" + SEPARATORS,
@@ -52,6 +53,7 @@ TASKS = {
         width=96,
         max_tokens=370,
         skill=0.1,
+        evaluations=10,
         cool_down=100,
         synonyms=SEPARATORS,
     ),

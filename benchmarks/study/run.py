@@ -1,143 +1,145 @@
-"""The study, part by part: `python benchmarks/study/run.py designs tune test alpha schedules demo`.
-
-README.md has the protocol. Every run is cached in the folder, so a part that was stopped goes on, and `--only`
-lets two processes share one.
-"""
+"""The study: `python benchmarks/study/run.py TASK PART...`, by the protocol in README.md. Runs go side by side."""
 
 import argparse
-import json
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from math import sqrt
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean
-from unittest.mock import patch
+from statistics import fmean, stdev
 
 from arithmetic import TASKS
+from runs import Run
+from scipy.special import stdtrit
 
-from sgpo.flows.terminal import plain_console, print_all
-from sgpo_core.commands.compare import Comparison
-from sgpo_core.report.comparison import comparison_tables
-from sgpo_core.report.variants import load_variants
-from sgpo_core.rl.strategies import adaptive
-from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
-from sgpo_core.stages.stage import make
-from sgpo_core.store.store import Store
+from sgpo_core.evaluation.comparison import flops_to_reach
 
-# The strategy, its epochs, and the steps between evaluations.
-ARMS = {
-    "dapo": ("dapo", 2, 6),
-    "g8": ("grpo", 2, 10),
-    "g2": ("grpo:plan.group_size=2", 4, 24),
-    "sgpo": ("sgpo", 3, 16),
-    "adaptive": ("adaptive", 2, 10),
+STRATEGIES = {
+    "dapo": ("plan.strategy=dapo",),
+    "frugal": ("plan.strategy=frugal",),
+    "dapo, cool": ("plan.strategy=dapo", "sampling.temperature=0.7", "plan.group_size=4"),
+    "grpo, G = 8": ("plan.strategy=grpo",),
+    "grpo, G = 2": ("plan.strategy=grpo", "plan.group_size=2"),
+    "sgpo": ("plan.strategy=sgpo",),
+    "adaptive": ("plan.strategy=adaptive",),
+    "knapsack": ("plan.strategy=knapsack",),
+    "greso": ("plan.strategy=greso",),
 }
-DESIGNS = {
-    "up to 8": (8, {}),
-    "up to 32": (32, {}),
-    "whole groups": (32, {"to_train_on": lambda self, group: group}),
-    "no top-up": (32, {"sizes": lambda self, last_visit, most: (8, 8)}),
-    "no memory": (32, {"sizes": lambda self, last_visit, most: (8, 32)}),
+ABLATIONS = {
+    "any right answer": (),
+    "no cooling": ("plan.cooling=1",),
+    "G = 8": ("plan.group_size=8",),
+    "nothing profiled": ("plan.profiled=0",),
+    "all profiled": ("plan.profiled=9999",),
 }
+STEPS = dict(zip(STRATEGIES, (64, 192, 96, 96, 288, 192, 96, 96, 64), strict=True))
+"""About how many a run on 1,024 problems takes, so that tuning scores each strategy about four times."""
 RATES = (2.5e-5, 5e-5, 1e-4, 2e-4)
-LOCK_STEP_RATE = 5e-5
-"""What tuning chose for sGPO and for uniform G = 2."""
-TUNING_SEED = 100
-NEVER = "eval.every=100000"
+TUNING_SEED, SEEDS = 100, range(5)
 
 
-class Quiet:
-    def say(self, message):
-        pass
+class Study:
+    def __init__(self, task, folder, pool):
+        self._folder, self._pool = folder / task, pool
+        if task in TASKS:
+            TASKS[task].prepare(self._folder)
+        self._task = task
 
-    def progress(self, stage, done, total, note=""):
-        pass
+    def strategies(self, names):
+        self._show({name: self._test(name, ()) for name in dict.fromkeys(["dapo", *names])})
+
+    def ablations(self, names):
+        """Of `frugal`, at its tuned rate and for half of DAPO's FLOPs."""
+        half = f"train.max_flops={self._budget() / 2}"
+        runs = {name: self._test("frugal", (*own, half), not own) for name, own in ABLATIONS.items()}
+        self._show({"dapo": self._test("dapo", ()), "frugal": self._test("frugal", (half,))} | runs)
+
+    def schedules(self, names):
+        """Lock-step against both schedules at a staleness of 8, with and without M2PO's clipping."""
+        stale = [("train.max_staleness=8", *more) for more in ((), ("train.continuous=true",))]
+        for name, epochs in {"grpo, G = 2": 4, "sgpo": 3}.items():
+            shared = (*self._settings("test"), *STRATEGIES[name], f"plan.epochs={epochs}", "train.lr=5e-5")
+            variants = [(), *stale, *((*own, "train.objective=m2po") for own in stale)]
+            runs = {" ".join([name, *own]): self._seeds((*shared, "resources.samplers=0", *own)) for own in variants}
+            self._show(runs)
+
+    def confirm(self, names):
+        """On the 135M model's `quickstart` task, at the recipe's rate and with three seeds."""
+        dapo = self._seeds((*STRATEGIES["dapo"], "eval.every=4"), range(3))
+        budget = f"train.max_flops={fmean(run.result()[-1]['flops'] for run in dapo) / 2}"
+        frugal = self._seeds((*STRATEGIES["frugal"], "plan.epochs=99", budget, "eval.every=8"), range(3))
+        self._show({"dapo": dapo, "frugal": frugal})
+
+    def _settings(self, split):
+        folder, verifier = self._folder, Path(__file__).with_name("verifier.py")
+        return (
+            *(f"model={folder / 'model'}", f"data.train={folder / 'train.jsonl'}", f"data.eval={folder / split}.jsonl"),
+            *("data.limit=none", "eval.limit=none", "eval.samples=8", "prompt.system=none", "train.batch_prompts=16"),
+            *(f"sampling.max_tokens={TASKS[self._task].max_tokens}", f"reward.verifier={verifier}:last_number"),
+        )
+
+    def _length(self, name):
+        return ("plan.epochs=2",) if name == "dapo" else ("plan.epochs=30", f"train.max_flops={self._budget()}")
+
+    def _budget(self):
+        return self._tuned("dapo")[1][-1]["flops"]
+
+    @cache  # noqa: B019
+    def _tuned(self, name):
+        """The best rate, and its run."""
+        shared = (*self._settings("validation"), *STRATEGIES[name], *self._length(name))
+        every = f"eval.every={max(1, TASKS[self._task].splits['train'] * STEPS[name] // 1024 // 4)}"
+        runs = [self._seeds((*shared, f"train.lr={rate}", every), [TUNING_SEED])[0] for rate in RATES]
+        curves = [run.result() for run in runs]
+        scores = [fmean(point["avg"] for point in curve[-2 if name == "dapo" else 1 :]) for curve in curves]
+        print(f"| {name} | {' | '.join(f'{score:.3f}' for score in scores)} |", flush=True)
+        return RATES[best := scores.index(max(scores))], curves[best]
+
+    def _test(self, name, more, any_right_answer=False):
+        rate, curve = self._tuned(name)
+        every = f"eval.every={max(1, round(curve[-1]['step'] / TASKS[self._task].evaluations))}"
+        own = (*STRATEGIES[name], *self._length(name), f"train.lr={rate}", every, *more)
+        return self._seeds((*self._settings("test"), *own), SEEDS, any_right_answer)
+
+    def _seeds(self, settings, seeds=SEEDS, any_right_answer=False):
+        recipe = "demo" if self._task in TASKS else self._task
+        return [self._pool.submit(Run(self._folder, recipe, settings, seed, any_right_answer).record) for seed in seeds]
+
+    def _show(self, runs):
+        """The first is the baseline."""
+        curves = {name: [run.result() for run in own] for name, own in runs.items()}
+        baseline = [curve[-1] for curve in next(iter(curves.values()))]
+        target, spent = (fmean(point[field] for point in baseline) for field in ("avg", "flops"))
+        print(f"Before training: {next(iter(curves.values()))[0][0]}")
+        print("| | GFLOPs | score | against the first | pass@k | tokens | to its score | saving | passes | pass@k |")
+        for name, own in curves.items():
+            gains = [curve[-1]["avg"] - other["avg"] for curve, other in zip(own, baseline, strict=True)]
+            margin = stdtrit(len(gains) - 1, 0.975) * stdev(gains) / sqrt(len(gains))
+            end, there = _mean_at(own, float("inf")), "never | | |"
+            if reached := flops_to_reach([[(p["flops"], p["avg"]) for p in curve] for curve in own], target):
+                at = _mean_at(own, reached)
+                there = f"{reached / 1e9:,.0f} | {spent / reached:.2f} | {at['passes']:,.0f} | {at['pass_at_k']:.3f}"
+            score = f"{end['avg']:.3f} | {fmean(gains):+.3f} ± {margin:.3f} | {end['pass_at_k']:.3f}"
+            print(f"| {name} | {end['flops'] / 1e9:,.0f} | {score} | {end['tokens']:.1f} | {there} |", flush=True)
+        print(f"The first took {fmean(point['passes'] for point in baseline):,.0f} passes.")
 
 
-def compare(folder, strategies, settings, seeds, recipe="demo", store="store"):
-    variants = load_variants(recipe, settings, ",".join(strategies), (), seeds)
-    with Comparison(variants, Store(folder / store), Quiet()) as comparison:
-        for name, own in comparison.schedule():
-            comparison.run(name, own, Quiet(), make)
-            print(f"done: {name}, seed {own.seed}", flush=True)
-        return comparison.finish(make)
-
-
-def task_settings(folder, split):
-    TASKS["totals"].prepare(folder)
-    return [
-        *(f"model={folder / 'model'}", f"data.train={folder / 'train.jsonl'}", f"data.eval={folder / split}.jsonl"),
-        *("data.limit=none", "eval.limit=none", "prompt.system=none", "sampling.max_tokens=20"),
-        "train.batch_prompts=16",
-    ]
-
-
-def arm(name, lr, *more):
-    strategy, epochs, every = ARMS[name]
-    return ":".join([strategy, f"plan.epochs={epochs}", f"train.lr={lr}", *(more or [f"eval.every={every}"])])
-
-
-def tune(folder, names):
-    """Each strategy's best rate."""
-    best = {}
-    for name in names:
-        saved = folder / f"tuning-{name}.json"
-        if not saved.exists():
-            settings = [*task_settings(folder, "validation"), f"seed={TUNING_SEED}"]
-            every = f"eval.every={4 * ARMS[name][2]}"
-            runs = compare(folder, [arm(name, lr, every) for lr in RATES], settings, 1)["runs"]
-            saved.write_text(json.dumps(runs))
-        runs = json.loads(saved.read_text())
-        scores = [fmean(point["avg"] for point in run["curve"][-2:]) for run in runs]
-        best[name] = RATES[scores.index(max(scores))]
-        print(f"{name}: {[round(score, 3) for score in scores]} at {runs[0]['flops']['executed']:.3g} FLOPs")
-    return best
-
-
-def designs(folder, names):
-    """Variants of `adaptive` on the validation problems. Each gets a store, since the cache cannot tell them apart."""
-    settings = [*task_settings(folder, "validation"), f"seed={TUNING_SEED}", "plan.epochs=2", "train.lr=1e-4"]
-    for name, (most, changes) in DESIGNS.items():
-        own = [f"adaptive:plan.group_size={most}:eval.every=32"]
-        with patch.object(adaptive, "AdaptiveSampling", type("Design", (AdaptiveSampling,), changes)):
-            result = compare(folder, own, settings, 2, store=f"design-{name.replace(' ', '-')}")
-        curves = zip(*(run["curve"][1:] for run in result["runs"]), strict=True)
-        points = [(fmean(p["flops"]["executed"] for p in same), fmean(p["avg"] for p in same)) for same in curves]
-        print(f"{name}: " + ", ".join(f"{score:.3f} at {flops / 1e9:.0f} GF" for flops, score in points), flush=True)
-
-
-def test(folder, names):
-    arms = [arm(name, lr) for name, lr in tune(folder, names).items()]
-    return compare(folder, arms, task_settings(folder, "test"), 5)
-
-
-def alpha(folder, names):
-    lr = tune(folder, ["sgpo"])["sgpo"]
-    arms = [arm("sgpo", lr, f"plan.alpha={share}", NEVER) for share in (0.1, 0, 0.25)]
-    return compare(folder, arms, task_settings(folder, "test"), 5)
-
-
-def schedules(folder, names):
-    """Lock-step against both schedules at a staleness of 8, with and without M2PO's clipping."""
-    blocks = ("train.max_staleness=8",)
-    stale = [(*blocks, *more) for more in ((), ("train.continuous=true",))]
-    own = [(), *((*each, "train.objective=m2po") for each in stale), *stale]
-    arms = [arm(name, LOCK_STEP_RATE, NEVER, *each) for name in ("g2", "sgpo") if name in names for each in own]
-    return compare(folder, arms, [*task_settings(folder, "test"), "resources.samplers=0"], 5)
-
-
-def demo(folder, names):
-    settings = ["data.limit=128", "eval.limit=32", NEVER]
-    return compare(folder, [ARMS[name][0] for name in names], settings, 3, store="demo-store")
+def _mean_at(curves, flops):
+    latest = [[point for point in curve if point["flops"] <= flops][-1] for curve in curves]
+    return {field: fmean(point[field] for point in latest) for field in latest[0]}
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (designs, tune, test, alpha, schedules, demo)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("task", choices=[*TASKS, "quickstart"])
+    parser.add_argument("parts", nargs="+", choices=["strategies", "ablations", "schedules", "confirm"])
     parser.add_argument("--folder", type=Path, default=Path("build/study"))
-    parser.add_argument("--only", default=",".join(ARMS), metavar="A,B")
+    parser.add_argument("--only", nargs="+", default=list(STRATEGIES), choices=STRATEGIES, metavar="STRATEGY")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
-    for part in arguments.parts:
-        result = parts[part](arguments.folder.absolute(), arguments.only.split(","))
-        if part not in ("designs", "tune"):
-            (arguments.folder / f"{part}.json").write_text(json.dumps(result))
-            print_all(comparison_tables(result), plain_console())
-            print("Report:", result["report"])
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
+        study = Study(arguments.task, arguments.folder.absolute(), pool)
+        for part in arguments.parts:
+            getattr(study, part)(arguments.only)

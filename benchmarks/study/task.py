@@ -37,6 +37,8 @@ class Task:
     max_tokens: int
     skill: float
     """Pretraining stops once the model writes this share of whole worked answers right."""
+    evaluations: int
+    """In a run."""
     cool_down: int = 0
     """The further steps over which the rate then falls to zero, as it does for a published model."""
     synonyms: str = ""

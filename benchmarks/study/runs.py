@@ -1,0 +1,64 @@
+"""One run of the study, through the real pipeline. Its record is kept, so a study that was stopped goes on."""
+
+import json
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+from sgpo_core.commands.report import record_of
+from sgpo_core.config.load import load_settings
+from sgpo_core.rl.strategies.frugal import LikeliestRight
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.store.digests import digest
+from sgpo_core.store.store import Store
+
+
+class Quiet:
+    def say(self, message):
+        pass
+
+    def progress(self, stage, done, total, note=""):
+        pass
+
+
+def first_right(self, group):
+    return LIKELIEST(self, group.only([group.successes.index(True)]))
+
+
+LIKELIEST = LikeliestRight.to_train_on
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    recipe: str
+    settings: tuple
+    seed: int
+    any_right_answer: bool = False
+    """The one ablation that no setting offers. It gets a store of its own, since no key can tell it apart."""
+
+    def record(self):
+        file = (
+            self.folder / "records" / f"{digest([self.recipe, self.settings, self.seed, self.any_right_answer])}.json"
+        )
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            (draft := file.with_suffix(".draft")).write_text(json.dumps(self._train()))
+            draft.rename(file)
+        return json.loads(file.read_text())
+
+    def _train(self):
+        settings = load_settings(self.recipe, [*self.settings, f"seed={self.seed}", f"profile.seed={self.seed}"])
+        pipeline = Pipeline(settings, Store(self.folder / ("ablated" if self.any_right_answer else "store")), Quiet())
+        ablation = patch.object(LikeliestRight, "to_train_on", first_right) if self.any_right_answer else nullcontext()
+        with ablation, pipeline.workspace.opened("run"):
+            pipeline.everything()
+            record = record_of(pipeline)
+        passes = [0, *record.steps["decode_passes"].cum_sum()]
+        return [
+            {"step": point["step"], "flops": point["flops"]["executed"], "passes": passes[point["step"]]}
+            | {"avg": point["avg"], "pass_at_k": score["pass_at"][str(score["k"])], "tokens": score["mean_tokens"]}
+            for point in record.curve
+            for score in point["scores"].values()
+        ]

@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="list the stages and whether each is cached")
     add("profile", "recipes:stages", "sample every problem, and write the difficulty table")
     plan = add("plan", "recipes:stages", "filter and bucket the profiled problems")
-    plan.add_argument("--table", metavar="FILE", help="plan from a Parquet table of problem_id, successes, samples")
+    plan.add_argument("--table", metavar="FILE", help="plan from a table of problem_id, successes, samples")
     add("train", "recipes:stages", "train on the plan, phase by phase")
     add("evaluate", "recipes:stages", "score the base and the final model")
 
@@ -50,6 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("--target", type=float, metavar="SCORE", help="report the FLOPs that reach this avg@k")
     distill = add("distill", "recipes:stages", "teach a student the trained model's shortest right answers")
     distill.add_argument("--student", metavar="MODEL", help="a folder or a hub name (distill.student)")
+    merge = add("merge", "recipes:stages", "merge a tuned model with its origin, as far as it keeps reasoning")
+    merge.add_argument("--tuned", metavar="MODEL", help="a folder or a hub name (merge.tuned)")
+    merge.add_argument("--alpha", type=float, help="the share of the change to keep, with no search (merge.alpha)")
     add("report", "recipes:without_a_flow", "write the HTML report of a finished run")
     estimate = add("estimate", "recipes:estimate", "what a recipe will cost, and how to lay it out")
     estimate.add_argument("--cluster", metavar="NAME", help="h100, h200, a100, or local for this machine as measured")

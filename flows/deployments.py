@@ -21,6 +21,7 @@ FLOWS: dict[str, Flow[..., Any]] = {
     "train": pipeline.train,
     "evaluate": pipeline.evaluate,
     "distill": pipeline.distill,
+    "merge": pipeline.merge,
     "compare": compare,
 }
 

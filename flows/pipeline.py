@@ -9,6 +9,7 @@ from sgpo.tasks import publishing
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskExecutor, retried_files
 from sgpo_core.commands.distill import run_distillation
+from sgpo_core.commands.merge import run_merge
 from sgpo_core.commands.run import only, run_command
 from sgpo_core.config.load import load_settings
 from sgpo_core.stages.dag import Pipeline
@@ -106,6 +107,20 @@ def distill(
     return _run("distill", recipe, store, [*_overrides(overrides, model, train_data), *named])
 
 
+@_sgpo_flow
+def merge(
+    recipe: str = "demo",
+    model: str | None = None,
+    train_data: str | None = None,
+    tuned: str | None = None,
+    store: str = "artifacts",
+    overrides: list[str] | None = None,
+) -> dict[str, Any]:
+    """Merge `tuned`, or else the recipe's final model, with what it was tuned from, and score all three."""
+    named = [f"merge.tuned={tuned}"] if tuned else []
+    return _run("merge", recipe, store, [*_overrides(overrides, model, train_data), *named])
+
+
 def _overrides(
     overrides: list[str] | None, model: str | None, train_data: str | None, alpha: float | None = None
 ) -> list[str]:
@@ -119,6 +134,7 @@ def _run(command: str, recipe: str, store: str, overrides: list[str], table: str
     with Relay() as relay:
         executor = only(command, recipe, TaskExecutor())
         pipeline = Pipeline(settings, Store(Path(store), relay.say), relay, executor, retried_files(relay))
-        result = run_distillation(pipeline) if command == "distill" else run_command(pipeline, command, table)
+        own = {"distill": run_distillation, "merge": run_merge}.get(command)
+        result = own(pipeline) if own else run_command(pipeline, command, table)
     publishing.summary(result)
     return result

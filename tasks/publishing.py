@@ -26,6 +26,10 @@ def answers(outcome: Outcome[Stage]) -> None:
     publish("answers", tables.answers_table(outcome.facts))
 
 
+def merge(outcome: Outcome[Stage]) -> None:
+    publish("merge", tables.merge_table(outcome.facts))
+
+
 def difficulty(outcome: Outcome[ProfileStage]) -> None:
     publish("difficulty", tables.histogram_table(histogram(read_difficulty(outcome), outcome.stage.threshold)))
 

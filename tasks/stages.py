@@ -80,6 +80,7 @@ TASKS = {
     "problems": _stage_task("problems", "Reads and cleans problems, and renders prompts."),
     "pairs": _stage_task("pairs", "Reads prompt and answer pairs, and tokenises them."),
     "answers": _stage_task("answers", "Keeps the shortest right answer to each problem.", publishing.answers),
+    "merged": _stage_task("merge", "Merges a tuned model with its origin.", publishing.merge),
     "overlap": _stage_task("overlap", "Finds benchmark problems in the training set."),
     "samples": _stage_task("samples", "Draws samples, and keeps their text."),
     "profile": _stage_task("profile", "Grades samples into the difficulty table.", publishing.difficulty),

@@ -13,13 +13,14 @@ if TYPE_CHECKING:
 
 
 def stages(arguments: Namespace) -> Output:
-    """`run`, `profile`, `plan`, `train`, `evaluate` and `distill`. What takes a second is not worth a server."""
+    """`run`, `profile`, `plan`, `train`, `evaluate`, `distill` and `merge`. A second's work needs no server."""
     if getattr(arguments, "dry_run", False):
         return _dry_run(arguments)
     if getattr(arguments, "table", None):
         return without_a_flow(arguments)
-    if getattr(arguments, "student", None):
-        arguments.overrides.append(f"distill.student={arguments.student}")
+    for option, setting in {"student": "distill.student", "tuned": "merge.tuned", "alpha": "merge.alpha"}.items():
+        if (value := getattr(arguments, option, None)) is not None:
+            arguments.overrides.append(f"{setting}={value}")
     # Bad settings fail here, before a server starts or Prefect saves them.
     load_settings(arguments.recipe, arguments.overrides)
     name = "full_pipeline" if arguments.command == "run" else arguments.command

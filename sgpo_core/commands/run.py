@@ -40,7 +40,7 @@ def only(command: str, recipe: str, execute: Executor) -> Executor:
     """Builds this command's stages, and requires the earlier ones to be cached."""
 
     def guarded(stage: SomeStage) -> Outcome[SomeStage]:
-        builds = not stage.commands or command in ("run", "distill", *stage.commands)
+        builds = not stage.commands or command in ("run", "distill", "merge", *stage.commands)
         if not builds and (looked := look_up(stage)).found is None:
             why = f" Since it last ran: {'; '.join(looked.why)}." if looked.why else ""
             raise InputError(

@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from sgpo_core.config.data import DataSettings, PromptSettings
 from sgpo_core.config.logging import LogSettings
+from sgpo_core.config.merge import MergeSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.section import Section
@@ -219,6 +220,7 @@ class Settings(Section):
     train: TrainSettings = TrainSettings()
     sft: SupervisedSettings = SupervisedSettings()
     distill: DistillSettings = DistillSettings()
+    merge: MergeSettings = MergeSettings()
     eval: EvalSettings = EvalSettings()
     resources: ResourceSettings = ResourceSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()

@@ -27,6 +27,7 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
         "histogram": histogram_table,
         "plan": plan_table,
         "answers": answers_table,
+        "merge": merge_table,
         "scores": scores_table,
         "gains": gains_table,
         "ledger": ledger_table,
@@ -63,6 +64,12 @@ def answers_table(facts: dict[str, Any]) -> Table:
     header = ("problems", "with a right answer", "tokens in a right answer", "in the shortest")
     row = [cell.format_map(facts) for cell in ("{problems:,}", "{kept:,}", "{right_tokens:.1f}", "{kept_tokens:.1f}")]
     return Table("The teacher's answers", header, [row])
+
+
+def merge_table(facts: dict[str, Any]) -> Table:
+    tried = sorted((row["alpha"], f"{row['trace_share']:.0%}") for row in facts["tried"])
+    rows = [(f"{alpha:g}", share) for alpha, share in tried or [(facts["alpha"], "not measured")]]
+    return Table("Merge", ("α", "answers that reason"), rows, f"Merged at α = {facts['alpha']:g}.")
 
 
 def scores_table(scores: list[dict[str, Any]]) -> Table:

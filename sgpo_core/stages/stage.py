@@ -69,7 +69,7 @@ class Stage(ABC):
     workspace: Workspace
     name: str
     commands: tuple[str, ...] = field(default=(), kw_only=True)
-    """Those that may build it, beside `run` and `distill`. With none, every command may."""
+    """Those that may build it, beside `run`, `distill` and `merge`. With none, every command may."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:

@@ -27,6 +27,9 @@ class UserFiles:
     def reward_model(self, settings: Settings) -> ModelSource | None:
         return self._model(settings.reward.model, settings.trust_remote_code) if settings.reward.model else None
 
+    def tuned(self, settings: Settings) -> ModelSource | None:
+        return self._model(settings.merge.tuned, settings.trust_remote_code) if settings.merge.tuned else None
+
     def strategy(self, settings: Settings) -> UsersStrategy | None:
         return self._strategy(settings.plan.strategy) if settings.plan.is_users else None
 

@@ -112,7 +112,7 @@ class Workspace:
     def _claim_stored_models(self) -> None:
         """A run may start from the weights of an earlier one, which `gc` must then keep."""
         settings = self._settings
-        for name in filter(None, (settings.model, settings.train.critic, settings.reward.model)):
+        for name in filter(None, (settings.model, settings.train.critic, settings.reward.model, settings.merge.tuned)):
             folder = Path(name).expanduser().resolve()
             for kind in KINDS:
                 if folder.is_relative_to(within := (self.store.root / kind).resolve()) and folder != within:

@@ -31,6 +31,7 @@ KINDS = (
     "optimizer",
     "evaluation",
     "answers",
+    "merged",
     "report",
 )
 

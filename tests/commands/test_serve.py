@@ -60,7 +60,7 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
         with urlopen(request) as response:
             return json.load(response)
 
-    wanted = {"full-pipeline", "profile", "plan", "train", "evaluate", "distill", "compare"}
+    wanted = {"full-pipeline", "profile", "plan", "train", "evaluate", "distill", "merge", "compare"}
     wait_until(lambda: {deployment["name"] for deployment in api("/deployments/filter")} >= wanted, "deployments")
     deploy(env, "full-pipeline", f"recipe={recipe}", "alpha=0.4")
 

@@ -7,6 +7,7 @@ import pytest
 from sgpo_core.cluster.engines import Engines
 from sgpo_core.commands.distill import run_distillation
 from sgpo_core.config.load import load_settings, setting_fields
+from sgpo_core.config.merge import MergeSettings
 from sgpo_core.errors import SgpoError
 from sgpo_core.problems import fingerprint
 from sgpo_core.rollout.torch_sampler import TorchSampler
@@ -96,6 +97,7 @@ CHANGES = {
 }  # fmt: skip
 CASES = [(stages, (own,) if isinstance(own, str) else own) for stages, changes in CHANGES.items() for own in changes]
 TESTED_BELOW = {"data.config", "data.split", "distill.student", "distill.teacher", "distill.samples"}
+TESTED_WITH_MERGING = {f"merge.{name}" for name in MergeSettings.model_fields}
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +139,9 @@ def keys(recipe, _finished_store, tmp_path_factory):
 
 
 def test_every_setting_has_a_case_here():
-    assert {own[-1].partition("=")[0] for _, own in CASES} | TESTED_BELOW == {key for key, _ in setting_fields()}
+    assert {own[-1].partition("=")[0] for _, own in CASES} | TESTED_BELOW | TESTED_WITH_MERGING == {
+        key for key, _ in setting_fields()
+    }
 
 
 @pytest.mark.parametrize(("stages", "overrides"), CASES, ids=[" ".join(own) for _, own in CASES])

@@ -13,6 +13,9 @@ from typing import Any
 
 from sgpo_core.errors import InputError
 
+_USERS_FILES: set[str] = set()
+"""Those that this process has loaded."""
+
 
 @dataclass(frozen=True)
 class UserFunction:
@@ -78,12 +81,11 @@ class UserFunction:
     def _import(self) -> object:
         # Cached bytecode is checked by the second, so it would hide a quick edit.
         sys.dont_write_bytecode = True
-        if self.root not in sys.path:
-            sys.path.insert(0, self.root)
-        # A process that outlives a run may hold an earlier version of the user's modules.
-        own = set(map(str, self._file_digests()))
+        sys.path[:] = [self.root, *(folder for folder in sys.path if folder != self.root)]
+        # A process that outlives a run may hold an earlier version of the user's modules, or others of their names.
+        _USERS_FILES.update(map(str, self._file_digests()))
         for name, loaded in list(sys.modules.items()):
-            if name != "__main__" and getattr(loaded, "__dict__", {}).get("__file__") in own:
+            if name != "__main__" and getattr(loaded, "__dict__", {}).get("__file__") in _USERS_FILES:
                 del sys.modules[name]
         if self.module:
             return importlib.import_module(self.module)

@@ -40,6 +40,8 @@ def plan(outcome: Outcome[Stage]) -> None:
 
 def phase(outcome: Outcome[Stage]) -> None:
     steps = pl.read_parquet(outcome.artifact.path / STEPS, glob=False)
+    if steps.is_empty():
+        return
     shown = steps.select(_STEP_COLUMNS).gather_every(len(steps) // 100 + 1)
     rows = [["-" if value is None else f"{value:.5g}" for value in row] for row in shown.rows()]
     publish(outcome.stage.name, tables.Table(outcome.stage.name, _STEP_COLUMNS, rows))

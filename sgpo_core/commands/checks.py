@@ -20,14 +20,17 @@ def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
 
 
 def rehearse_strategy(pipeline: Pipeline) -> None:
-    """A user's code is tried now, since a profile or the base model's scores may come before its turn."""
+    """A user's code or table is tried now, since a profile or the base model's scores may come before its turn."""
     settings, users = pipeline.settings, pipeline.specs.users_strategy
+    least = settings.train.least_group_size
     if users and not users.method.profiles:
         if settings.plan.table:
             raise InputError("plan.table needs a strategy that plans from it, and a class takes no table.")
-        users.rehearse_class(pipeline.problems().frame, settings.plan.group_size, settings.train.batch_prompts)
-    elif users and not settings.plan.table:
-        users.rehearse_function(pipeline.problems().frame, settings.profile.samples, settings.train.least_group_size)
+        users.rehearse_class(pipeline.problems().frame, settings.plan.group_size, settings.train.batch_prompts, least)
+    elif settings.plan.table:
+        pipeline.plan()
+    elif users:
+        users.rehearse_function(pipeline.problems().frame, settings.profile.samples, least)
 
 
 def require_fit(pipeline: Pipeline) -> None:

@@ -64,7 +64,12 @@ class Comparison:
             if self._resources_vary:
                 with closing(WorkerGroup(settings.resources, self._events.say, Demands.of(settings.train))) as workers:
                     workers.choose()
-            inputs = settings.model_dump(exclude={"plan", "train", "profile", "resources"}), settings.train.lora_rank
+            own = (settings.plan, settings.train.objective) if settings.plan.is_users or settings.plan.table else None
+            inputs = (
+                settings.model_dump(exclude={"plan", "train", "profile", "resources"}),
+                settings.train.lora_rank,
+                own,
+            )
             if inputs not in checked:
                 checked.append(inputs)
                 pipeline = Pipeline(settings, self._store_for(settings), self._events, make, self._files)

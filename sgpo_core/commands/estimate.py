@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -17,6 +18,7 @@ from sgpo_core.cost.configs import find_architecture
 from sgpo_core.cost.estimate import Question, answer
 from sgpo_core.cost.published import PROBLEMS
 from sgpo_core.cost.workload import Evidence, Models, assumed_answer_tokens, assumed_table
+from sgpo_core.curriculum.difficulty import REQUIRED
 from sgpo_core.curriculum.plan import make_plan
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.problems import load_problems, source_name
@@ -24,6 +26,7 @@ from sgpo_core.problems.sources.files import is_hub_name
 from sgpo_core.rollout.sample_queue import sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.given_table import read_table
 from sgpo_core.stages.grades import read_difficulty, read_grades
 from sgpo_core.stages.problems import Problems
 from sgpo_core.stages.stage import look_up
@@ -131,7 +134,7 @@ def _evidence(pipeline: Pipeline, notes: list[str]) -> Evidence:
         )
         for source in settings.data.eval_sources()
     ]
-    if pipeline.profiles and (profile := pipeline.profiles[0]).found:
+    if pipeline.profiles and not settings.plan.table and (profile := pipeline.profiles[0]).found:
         table, overlap = read_difficulty(profile), pipeline.outcomes.get("problems-overlap")
         answers = read_grades(profile).select("problem_id", "tokens")
         notes.append(f"Buckets and lengths are those of the cached profile of {len(table):,} problems.")
@@ -139,6 +142,10 @@ def _evidence(pipeline: Pipeline, notes: list[str]) -> Evidence:
         return Evidence(table, answers, benchmarks, tuple(left_out))
     data = settings.data
     count, prompt = _size(settings, data.train_source(), pipeline.train_problems, data.limit, _HUB_TRAIN, notes)
+    if settings.plan.table:
+        table = read_table(Path(settings.plan.table).expanduser()).select(REQUIRED).head(count)
+        notes.append("Buckets are those of plan.table. The lengths of the answers are assumed.")
+        return Evidence(table.with_columns(prompt_tokens=prompt), None, benchmarks)
     notes.append(
         f"No profile is cached. {count:,} problems are assumed to be as hard as in the paper's 7B profile, with "
         f"{prompt:.0f} tokens a prompt and {assumed_answer_tokens(settings.sampling.max_tokens):,.0f} an answer "

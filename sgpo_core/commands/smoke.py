@@ -14,6 +14,7 @@ from sgpo_core.rl.sampled_steps import SampledSteps
 from sgpo_core.rl.step import Step
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.stages.budget import Budget
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.plan import PlanStage
 from sgpo_core.stages.stage import Outcome
@@ -42,7 +43,10 @@ def _try_training(pipeline: Pipeline) -> str:
     unmade = Outcome(
         PlanStage(workspace, "plan", settings.plan, settings.seed, problems, None, None), None, None, False
     )
-    phase = pipeline.specs.phase("smoke", problems, unmade, None, start=pipeline.specs.base())
+    budget = Budget(settings.train, (), (), None, lambda: 1)
+    phase = pipeline.specs.phase(
+        "smoke", problems, unmade, None, start=pipeline.specs.base(), span=(0, 1), budget=budget
+    )
     layout, engines, graded = workspace.workers.reserve(), workspace.running_workers().engines, phase.collector()
     rows = [(problem_id, _GROUP_SIZE) for problem_id in problems.frame["problem_id"].head(2 * layout.ranks)]
 

@@ -76,6 +76,7 @@ class SampledSteps(Steps):
                 while batch is None:
                     drawn = self._top_ups(number, progress) or self._round(number, progress)
                     if not (drawn or step.sampled):
+                        self.last_state = self._backlog.state
                         return
                     groups = [sorted(each.trajectories, key=lambda own: own.index) for each in drawn]
                     groups = self._collector.shape(groups, step) if groups else []

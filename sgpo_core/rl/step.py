@@ -52,6 +52,8 @@ class Steps:
 
     def __init__(self, steps: Generator[Step, None, None]) -> None:
         self.generator = steps
+        self.last_state: dict[str, Any] | None = None
+        """The source's, once it has run out. It may have skipped problems since the last step."""
 
     @property
     def usage(self) -> Usage:

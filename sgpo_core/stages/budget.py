@@ -52,6 +52,11 @@ class Budget:
     early_stopping: EarlyStopping | None
     devices: Callable[[], int]
 
+    def inputs(self) -> dict[str, Any]:
+        """For a key: what was paid for decides where a limit falls."""
+        limited = self.train.max_flops or self.train.max_hours
+        return {"paid": [outcome.stage.key for outcome in self.paid]} if limited else {}
+
     def shares(self, log: StepLog) -> dict[str, float]:
         """How much of each limit is used up, by its setting."""
         if not (self.train.max_flops or self.train.max_hours):

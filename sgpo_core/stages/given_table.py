@@ -8,6 +8,7 @@ import polars as pl
 from sgpo_core.config.data import Source
 from sgpo_core.curriculum.difficulty import REQUIRED, checked_table
 from sgpo_core.errors import InputError
+from sgpo_core.problems.cells import plain_name
 from sgpo_core.problems.columns import Layout, layout_of
 from sgpo_core.problems.formats import read_rows, reading
 from sgpo_core.problems.formats.rows import Request
@@ -34,11 +35,15 @@ def require_known(table: pl.DataFrame, path: Path, problem_ids: pl.Series) -> No
         )
 
 
+def _required(column: str) -> str | None:
+    return next((name for name in REQUIRED if plain_name(name) == plain_name(column)), None)
+
+
 def _from_rows(path: Path) -> pl.DataFrame:
     source = Source(path=str(path), problem_column=(REQUIRED[0],), answer_column=REQUIRED[1])
 
     def layout(names: tuple[str, ...]) -> Layout:
-        return replace(layout_of(names, source), used=tuple(name for name in names if name in REQUIRED), compared=names)
+        return replace(layout_of(names, source), used=tuple(name for name in names if _required(name)), compared=names)
 
     rows = []
     with reading(path):
@@ -49,8 +54,9 @@ def _from_rows(path: Path) -> pl.DataFrame:
     if not rows:
         raise InputError(f"{path} has no rows.")
     table = pl.DataFrame(rows, infer_schema_length=None)
+    table = table.rename({name: own for name in table.columns if (own := _required(name)) and own not in table.columns})
     for name in (name for name in table.columns if name != REQUIRED[0]):
-        cells = table[name].cast(pl.String)
+        cells = table[name].cast(pl.String).str.normalize("NFKC")
         numbers = (cells.str.replace(",", ".") if request.decimal_comma else cells).cast(pl.Float64, strict=False)
         if not len(bad := (numbers.is_null() & cells.is_not_null()).arg_true()):
             table = table.with_columns(numbers)

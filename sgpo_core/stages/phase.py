@@ -115,6 +115,7 @@ class PhaseStage(TrainingStage):
             "rows": table_digest(rows, "prompt_key", "group_size"),
             "golds": golds_digest(rows, self.verifier),
             **({"samples": self.stored.stage.key} if self.stored else {}),
+            **self.budget.inputs(),
             **{role: model.identity for role, model in others.items() if model},
         }
 
@@ -166,10 +167,12 @@ class PhaseStage(TrainingStage):
     def progress(self, log: StepLog) -> float:
         first, last = self.span
         planned = first + (last - first) * _rows_done(log) / len(self.rows)
-        return min(1.0, max(planned, log.step / (self.max_steps or inf), *self.budget.shares(log).values()))
+        return min(
+            1.0, max(planned, log.step / (self.max_steps or inf), *self.budget.shares(self._as_recorded(log)).values())
+        )
 
     def reason_to_stop(self, log: StepLog) -> str | None:
-        return self.budget.reason_to_stop(log)
+        return self.budget.reason_to_stop(self._as_recorded(log))
 
     def record(self, log: StepLog, step: Step, samples: Sequence[Outcome[SamplesStage]]) -> None:
         if self.strategy.profiles_as_it_trains:
@@ -202,13 +205,24 @@ class PhaseStage(TrainingStage):
         if self.parent:
             self.parent.stage.states.evict("optimizer", *([] if self.parent.stage.ends_epoch else ["weights"]))
 
+    @cached_property
+    def _recorded(self) -> StepLog | None:
+        record = self.workspace.find(self.kind, self.key)
+        return StepLog.read(record.path) if record else None
+
+    def _as_recorded(self, log: StepLog) -> StepLog:
+        """A phase that runs again must end where its record does, however long its steps take now."""
+        return StepLog(steps=self._recorded.steps[: len(log.steps)]) if self._recorded else log
+
     def _source_arguments(self) -> dict[str, Any]:
         return {name: self.strategy_settings[name] for name in self.strategy.arguments}
 
     def _source(self, state: dict[str, Any]) -> FixedPlan:
         if not state and self.parent:
             state = StepLog.read(self.parent.artifact.path).source | {"position": 0}
-        own = self._source_arguments() | {"seed": self.seed} | ({"users_class": self.users.code} if self.users else {})
+        own = self._source_arguments() | {"seed": self.seed}
+        if self.users:
+            own |= {"users_class": self.users.load(), "least_size": self.train.least_group_size}
         source: type[FixedPlan] = resolve_name(f"sgpo_core.rl.strategies.{self.strategy.source}")
         rows: list[Any] = self.rows.rows()
         return source(rows, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)

@@ -126,8 +126,9 @@ class TrainingStage(Stage):
             schedule, progress=lambda: self.progress(log), should_stop=lambda: bool(self.reason_to_stop(log))
         )
         saved_step, saved_at = log.step, monotonic()
+        steps = self.steps(log.source, numbers)
         try:
-            for step in train(self.steps(log.source, numbers), workers, schedule):
+            for step in train(steps, workers, schedule):
                 log.add(step, cost := self.cost(step))
                 workspace.spent["train"] += cost
                 self.show(log)
@@ -142,6 +143,7 @@ class TrainingStage(Stage):
             workspace.settle()
             raise
         workers.end_phase()
+        log.source = steps.last_state or log.source
         log.write(folder)
         stopped = {"stopped_by": reason} if (reason := self.reason_to_stop(log)) else {}
         return log.facts() | stopped | {"engines": str(workers.reserve())}

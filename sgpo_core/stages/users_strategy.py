@@ -22,17 +22,22 @@ _REHEARSED_PROBLEMS = 64
 class UsersStrategy:
     function: UserFunction
 
-    @cached_property
-    def code(self) -> Any:
+    def load(self) -> Any:
+        """Anew for each use, so that nothing of a rehearsal or of another run stays in the module."""
         with users_code(f"loading {self.function.name}"):
             code = self.function.load()
         if not callable(code):
             raise InputError(f"plan.strategy: {self.function.name} is neither a function nor a class.")
+        for name, value in vars(code).items() if isinstance(code, type) else ():
+            if isinstance(value, dict | list | set) and not name.startswith("__"):
+                raise InputError(
+                    f"plan.strategy: {name} belongs to the class, and would not be saved. Set it in __init__."
+                )
         return code
 
-    @property
+    @cached_property
     def method(self) -> Strategy:
-        return USERS_CLASS if isinstance(self.code, type) else USERS_FUNCTION
+        return USERS_CLASS if isinstance(self.load(), type) else USERS_FUNCTION
 
     def identity(self) -> dict[str, str]:
         return {"name": self.function.name, "digest": self.function.digest}
@@ -45,9 +50,9 @@ class UsersStrategy:
 
     def rows(self, table: pl.DataFrame, least_size: int) -> pl.DataFrame:
         """What the function plans from the table: problem_id, group_size and phase."""
-        name = self.function.name
+        name, function = self.function.name, self.load()
         with users_code(name):
-            rows = self.code(table.sort("problem_id"))
+            rows = function(table.sort("problem_id"))
             rows = rows.collect() if isinstance(rows, pl.LazyFrame) else rows
         if not isinstance(rows, pl.DataFrame):
             raise InputError(f"plan.strategy: {name} must return a polars DataFrame, not {reprlib.repr(rows)}.")
@@ -80,12 +85,14 @@ class UsersStrategy:
         grades = grades.with_columns(verdict=verdict, finished=True, tokens=1 + pl.col("index") + pl.col("place") % 7)
         self.rows(difficulty_table(grades), least_size)
 
-    def rehearse_class(self, problems: pl.DataFrame, group_size: int, batch_prompts: int) -> None:
+    def rehearse_class(self, problems: pl.DataFrame, group_size: int, batch_prompts: int, least_size: int) -> None:
         """Three epochs over a few problems, with made-up rewards and a resume after each."""
         rows = [(problem_id, group_size) for problem_id in problems["problem_id"].head(_REHEARSED_PROBLEMS)]
         attributes = None
         for _ in range(3):
-            source = UsersSizes(rows, batch_prompts, users_class=self.code, attributes=attributes)
+            source = UsersSizes(
+                rows, batch_prompts, users_class=self.load(), least_size=least_size, attributes=attributes
+            )
             while draws := source.next():
                 source.observe([_made_up(draw.problem_id, draw.size, place % 3) for place, draw in enumerate(draws)])
             attributes = source.state["attributes"]

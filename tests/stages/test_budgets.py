@@ -1,11 +1,15 @@
 """What ends training early, and how the learning rate follows it."""
 
+from dataclasses import replace
+
 import pytest
 
 from sgpo_core.cluster.engines import Engines
 from sgpo_core.errors import InputError
+from sgpo_core.stages import phase
 from sgpo_core.stages.budget import EarlyStopping
-from support.runs import Heard, all_steps, final_weights, made, run
+from sgpo_core.stages.step_log import step_cost
+from support.runs import Heard, all_steps, final_weights, made, run, scores, stage_path
 
 EVERY_PROBLEM = ("plan.strategy=grpo", "data.limit=32", "plan.epochs=2")
 
@@ -31,6 +35,8 @@ def test_a_budget_of_flops_counts_the_profile_and_ends_with_the_step_that_spends
     assert f"train.max_flops ended training after step {last}." in heard.messages
     assert final_weights(cut) == final_weights(run(recipe, finished, f"train.max_steps={last}"))
     assert not made(run(recipe, finished, budget, "plan.epochs=3"))
+    table = f"plan.table={stage_path(whole, 'profile-table') / 'difficulty.parquet'}"
+    assert len(all_steps(run(recipe, finished, budget, table, "plan.epochs=3"))) > last, "a given table costs nothing"
     with pytest.raises(InputError, match=r"train\.max_flops leaves nothing for training.* 200% of it"):
         run(recipe, finished, f"train.max_flops={profile / 2}")
 
@@ -44,12 +50,24 @@ def test_a_budget_of_hours_throws_away_nothing_that_was_sampled(recipe, finished
     assert all_steps(result)["prompts"].to_list() == [8] * steps
 
 
+def test_a_timed_phase_that_runs_again_follows_its_record(recipe, finished, monkeypatch):
+    def timed(seconds):
+        monkeypatch.setattr(phase, "step_cost", lambda *own: replace(step_cost(*own), device_seconds=seconds))
+
+    own = [*EVERY_PROBLEM, "train.lr_schedule=linear", f"train.max_hours={25 / 3600}", "eval.samples=2"]
+    timed(10)
+    first = run(recipe, finished, *own)
+    timed(99)
+    curve = run(recipe, finished, *own, "eval.every=1")["curve"]
+    assert [point["step"] for point in curve] == [1, 2, 3] and curve[-1]["avg"] == scores(first)["final"]
+
+
 @pytest.mark.parametrize(
-    ("scores", "stalled"),
+    ("so_far", "stalled"),
     [([], False), ([3, 2], False), ([3, 2, 3], True), ([1, 0, 2, 1, 3], False), ([3, 2, 1, 9], True)],
 )
-def test_patience_counts_evaluations_without_a_new_best(scores, stalled):
-    assert EarlyStopping(2, 1, []).has_stalled(scores) == stalled
+def test_patience_counts_evaluations_without_a_new_best(so_far, stalled):
+    assert EarlyStopping(2, 1, []).has_stalled(so_far) == stalled
 
 
 def test_training_stops_when_the_held_out_score_stalls_also_through_a_resume(recipe, finished, monkeypatch):
@@ -62,6 +80,6 @@ def test_training_stops_when_the_held_out_score_stalls_also_through_a_resume(rec
         )
         run(recipe, finished, *own, "checkpoints.every_seconds=0")
     result = run(recipe, finished, *own)
-    scores = all_steps(result)["held_out_score"]
-    assert len(scores) == 6 and scores.drop_nulls().to_list() == [point["avg"] for point in result["curve"]]
+    held_out = all_steps(result)["held_out_score"]
+    assert len(held_out) == 6 and held_out.drop_nulls().to_list() == [point["avg"] for point in result["curve"]]
     assert "train-epoch1-g8" in made(run(recipe, finished, *own, "eval.seed=1"))

@@ -7,9 +7,11 @@ import polars as pl
 import pytest
 
 from sgpo_core.cluster.engines import Engines
+from sgpo_core.commands.compare import Comparison
 from sgpo_core.errors import InputError
+from sgpo_core.report.variants import load_variants
 from sgpo_core.store.store import Store
-from support.runs import Heard, all_steps, final_weights, made, run, stage_path
+from support.runs import Heard, all_steps, dry, final_weights, made, run, sgpo_json, stage_path
 
 DOCUMENTED = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/strategies.md").read_text(), re.DOTALL
@@ -47,10 +49,11 @@ def test_phases_of_mixed_sizes_are_all_trained_in_their_order(recipe, finished, 
     ]
 
 
-def test_an_edit_of_a_module_beside_the_strategy_counts_within_one_process(recipe, finished, tmp_path):
-    own = strategy(tmp_path, "from my_size import SIZE\ndef mine(table): return table.with_columns(group_size=SIZE)")
-    for size in (2, 3):
-        (tmp_path / "my_size.py").write_text(f"SIZE = {size}")
+def test_a_strategy_gets_the_module_that_is_now_beside_it(recipe, finished, tmp_path):
+    for folder, size in ((tmp_path / "a", 2), (tmp_path / "b", 6), (tmp_path / "a", 3)):
+        folder.mkdir(exist_ok=True)
+        own = strategy(folder, "from my_size import SIZE\ndef mine(table): return table.with_columns(group_size=SIZE)")
+        (folder / "my_size.py").write_text(f"SIZE = {size}")
         assert set(plan_of(run(recipe, finished, own, command="plan"))["group_size"]) == {size}
 
 
@@ -91,6 +94,8 @@ def a_class(sizes="[2] * len(rows)", observe="pass"):
         (a_class(observe="1 / sum(rewards)"), r"observe raised ZeroDivisionError.*mine\.py, line 4"),
         (a_class(observe="self.seen = {id}"), r"self\.seen holds the set"),
         (a_class(observe="self.seen = {1: 2}"), r"self\.seen holds the dict"),
+        (a_class("[1] * len(rows)"), "gave 1 .* from 2 on"),
+        ("class mine: solved = {}", "solved belongs to the class"),
         ("class mine: pass", "group_sizes raised AttributeError"),
     ],
 )
@@ -100,12 +105,33 @@ def test_a_fault_is_named_before_anything_is_sampled(recipe, tmp_path, code, mes
     assert not Store(tmp_path / "store").keys("shard")
 
 
+def test_an_epoch_that_is_skipped_whole_keeps_the_state_and_shows_in_prefect(recipe, finished, tmp_path, prefect_api):
+    once = a_class("[0 if row[0] in vars(self) else 2 for row in rows]", "setattr(self, id, True)")
+    own = [strategy(tmp_path, once), "plan.epochs=3", "data.limit=16"]
+    result = sgpo_json("run", recipe, "--store", finished, *(f"--set={each}" for each in own), env=prefect_api)
+    assert all_steps(result)["stage"].to_list() == ["train-epoch1-g8"] * 2
+
+
+def test_a_rehearsal_leaves_nothing_in_the_module(recipe, finished, tmp_path):
+    code = "SEEN = set()\n" + a_class("[0 if row[0] in SEEN else 2 for row in rows]", "SEEN.add(id)")
+    assert all_steps(run(recipe, finished, strategy(tmp_path, code), "data.limit=16"))["prompts"].sum() == 16
+
+
+def test_a_comparison_tries_every_strategy_first(recipe, tmp_path):
+    bad = strategy(tmp_path, "def mine(table): return 3").removeprefix("plan.strategy=")
+    variants = load_variants(str(recipe), [], f"grpo,{bad}", (), 1)
+    with pytest.raises(InputError, match="must return a polars"), Comparison(variants, Store(tmp_path / "s"), Heard()):
+        pass
+
+
 def test_a_table_in_any_form_trains_as_its_profile_does(recipe, finished, tmp_path):
     table = table_of(profiled := run(recipe, finished))
     table.write_parquet(tmp_path / "t.parquet")
     table.reverse().write_csv(tmp_path / "t.csv", separator=";", include_bom=True, line_terminator="\r\n")
     table.write_ndjson(tmp_path / "t.jsonl")
-    (tmp_path / "t.tsv").write_text(table.write_csv(separator="\t") + "\n", encoding="utf-16")
+    (tmp_path / "t.tsv").write_text(
+        table.rename({"problem_id": "Problem Id"}).write_csv(separator="\t") + "\n", encoding="utf-16"
+    )
     for file in tmp_path.glob("t.*"):
         result = run(recipe, finished, f"plan.table={file}")
         assert made(result) == {"plan", "report"} and result["model"] == profiled["model"]
@@ -116,6 +142,8 @@ def test_an_edited_table_is_trained_on_with_no_profile(recipe, finished, tmp_pat
     edited.write_csv(file := tmp_path / "edited.csv")
     result = run(recipe, tmp_path / "store", f"plan.table={file}", events=(heard := Heard()))
     assert all_steps(result)["rollouts"].sum() == 10 * 4 and "profile-samples" not in made(result)
+    estimate = dry(recipe, tmp_path / "store", f"plan.table={file}")["estimate"]
+    assert estimate["stages"][0]["rollouts"] == 10 * 4
     assert "72 training problems are not in plan.table, and stay out of the plan." in heard.messages
     own = strategy(tmp_path, "def mine(table): return table.with_columns(group_size='worth')")
     assert set(plan_of(run(recipe, finished, own, f"plan.table={file}", command="plan"))["group_size"]) == {3}

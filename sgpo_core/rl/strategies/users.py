@@ -27,6 +27,7 @@ def users_code(called: str) -> Iterator[None]:
 @dataclass
 class UsersSizes(FixedPlan):
     users_class: Callable[[], Any] = field(kw_only=True)
+    least_size: int = field(kw_only=True)
     attributes: dict[str, Any] | None = None
     """Those of the user's object, when an earlier run or phase was saved."""
 
@@ -59,10 +60,10 @@ class UsersSizes(FixedPlan):
             wanted = f"a list of {len(rows)} sizes, one for each row"
             raise InputError(f"plan.strategy: group_sizes must return {wanted}, not {reprlib.repr(sizes)}.")
         for (problem_id, _), size in zip(rows, sizes, strict=True):
-            if isinstance(size, bool) or not isinstance(size, Integral) or size < 0:
+            if isinstance(size, bool) or not isinstance(size, Integral) or (size and size < self.least_size):
                 raise InputError(
                     f"plan.strategy: group_sizes gave {size!r} for the problem {problem_id}. "
-                    "A size is a whole number, and 0 skips the problem."
+                    f"A size is a whole number from {self.least_size} on, or 0 to skip the problem."
                 )
         return list(map(int, sizes))
 

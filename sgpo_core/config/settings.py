@@ -72,7 +72,9 @@ class PlanSettings(Section):
     @classmethod
     def _is_a_strategy(cls, name: str) -> str:
         if name not in STRATEGIES and not re.fullmatch(r".+:[^\W\d]\w*", name):
-            raise ValueError(f"{name!r} is neither file.py:name nor one of {', '.join(map(repr, STRATEGIES))}")
+            raise ValueError(
+                f"plan.strategy = {name!r} is neither file.py:name nor one of {', '.join(map(repr, STRATEGIES))}"
+            )
         return name
 
     @model_validator(mode="before")

@@ -42,7 +42,7 @@ def test_two_ranks_give_the_one_process_update(tiny, tmp_path, ray, stage, offlo
     memory = MemoryOptions(30, activation_checkpointing=stage == 3, zero_stage=stage, offload=offload)
     variants = {
         "full": OPTIONS,
-        "lora": replace(OPTIONS, lora_rank=2, objective="m2po"),
+        "lora": replace(OPTIONS, lora_rank=2, objective="m2po", mini_batches=2),
         "ppo": replace(OPTIONS, objective="ppo", kl=0.1, updates_per_batch=2),
     }
     with (

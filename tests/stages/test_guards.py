@@ -144,7 +144,7 @@ def test_gc_keeps_the_stored_weights_that_a_kept_run_started_from(recipe, finish
 def test_the_smoke_test_fills_a_micro_batch(recipe, tmp_path, monkeypatch):
     update, tokens = Engines.update, []
 
-    def counted(self, groups, step, progress):
+    def counted(self, groups, step, progress=0.0):
         tokens.append(sum(len(rollout.tokens) for group in groups for rollout in group.rollouts))
         return update(self, groups, step, progress)
 

@@ -156,3 +156,9 @@ def test_the_whole_pipeline_on_two_zero_3_ranks(recipe, tmp_path, prefect_home):
             logprob_gap(sample_on(engines, [Request(LONG_PROMPT, range(2))], DECODING), plain_model(result["model"]))
             < 1e-3
         )
+
+
+def test_frugal_in_mini_batches_on_two_zero_3_ranks(recipe, tmp_path):
+    cluster = ["resources.sampler=vllm", "resources.cpu_ranks=2", "resources.zero_stage=3"]
+    result = scores(run(recipe, tmp_path, *cluster, "plan.strategy=frugal", "plan.epochs=3", "train.mini_batches=2"))
+    assert result["final"] > result["base"] + 0.1

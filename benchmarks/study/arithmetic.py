@@ -53,7 +53,9 @@ TASKS = {
         width=96,
         max_tokens=370,
         skill=0.1,
-        evaluations=10,
+        evaluations=None,
+        # Answers that start together have one length, which halves the time of an evaluation.
+        settings=("resources.max_samples=1200",),
         cool_down=100,
         synonyms=SEPARATORS,
     ),

@@ -35,6 +35,8 @@ ABLATIONS = {
 }
 STEPS = dict(zip(STRATEGIES, (64, 192, 96, 96, 288, 192, 96, 96, 64), strict=True))
 """About how many a run on 1,024 problems takes, so that tuning scores each strategy about four times."""
+EARLIER_SCORES = {"dapo": 0, "frugal": 8}
+"""Before the last, where they are a factor of √2 apart. The other strategies have three."""
 RATES = (2.5e-5, 5e-5, 1e-4, 2e-4)
 TUNING_SEED, SEEDS = 100, range(5)
 
@@ -77,6 +79,7 @@ class Study:
             *(f"model={folder / 'model'}", f"data.train={folder / 'train.jsonl'}", f"data.eval={folder / split}.jsonl"),
             *("data.limit=none", "eval.limit=none", "eval.samples=8", "prompt.system=none", "train.batch_prompts=16"),
             *(f"sampling.max_tokens={TASKS[self._task].max_tokens}", f"reward.verifier={verifier}:last_number"),
+            *TASKS[self._task].settings,
         )
 
     def _length(self, name):
@@ -98,13 +101,18 @@ class Study:
 
     def _test(self, name, more, any_right_answer=False):
         rate, curve = self._tuned(name)
-        every = f"eval.every={max(1, round(curve[-1]['step'] / TASKS[self._task].evaluations))}"
-        own = (*STRATEGIES[name], *self._length(name), f"train.lr={rate}", every, *more)
-        return self._seeds((*self._settings("test"), *own), SEEDS, any_right_answer)
+        own = (*self._settings("test"), *STRATEGIES[name], *self._length(name), f"train.lr={rate}")
+        steps, evaluations = curve[-1]["step"], TASKS[self._task].evaluations
+        if evaluations:
+            return self._seeds(
+                (*own, f"eval.every={max(1, round(steps / evaluations))}", *more), SEEDS, any_right_answer
+            )
+        scored = tuple(round(steps / sqrt(2) ** power) for power in range(1, EARLIER_SCORES.get(name, 3) + 1))
+        return self._seeds((*own, *more), SEEDS, any_right_answer, scored)
 
-    def _seeds(self, settings, seeds=SEEDS, any_right_answer=False):
+    def _seeds(self, settings, seeds=SEEDS, *more):
         recipe = "demo" if self._task in TASKS else self._task
-        return [self._pool.submit(Run(self._folder, recipe, settings, seed, any_right_answer).record) for seed in seeds]
+        return [self._pool.submit(Run(self._folder, recipe, settings, seed, *more).record) for seed in seeds]
 
     def _show(self, runs):
         """The first is the baseline."""

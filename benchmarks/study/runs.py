@@ -37,11 +37,12 @@ class Run:
     seed: int
     any_right_answer: bool = False
     """The one ablation that no setting offers. It gets a store of its own, since no key can tell it apart."""
+    scored_steps: tuple | None = None
+    """In place of `eval.every`."""
 
     def record(self):
-        file = (
-            self.folder / "records" / f"{digest([self.recipe, self.settings, self.seed, self.any_right_answer])}.json"
-        )
+        named = [self.recipe, self.settings, self.seed, self.any_right_answer, *(self.scored_steps or ())]
+        file = self.folder / "records" / f"{digest(named)}.json"
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             (draft := file.with_suffix(".draft")).write_text(json.dumps(self._train()))
@@ -51,6 +52,8 @@ class Run:
     def _train(self):
         settings = load_settings(self.recipe, [*self.settings, f"seed={self.seed}", f"profile.seed={self.seed}"])
         pipeline = Pipeline(settings, Store(self.folder / ("ablated" if self.any_right_answer else "store")), Quiet())
+        if self.scored_steps is not None:
+            pipeline._is_evaluated = self.scored_steps.__contains__
         ablation = patch.object(LikeliestRight, "to_train_on", first_right) if self.any_right_answer else nullcontext()
         with ablation, pipeline.workspace.opened("run"):
             pipeline.everything()

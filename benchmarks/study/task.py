@@ -37,8 +37,9 @@ class Task:
     max_tokens: int
     skill: float
     """Pretraining stops once the model writes this share of whole worked answers right."""
-    evaluations: int
-    """In a run."""
+    evaluations: int | None
+    """In a run, evenly spaced. With None they are fewer, and a factor of √2 apart."""
+    settings: tuple = ()
     cool_down: int = 0
     """The further steps over which the rate then falls to zero, as it does for a published model."""
     synonyms: str = ""

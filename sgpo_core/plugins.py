@@ -13,6 +13,8 @@ from typing import Any
 
 from sgpo_core.errors import InputError
 
+_DATA_FILES = "SGPO_FILES"
+"""A module lists the data files that it reads under this name."""
 _USERS_FILES: set[str] = set()
 """Those that this process has loaded."""
 
@@ -26,7 +28,7 @@ class UserFunction:
     module: str | None
     """None when it was named by its file."""
     digest: str = ""
-    """Of its file and the user's own modules which that imports, however indirectly, as they were found."""
+    """Of its file and the user's own modules which that imports, however indirectly, and of their data files."""
 
     @classmethod
     def find(cls, named: str, setting: str) -> "UserFunction":
@@ -75,6 +77,7 @@ class UserFunction:
             if file not in digests and file.is_relative_to(own):
                 source, tree = _read(file)
                 digests[file] = hashlib.sha256(source).hexdigest()
+                digests |= {data: _data_digest(data, file) for data in _data_files(tree, file)}
                 pending.extend(_imported_files(tree, file, root))
         return digests
 
@@ -116,6 +119,36 @@ def _read(file: Path) -> tuple[bytes, ast.Module]:
         return source, ast.parse(source, file.name)
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"cannot read {file}: {type(error).__name__}: {error}") from error
+
+
+def _data_files(tree: ast.Module, file: Path) -> Iterator[Path]:
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            for pattern in _patterns(node.value, file) if ast.unparse(target) == _DATA_FILES else ():
+                path = file.parent / Path(pattern).expanduser()
+                found = [path] if path.exists() else Path(path.anchor).glob(str(path.relative_to(path.anchor)))
+                within = (own for each in found for own in (each.rglob("*") if each.is_dir() else [each]))
+                if not (files := sorted(filter(Path.is_file, within))):
+                    raise InputError(f"{_DATA_FILES} in {file} names {pattern!r}, and there is no such file beside it")
+                yield from files
+
+
+def _patterns(value: ast.expr, file: Path) -> list[str]:
+    items = value.elts if isinstance(value, ast.List | ast.Tuple) else [value]
+    texts = [item.value for item in items if isinstance(item, ast.Constant) and isinstance(item.value, str)]
+    if len(texts) < len(items):
+        raise InputError(f'{_DATA_FILES} in {file} must be written out, as in ["words.txt"], since it is read, not run')
+    return texts
+
+
+def _data_digest(data: Path, module: Path) -> str:
+    """With its name, since a function may look a file up by that."""
+    try:
+        with data.open("rb") as stream:
+            return f"{data.name}={hashlib.file_digest(stream, 'sha256').hexdigest()}"
+    except OSError as error:
+        raise InputError(f"cannot read {data}, which {module} names: {error.strerror}") from error
 
 
 def _imported_files(tree: ast.Module, file: Path, root: Path) -> Iterator[Path]:

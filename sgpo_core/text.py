@@ -1,9 +1,15 @@
 """Keeps users' and models' text as text, wherever it is shown."""
 
 import re
+from collections.abc import Mapping
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKDOWN = re.compile(r"[\\`*_\[\]()<>|#~&!$]|:(?=//)|(?<=www)\.")
+
+
+def filled(template: str, values: Mapping[str, str]) -> str:
+    """With each `{name}` replaced in one pass, so that braces within a value stay text, as all others do."""
+    return re.sub(r"\{([^{}]+)\}", lambda found: values.get(found[1], found[0]), template)
 
 
 def printable(text: str) -> str:

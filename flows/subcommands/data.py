@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from sgpo.flows.terminal import Output
-from sgpo_core.config.data import DataSettings, PromptSettings
+from sgpo_core.config.data import DataSettings
 from sgpo_core.config.load import load_settings
-from sgpo_core.problems import load_problems, messages_for, take
+from sgpo_core.problems import Needs, load_problems, messages_for, take
 from sgpo_core.problems.chat import Chat
 from sgpo_core.problems.loading import AcceptsGolds, EqualGolds
 from sgpo_core.problems.prompts.instructions import has_instruction
@@ -22,26 +22,25 @@ _DROPPED_SHOWN = 10
 
 def data(arguments: Namespace) -> Output:
     settings = load_settings(None, arguments.overrides)
-    with Grader(Verifier.find(settings.reward)) as grader:
-        result = inspect(arguments.file, settings.data, settings.prompt, grader.accepts_golds, grader.equal_golds)
+    [source] = (data := settings.data.model_copy(update={"train": arguments.file})).train_sources()
+    with Grader(Verifier.find(settings.verifier_for(source))) as grader:
+        needs = Needs(settings.prompt_for(source), gold=not grader.reads_rows)
+        result = inspect(data, needs, grader.accepts_golds, grader.equal_golds)
     return result, shown(result)
 
 
 def inspect(
-    file: str,
-    data: DataSettings,
-    prompt: PromptSettings,
-    accepts_golds: AcceptsGolds,
-    equal_golds: EqualGolds | None = None,
+    data: DataSettings, needs: Needs, accepts_golds: AcceptsGolds, equal_golds: EqualGolds | None = None
 ) -> dict[str, Any]:
-    """Read the file as the training source would be read. No model is loaded, so no tokens are counted."""
-    found = load_problems(data.model_copy(update={"train": file}).train_source(), data.seed, accepts_golds, equal_golds)
+    """Reads the one training source as a run would. No model is loaded, so no tokens are counted."""
+    [source], prompt = data.train_sources(), needs.prompt
+    found = load_problems(source, data.seed, accepts_golds, equal_golds, needs)
     problems = take(found.problems, data.limit, data.seed)
     notes = list(found.notes)
-    if any(map(has_instruction, problems["problem"].head(_PROMPTS_SHOWN))):
+    if not prompt.columns and any(map(has_instruction, problems["problem"].head(_PROMPTS_SHOWN))):
         notes.append("Problems with an answer instruction of their own get no other. data.strip=true removes theirs.")
     return {
-        "file": file,
+        "file": source.path,
         "columns": found.columns,
         "notes": [*found.warnings, *notes],
         "read": found.read,

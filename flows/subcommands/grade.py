@@ -4,17 +4,20 @@ import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from sgpo.flows.terminal import Output, Shown
+from sgpo.flows.terminal import Output, Shown, TerminalEvents
 from sgpo_core.config.load import load_settings
-from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.config.reward import AddedFunction, RewardSettings
 from sgpo_core.errors import InputError
+from sgpo_core.problems.cells import as_inline
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.formats.text import decoded, lines
 from sgpo_core.report.tables import Table
-from sgpo_core.rewards.grade import Attempt, Verdict
+from sgpo_core.rewards.grade import Attempt, Failure, Origin, Verdict
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.health import Health
 from sgpo_core.rewards.verifier import Verifier
@@ -35,10 +38,11 @@ def grade(arguments: Namespace) -> Output:
     return result, shown(result)
 
 
-def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
-    rows = _read(Path(file).expanduser())
+def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
     with Grader(Verifier.find(settings)) as grader:
-        grader.verify_setup()
+        if warning := grader.verify_setup():
+            TerminalEvents().say(f"reward.verifier: {warning}")
+        rows = _read(Path(file).expanduser(), needs_gold=not grader.reads_rows)
         grades = grader.grade(attempt for _, attempt, _ in rows)
         # Some failures are a result to show. Nothing but errors is a broken verifier.
         if {grade.verdict for grade in grades} - {Verdict.CUT_OFF, Verdict.NO_ANSWER} == {Verdict.ERROR}:
@@ -48,9 +52,19 @@ def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
     result: dict[str, Any] = {
         "verdicts": verdicts,
         "answers": [grade.answer for grade in grades],
-        "counts": {verdict.value: counts[verdict] for verdict in Verdict},
+        "counts": {
+            verdict.value: counts[verdict]
+            for verdict in Verdict
+            if counts[verdict] or verdict is not Verdict.NOT_APPLICABLE
+        },
         "first_error": next((grade.error for grade in grades if grade.error), None),
     }
+    if grader.verifier.gives_numbers:
+        result["scores"] = [grade.score for grade in grades]
+    if settings.functions:
+        result["functions"] = {
+            added.label: _scores(settings, added, [row[1] for row in rows]) for added in settings.functions
+        }
     labelled = [
         (line, label, right) for (line, _, label), right in zip(rows, verdicts, strict=True) if label is not None
     ]
@@ -64,10 +78,23 @@ def grade_file(file: str, settings: VerifierSettings) -> dict[str, Any]:
     return result
 
 
+def _scores(settings: RewardSettings, added: AddedFunction, attempts: list[Attempt]) -> list[float | None]:
+    with Grader(Verifier.find(settings.as_verifier(added), is_added=True)) as grader:
+        grader.verify_setup()
+        futures = [future for attempt in attempts for future in grader.scores([attempt])]
+        scores = [future.result() for future in futures]
+    for failure in (score for score in scores if isinstance(score, Failure)):
+        raise InputError(failure.message)
+    return [score for score in scores if not isinstance(score, Failure)]
+
+
 def shown(result: dict[str, Any]) -> Iterator[Shown]:
     total = len(result["verdicts"])
     rows = [(name.replace("_", " "), f"{count:,}", f"{count / total:.1%}") for name, count in result["counts"].items()]
     yield Table("Verdicts", ("verdict", "completions", "share"), rows)
+    for name, scores in {"the verifier": result.get("scores", ()), **result.get("functions", {})}.items():
+        if numbers := [score for score in scores if score is not None]:
+            yield f"Scores of {name}: from {min(numbers):g} to {max(numbers):g}, with a mean of {fmean(numbers):.3f}."
     if result["first_error"]:
         yield f"First error: {result['first_error']!r}"
     if agreement := result.get("agreement"):
@@ -79,7 +106,7 @@ def shown(result: dict[str, Any]) -> Iterator[Shown]:
                 yield f"{what}: lines {', '.join(map(str, numbers[:SHOWN_LINES]))}{more}"
 
 
-def _read(path: Path) -> list[tuple[int, Attempt, bool | None]]:
+def _read(path: Path, needs_gold: bool) -> list[tuple[int, Attempt, bool | None]]:
     """Each row's line number, attempt and label."""
     rows = []
     try:
@@ -87,7 +114,7 @@ def _read(path: Path) -> list[tuple[int, Attempt, bool | None]]:
             for number, line in enumerate(lines(text), start=1):
                 try:
                     if line.strip():
-                        rows.append((number, *_row(line)))
+                        rows.append((number, *_row(line, Origin(source=path.stem, place=f"line {number}"), needs_gold)))
                 except (ValueError, RecursionError) as error:
                     cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
                     raise InputError(f"{path}, line {number}: {cause}") from error
@@ -100,17 +127,25 @@ def _read(path: Path) -> list[tuple[int, Attempt, bool | None]]:
     return rows
 
 
-def _row(line: str) -> tuple[Attempt, bool | None]:
+def _row(line: str, origin: Origin, needs_gold: bool) -> tuple[Attempt, bool | None]:
     row = json.loads(line.removeprefix("\ufeff"), parse_float=_Number)
     if not isinstance(row, dict):
         raise ValueError('expected an object with "answer" and "completion"')
-    gold, completion = _gold(_take(row, "answer")), _take(row, "completion")
+    whole, answer, completion = dict(row), _take(row, "answer"), _take(row, "completion")
+    try:
+        gold = _gold(answer)
+    except ValueError:
+        if needs_gold:
+            raise
+        gold = as_inline(answer)
     if not isinstance(completion, str):
         raise ValueError('"completion" is missing or is not a string')
     finished, label = _flag(row, "finished"), _flag(row, "correct")
     # A user's function finds the problem among the columns too.
     columns, problem = json.dumps(row), _problem(_take(row, "problem"))
-    return Attempt(completion, gold, finished is not False, columns, problem), label
+    record = json.dumps({"columns": whole, "gold": answer})
+    origin = replace(origin, record=record, messages=[{"role": "user", "content": problem}])
+    return Attempt(completion, gold, finished is not False, columns, problem, origin), label
 
 
 def _take(row: dict[str, Any], name: str) -> Any:

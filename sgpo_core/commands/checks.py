@@ -3,7 +3,9 @@
 from functools import partial
 
 from sgpo_core.commands.estimate import estimate_if_possible
+from sgpo_core.commands.trial import try_rewards
 from sgpo_core.errors import InputError
+from sgpo_core.problems import training_by_name
 from sgpo_core.report.trackers import require_trackers
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.preflight import check_before_training
@@ -11,12 +13,25 @@ from sgpo_core.stages.preflight import check_before_training
 
 def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
     settings, workspace = pipeline.settings, pipeline.workspace
-    workspace.grader(pipeline.specs.verifier).verify_setup()
+    load_rewards(pipeline, trains)
+    workspace.before_sampling(partial(try_rewards, pipeline, trains))
     require_trackers(settings.log)
     if trains:
         rehearse_strategy(pipeline)
         check_before_training(settings, workspace.files)
         workspace.will_train(partial(require_fit, pipeline))
+
+
+def load_rewards(pipeline: Pipeline, trains: bool) -> None:
+    specs, data, workspace = pipeline.specs, pipeline.settings.data, pipeline.workspace
+    sources, functions = training_by_name(data), specs.added_functions if trains else {}
+    for added in functions:
+        if unknown := [name for name in added.sources if name not in sources]:
+            raise InputError(f"reward.functions names the source {unknown[0]!r}. data.train has: {', '.join(sources)}.")
+    verifiers = map(specs.verifier, (*sources.values(), *data.eval_sources()))
+    for verifier in dict.fromkeys((*verifiers, *functions.values())):
+        if warning := workspace.grader(verifier).verify_setup():
+            workspace.events.say(f"{verifier.setting}: {warning}")
 
 
 def rehearse_strategy(pipeline: Pipeline) -> None:

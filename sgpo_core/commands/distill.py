@@ -36,7 +36,7 @@ def run_distillation(teacher: Pipeline) -> dict[str, Any]:
     training = [*teacher.profile_samples, *teacher.phases, *teacher.supervised.values()]
     return {
         "stages": [outcome.row() for each in (teacher, student) for outcome in each.outcomes.values()],
-        "answers": {name: value for name, value in answers.facts.items() if name != "verdicts"},
+        "answers": {name: value for name, value in answers.facts.items() if name not in ("verdicts", "beyond_range")},
         "scores": [read_score(evaluation) for evaluation in evaluations],
         "model": model,
     } | ledger(
@@ -49,9 +49,10 @@ def run_distillation(teacher: Pipeline) -> dict[str, Any]:
 
 def _student_settings(settings: Settings, files: UserFiles) -> Settings:
     """Without what belongs to the teacher: its training, its server, and stop tokens that the student lacks."""
+    teachers = files.model(settings).stop_tokens(settings.sampling.stop)
     settings = settings.model_copy(update={"model": settings.distill.student or settings.model})
-    model = files.model(settings)
-    stop = [text for text in settings.sampling.stop if len(model.tokenizer.encode(text, add_special_tokens=False)) == 1]
+    lacking = teachers.keys() - files.model(settings).stop_tokens(settings.sampling.stop).keys()
+    stop = [text for text in settings.sampling.stop if text not in lacking]
     own = {
         "sampling": settings.sampling.model_copy(update={"stop": tuple(stop)}),
         "resources": settings.resources.model_copy(update={"server": None, "samplers": None}),

@@ -75,13 +75,15 @@ def _model(pipeline: Pipeline) -> str:
 
 def _verifier(pipeline: Pipeline) -> str:
     check_before_work(pipeline, trains=True)
-    return pipeline.settings.reward.verifier
+    settings = pipeline.settings
+    verifiers = (settings.verifier_for(source).verifier for source in settings.data.train_sources())
+    return ", ".join(dict.fromkeys([*verifiers, *(added.function for added in settings.reward.functions)]))
 
 
 def _data(pipeline: Pipeline) -> str:
     sets = {"training": pipeline.problems()} | pipeline.read_benchmarks()
     return "; ".join(
-        f"{name}: {len(problems.frame):,} problems of {problems.outcome.facts['read']:,} rows"
+        f"{name}: {len(problems.frame):,} problems of {sum(part.facts['read'] for part in problems.parts):,} rows"
         for name, problems in sets.items()
     )
 

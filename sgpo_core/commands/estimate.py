@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.config.data import Source
+from sgpo_core.config.data import ProblemSource
+from sgpo_core.config.reward import RULE_VERIFIERS
 from sgpo_core.config.settings import PlanSettings, Settings
 from sgpo_core.cost.calibration import calibrate_cpu, calibrate_gpu
 from sgpo_core.cost.cluster import PRESET_NOTE, Cluster, local_cpu, local_gpus, preset_cluster
@@ -21,15 +22,15 @@ from sgpo_core.cost.workload import Evidence, Models, assumed_answer_tokens, ass
 from sgpo_core.curriculum.difficulty import REQUIRED
 from sgpo_core.curriculum.plan import make_plan
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.problems import load_problems, source_name
+from sgpo_core.problems import Needs, benchmarks_by_name, load_problems, source_name
 from sgpo_core.problems.sources.files import is_hub_name
 from sgpo_core.rollout.sample_queue import sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.given_table import read_table
 from sgpo_core.stages.grades import read_difficulty, read_grades
-from sgpo_core.stages.problems import Problems
 from sgpo_core.stages.stage import look_up
+from sgpo_core.stages.subset import Problems
 from sgpo_core.stages.user_files import UserFiles
 from sgpo_core.store.store import Store
 from sgpo_core.training.groups import Completion, Group
@@ -129,19 +130,23 @@ def _evidence(pipeline: Pipeline, notes: list[str]) -> Evidence:
             with suppress(SgpoError):
                 look()
     benchmarks = [
-        _size(
-            settings, source, pipeline.benchmarks.get(source_name(source)), settings.eval.limit, _HUB_BENCHMARK, notes
-        )
-        for source in settings.data.eval_sources()
+        _size(pipeline, source, pipeline.benchmarks.get(name), settings.eval.limit, _HUB_BENCHMARK, notes)
+        for name, source in benchmarks_by_name(settings.data).items()
     ]
+    sources = settings.data.train_sources()
+    if any(source.weight != 1 for source in sources):
+        notes.append("The sources' weights are left out: each problem counts once in an epoch.")
     if pipeline.profiles and not settings.plan.table and (profile := pipeline.profiles[0]).found:
         table, overlap = read_difficulty(profile), pipeline.outcomes.get("problems-overlap")
         answers = read_grades(profile).select("problem_id", "tokens")
         notes.append(f"Buckets and lengths are those of the cached profile of {len(table):,} problems.")
         left_out = overlap.facts["problem_ids"] if overlap and overlap.found else ()
         return Evidence(table, answers, benchmarks, tuple(left_out))
-    data = settings.data
-    count, prompt = _size(settings, data.train_source(), pipeline.train_problems, data.limit, _HUB_TRAIN, notes)
+    sizes = [
+        _size(pipeline, source, pipeline.train_problems, settings.data.limit, _HUB_TRAIN, notes) for source in sources
+    ]
+    count = sum(own for own, _ in sizes)
+    prompt = sum(own / count * tokens for own, tokens in sizes)
     if settings.plan.table:
         table = read_table(Path(settings.plan.table).expanduser()).select(REQUIRED).head(count)
         notes.append("Buckets are those of plan.table. The lengths of the answers are assumed.")
@@ -155,19 +160,30 @@ def _evidence(pipeline: Pipeline, notes: list[str]) -> Evidence:
 
 
 def _size(
-    settings: Settings, source: Source, stored: Problems | None, limit: int | None, unknown: int, notes: list[str]
+    pipeline: Pipeline,
+    source: ProblemSource,
+    stored: Problems | None,
+    limit: int | None,
+    unknown: int,
+    notes: list[str],
 ) -> tuple[int, float]:
     """The count of problems, and the mean tokens of a prompt."""
-    if stored and stored.outcome.found:
-        return len(stored.frame), float(stored.frame["prompt_ids"].list.len().sum()) / len(stored.frame)
+    settings = pipeline.settings
+    if stored and all(part.found for part in stored.parts):
+        lengths = stored.frame.filter(source=source_name(source))["prompt_ids"].list.len()
+        return len(lengths), float(lengths.sum()) / len(lengths)
     if is_hub_name(source.path):
         known = PROBLEMS.get(source.path.partition("@")[0])
         count, prompt = known or limit or unknown, float(_HUB_PROMPT_TOKENS)
         if not known:
             notes.append(f"{source_name(source)} is not downloaded for an estimate: {count:,} problems are assumed.")
     else:
-        texts = load_problems(source, settings.data.seed, lambda golds: [True] * len(golds)).problems["problem"]
-        around = len(settings.prompt.template.replace("{problem}", "") + (settings.prompt.system or ""))
+        own = settings.prompt_for(source)
+        needs = Needs(own, gold=settings.verifier_for(source).verifier in RULE_VERIFIERS)
+        texts = load_problems(source, settings.data.seed, lambda golds: [True] * len(golds), None, needs).problems[
+            "problem"
+        ]
+        around = len(("" if own.columns else own.template.replace("{problem}", "")) + (own.system or ""))
         characters = float(texts.str.len_chars().sum()) / len(texts) + around
         count, prompt = len(texts), characters / _CHARACTERS_PER_TOKEN + _CHAT_TOKENS
     return min(count, limit or count), min(prompt, settings.data.max_prompt_tokens or prompt)

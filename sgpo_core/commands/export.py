@@ -10,7 +10,7 @@ import polars as pl
 
 from sgpo_core.commands.summary import summarise
 from sgpo_core.errors import InputError
-from sgpo_core.problems import messages_for, source_name
+from sgpo_core.problems import messages_for
 from sgpo_core.report.tables import Table, result_tables
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_difficulty
@@ -70,7 +70,7 @@ def _model_card(pipeline: Pipeline, what: str) -> str:
     if model.repository:
         header.append(f"base_model: {json.dumps(model.repository)}")
     base = markdown_text(model.repository or model.folder.name)
-    data = markdown_text(source_name(settings.data.train_source()))
+    data = markdown_text(", ".join(pipeline.problems().sources))
     merged = " LoRA adapters are merged into the weights." if settings.train.lora_rank and what == "model" else ""
     sections = settings.model_dump(mode="json", include={"prompt", "sampling", "profile", "plan", "train", "eval"})
     sections["plan"] |= {
@@ -97,13 +97,14 @@ def _model_card(pipeline: Pipeline, what: str) -> str:
 
 def _write_rows(pipeline: Pipeline, what: str, file: Path) -> dict[str, Any]:
     """TRL reads `prompt` and hands the other columns to a reward function. verl reads the nested ones."""
-    settings = pipeline.settings
     rows = read_difficulty(pipeline.table()) if what == "table" else read_plan(pipeline.plan())
-    problems = pipeline.problems().frame
-    chats = [messages_for(row["problem"], row["history"], settings.prompt) for row in problems.iter_rows(named=True)]
-    problems = problems.select("problem_id", "problem", "answer", "columns", prompt=pl.Series(chats))
+    problems, sources = pipeline.problems().frame, pipeline.problems().sources
+    asked = problems.select("problem", "history", "source").rows()
+    chats = [messages_for(problem, history, sources[source].needs.prompt) for problem, history, source in asked]
+    problems = problems.select(
+        "problem_id", "problem", "answer", "columns", prompt=pl.Series(chats), data_source="source"
+    )
     rows.join(problems, on="problem_id", maintain_order="left").with_columns(
-        data_source=pl.lit(source_name(settings.data.train_source())),
         reward_model=pl.struct(style=pl.lit("rule"), ground_truth="answer"),
         extra_info=pl.struct("problem_id", index=pl.int_range(pl.len())),
     ).write_parquet(file)

@@ -1,13 +1,15 @@
-"""Which problems to read, how to read them, and how to turn them into prompts."""
+"""Which problems to read, and how to read them."""
 
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
 
 from sgpo_core.config.section import Section
+
+GYM = "gym:"
 
 
 def _as_tuple(value: Any) -> Any:
@@ -55,6 +57,8 @@ class Reading(Section):
     """Leave out the problems that match this regular expression."""
     strip: bool | Texts = False
     """`true` removes the problems' own answer instructions; regular expressions remove what they match."""
+    gym: dict[str, JsonValue] = Field(default_factory=dict)
+    """The options of a `gym:TASK` source: `size`, and any of the task's own."""
 
     @field_validator("encoding")
     @classmethod
@@ -77,12 +81,24 @@ class Source(Reading):
     default_splits: ClassVar[tuple[str, ...]] = ()
 
     path: Text
-    """A file, a folder, a glob, a Hugging Face data set (`owner/name`) or `builtin:NAME`."""
+    """A file, a folder, a glob, a Hugging Face data set (`owner/name`), `builtin:NAME` or `gym:TASK`."""
     name: Text | None = None
     """What reports call it. By default, the file's or the data set's name."""
 
 
-class TrainSource(Source):
+class ProblemSource(Source):
+    """Its tables replace single settings of the sections of the same names, for its own problems."""
+
+    prompt: dict[str, Any] = Field(default_factory=dict)
+    reward: dict[str, Any] = Field(default_factory=dict)
+
+
+class WeightedSource(ProblemSource):
+    weight: float = Field(default=1.0, gt=0, le=100)
+    """How often an epoch visits each of its problems, on average."""
+
+
+class TrainSource(WeightedSource):
     """Where there are several splits, reads the one meant for training."""
 
     default_splits = ("train",)
@@ -93,7 +109,7 @@ class TrainSource(Source):
     """Whether to read that share, instead of the rest."""
 
 
-class EvalSource(Source):
+class EvalSource(ProblemSource):
     """Where there are several splits, reads a held-out one."""
 
     default_splits = ("test", "validation")
@@ -102,12 +118,14 @@ class EvalSource(Source):
 class DataSettings(Reading):
     """The training problems and the benchmarks. The reading options here apply to `train`."""
 
-    train: Text = "builtin:arithmetic"
-    """A file, a folder, a glob, a Hugging Face data set (`owner/name`) or `builtin:NAME`."""
-    eval: Annotated[tuple[Text | Source, ...], BeforeValidator(_as_tuple)] = ("builtin:arithmetic-test",)
-    """The benchmarks: each a path, a table with `path` and its own reading options, or `holdout:SHARE` of `train`."""
+    train: Text | Annotated[tuple[Text | WeightedSource, ...], BeforeValidator(_as_tuple), Field(min_length=1)] = (
+        "builtin:arithmetic"
+    )
+    """A file, a folder, a glob, a data set (`owner/name`), `builtin:NAME` or `gym:TASK`; or a list of sources."""
+    eval: Annotated[tuple[Text | ProblemSource, ...], BeforeValidator(_as_tuple)] = ("builtin:arithmetic-test",)
+    """The benchmarks: each a path, a table with `path` and its own options, or `holdout:SHARE` of `train`."""
     limit: int | None = Field(default=None, ge=1)
-    """Train on a seeded subset of this many problems. A larger limit only adds problems."""
+    """Train on a seeded subset of this many problems of each source. A larger limit only adds problems."""
     seed: int = Field(default=0, ge=0)
     """Seeds that subset, a holdout and the built-in problems."""
     max_prompt_tokens: int | None = Field(default=None, ge=1)
@@ -115,14 +133,22 @@ class DataSettings(Reading):
     keep_overlap: bool = False
     """Train on problems that are also in a benchmark."""
 
-    def train_source(self) -> Source:
-        reading = {option: getattr(self, option) for option in Reading.model_fields}
-        return TrainSource(path=self.train, holdout=sum(map(_holdout_share, self.eval)), **reading)
+    def train_sources(self) -> list[TrainSource]:
+        shared = self.model_dump(include=set(Reading.model_fields))
+        shared["holdout"] = sum(map(_holdout_share, self.eval))
+        given = [self.train] if isinstance(self.train, str) else self.train
+        own = ({"path": each} if isinstance(each, str) else each.model_dump(exclude_unset=True) for each in given)
+        return [TrainSource(**shared | options) for options in own]
 
-    def eval_sources(self) -> list[Source]:
-        holdout = self.train_source().model_copy(update={"name": "holdout", "is_holdout": True})
-        given = (EvalSource(path=each) if isinstance(each, str) else EvalSource(**dict(each)) for each in self.eval)
-        return [holdout if _holdout_share(source) else source for source in given]
+    def eval_sources(self) -> list[ProblemSource]:
+        """A holdout is one benchmark for each training source."""
+        sources: list[ProblemSource] = []
+        for each in self.eval:
+            if _holdout_share(each):
+                sources += [source.model_copy(update={"is_holdout": True}) for source in self.train_sources()]
+            else:
+                sources.append(EvalSource(path=each) if isinstance(each, str) else EvalSource(**dict(each)))
+        return sources
 
     @field_validator("eval")
     @classmethod
@@ -140,28 +166,3 @@ def _holdout_share(benchmark: str | Source) -> float:
     if not re.fullmatch(r"holdout:0?\.\d*[1-9]\d*", name):
         raise ValueError(f"{name} needs a share between 0 and 1, as in holdout:0.2")
     return float(name.removeprefix("holdout:"))
-
-
-class WorkedExample(Section):
-    problem: Text
-    answer: Text
-
-
-class PromptSettings(Section):
-    """What the model is asked."""
-
-    template: str = "{problem}\n\nPlease reason step by step, and put your final answer within \\boxed{}."
-    """The user's message. `{problem}` stands for the problem; other braces are plain text."""
-    system: str | None = None
-    """The system message. By default, the row's own or else the chat template's."""
-    examples: tuple[WorkedExample, ...] | None = None
-    """Few-shot examples, each a table of `problem` and `answer`. They come before the problem, as earlier turns."""
-
-    @field_validator("template")
-    @classmethod
-    def _holds_the_problem(cls, template: str) -> str:
-        if "{problem}" not in template:
-            raise ValueError("the template must contain {problem}")
-        if "\boxed" in template:
-            raise ValueError(r"\boxed was read as a backspace: in TOML, write it in 'single quotes' or as \\boxed")
-        return template

@@ -1,16 +1,19 @@
 """Everything that a recipe can set."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
 
-from sgpo_core.config.data import DataSettings, PromptSettings
+from sgpo_core.config.data import GYM, DataSettings, ProblemSource, Texts
 from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.merge import MergeSettings
+from sgpo_core.config.prompt import GYM_TEMPLATE, PromptSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
-from sgpo_core.config.reward import RewardSettings
+from sgpo_core.config.reward import RewardSettings, VerifierSettings
 from sgpo_core.config.section import Section
 from sgpo_core.config.strategies import STRATEGIES, USERS_CLASS, Strategy
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
@@ -22,13 +25,24 @@ BASELINE_FREE = ("ppo", "rft", "pos_neg")
 """The objectives that do not compare a rollout with the rest of its group."""
 
 
+@contextmanager
+def _explaining(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        unknown = first["type"] == "extra_forbidden"
+        cause = "a source has no such setting" if unknown else first["msg"].removeprefix("Value error, ")
+        raise ValueError(f"{'.'.join([where, *map(str, first['loc'])])}: {cause}") from None
+
+
 class SamplingSettings(Section):
     max_tokens: PositiveInt = 1024
     """The longest answer, in profiling and training."""
     temperature: float = Field(default=1.0, gt=0)
     """In profiling and training. There is no top-p here, since it would bias the policy's ratio."""
-    stop: tuple[str, ...] = ()
-    """Tokens that end an answer, beside the model's own EOS tokens."""
+    stop: Texts = ()
+    """Tokens or longer strings that end an answer, beside the model's own EOS tokens."""
 
 
 class ProfileSettings(Section):
@@ -231,6 +245,29 @@ class Settings(Section):
     @property
     def eval_max_tokens(self) -> int:
         return self.eval.max_tokens or self.sampling.max_tokens
+
+    def prompt_for(self, source: ProblemSource) -> PromptSettings:
+        """A generated task has answers of several lines, which a box cannot hold."""
+        own = {"template": GYM_TEMPLATE} if source.path.startswith(GYM) and not self.prompt.changed("template") else {}
+        return PromptSettings(**self.prompt.model_dump() | own | source.prompt)
+
+    def verifier_for(self, source: ProblemSource) -> VerifierSettings:
+        shared = self.reward.verifier_only().model_dump()
+        own = {"verifier": "gym"} if source.path.startswith(GYM) and not self.reward.changed("verifier") else {}
+        judge = source.reward.get("judge", {})
+        judge = shared["judge"] | judge if isinstance(judge, dict) else judge
+        return VerifierSettings(**shared | own | source.reward | {"judge": judge})
+
+    @model_validator(mode="after")
+    def _sources_and_functions_make_sense(self) -> Self:
+        for source in (*self.data.train_sources(), *self.data.eval_sources()):
+            for section, settings_for in (("prompt", self.prompt_for), ("reward", self.verifier_for)):
+                with _explaining(f"{source.path}: {section}"):
+                    settings_for(source)
+        for added in self.reward.functions:
+            with _explaining("reward.functions"):
+                self.reward.as_verifier(added)
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -5,9 +5,9 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.curriculum.plan import bucket
+from sgpo_core.curriculum.plan import bucket, credit
 from sgpo_core.errors import InputError
-from sgpo_core.evaluation.scores import judged
+from sgpo_core.evaluation.scores import PARTIAL, judged
 
 REQUIRED = ("problem_id", "successes", "samples")
 
@@ -23,7 +23,8 @@ def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
     return by_problem.agg(
         successes=(verdict == "right").sum(),
         samples=pl.len(),
-        pass_rate=(verdict == "right").mean(),
+        pass_rate=pl.col("credit").mean(),
+        **({PARTIAL: pl.col(PARTIAL).sum()} if PARTIAL in grades.columns else {}),
         prompt_tokens=pl.col("prompt_tokens").first(),
         tokens=pl.col("tokens").sum(),
         max_tokens=pl.col("tokens").max(),
@@ -37,9 +38,11 @@ def difficulty_table(grades: pl.DataFrame) -> pl.DataFrame:
 
 def histogram(table: pl.DataFrame, threshold: float) -> list[dict[str, Any]]:
     """Problems by their count of successes, with each count's bucket."""
-    counts = table.group_by("successes", "samples").agg(problems=pl.len())
-    counts = counts.sort(pl.col("successes") / pl.col("samples"), "samples")
-    return counts.with_columns(bucket=bucket(threshold)).to_dicts()
+    counts = table.group_by("successes", "samples", bucket=bucket(threshold)).agg(
+        problems=pl.len(), least=credit().min()
+    )
+    counts = counts.sort(pl.col("successes") / pl.col("samples"), "samples", "least")
+    return counts.select("successes", "samples", "problems", "bucket").to_dicts()
 
 
 def checked_table(table: pl.DataFrame, path: Path) -> pl.DataFrame:
@@ -60,6 +63,10 @@ def checked_table(table: pl.DataFrame, path: Path) -> pl.DataFrame:
         "needs 0 <= successes <= samples, and at least one sample": ~successes.is_between(0, samples) | (samples < 1),
         "repeats a problem_id": ~pl.col("problem_id").is_first_distinct(),
     }
+    if PARTIAL in table.columns:
+        if not table[PARTIAL].dtype.is_numeric():
+            raise InputError(f"{path}: {PARTIAL} must hold numbers, not {table[PARTIAL].dtype}.")
+        faults[f"needs 0 <= {PARTIAL} <= samples - successes"] = ~pl.col(PARTIAL).is_between(0, samples - successes)
     for fault, test in faults.items():
         if len(rows := table.select(test).to_series().arg_true()):
             raise InputError(f"{path}, row {rows[0] + 1}, {fault}: {table.select(REQUIRED).row(rows[0], named=True)}")
@@ -68,7 +75,7 @@ def checked_table(table: pl.DataFrame, path: Path) -> pl.DataFrame:
 
 def advice(table: pl.DataFrame, threshold: float) -> str:
     """Why a profile has nothing learnable, and what to change."""
-    solved = table.filter(pl.col("successes") > 0).height
+    solved = table.filter(credit() > 0).height
 
     def share(column: str) -> float:
         return float(table[column].sum()) / float(table["samples"].sum()) if column in table.columns else 0.0

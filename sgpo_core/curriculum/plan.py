@@ -1,16 +1,18 @@
 """Decides what to train on, with how many rollouts, and in what order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
+import polars.selectors as cs
 
 from sgpo_core.config.settings import PlanSettings
+from sgpo_core.evaluation.scores import PARTIAL
 
 GROUP_SIZES = (2, 4, 8)
 
-_UNSOLVED_DRAW, _ORDER = 0, 1
+_UNSOLVED_DRAW, _ORDER, _VISITS = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,14 @@ class Plan:
         return {"trivial": self.trivial, "unsolved": self.unsolved, "phases": phases.to_dicts()}
 
 
+def credit() -> pl.Expr:
+    """A problem's successes, and any partial credit of its other samples."""
+    return pl.sum_horizontal("successes", cs.by_name(PARTIAL, require_all=False))
+
+
 def bucket(threshold: float) -> pl.Expr:
     """ "trivial", "unsolved", or the group size. The boundaries are on the pass rate, so they hold for any N."""
-    successes, samples = pl.col("successes"), pl.col("samples")
+    successes, samples = credit(), pl.col("samples")
     return (
         pl.when(successes == 0)
         .then(pl.lit("unsolved"))
@@ -63,9 +70,28 @@ def with_profiled_start(plan: Plan, problems: int, samples: int) -> Plan:
     return Plan(_numbered([[part for part in parts if len(part)], *([epoch] for epoch in later)]))
 
 
+def weighted(plan: Plan, sources: pl.DataFrame, seed: int) -> Plan:
+    """`sources` has each problem_id's source and weight, which is how often a phase visits it on average."""
+    weight, size = pl.col("weight"), pl.len().over("source")
+    visits = weight.floor() + (pl.int_range(pl.len()).over("source") < (weight % 1 * size - 1e-9).ceil())
+
+    def phase(rows: pl.DataFrame) -> pl.DataFrame:
+        rows = rows.join(sources, on="problem_id", maintain_order="left").with_row_index()
+        rows = shuffled(rows, seed, _VISITS, rows["epoch"][0], rows["phase"][0])
+        rows = rows.with_columns(visits=visits.cast(pl.Int64), place=pl.col("index") / pl.len()).filter(
+            pl.col("visits") > 0
+        )
+        rows = rows.with_columns(visit=pl.int_ranges("visits")).explode("visit")
+        # A problem's visits lie evenly apart.
+        return rows.sort((pl.col("place") + pl.col("visit") / pl.col("visits")) % 1, "index")
+
+    epochs = [[phase(rows) for rows in epoch.partition_by("phase")] for epoch in plan.rows.partition_by("epoch")]
+    return replace(plan, rows=_numbered(epochs)) if epochs else plan
+
+
 def given_plan(rows: pl.DataFrame, table: pl.DataFrame, epochs: int) -> Plan:
     """From rows of problem_id, group_size and phase, whose order holds within a phase."""
-    unsolved = table.filter(pl.col("successes") == 0)["problem_id"]
+    unsolved = table.filter(credit() == 0)["problem_id"]
     rows = rows.with_columns(unsolved=pl.col("problem_id").is_in(unsolved.implode())).sort("phase", maintain_order=True)
     return Plan(_numbered([rows.partition_by("phase")] * epochs), unsolved=len(unsolved))
 

@@ -30,6 +30,6 @@ def gain(base_grades: pl.DataFrame, final_grades: pl.DataFrame) -> dict[str, Any
 
 
 def _shares(grades: pl.DataFrame) -> pl.DataFrame:
-    right, answered = pl.col("verdict") == "right", ~pl.col("verdict").is_in(["cut_off", "no_answer"])
+    right, answered = pl.col("credit"), ~pl.col("verdict").is_in(["cut_off", "no_answer"])
     by_problem = judged(grades).group_by("problem_id")
     return by_problem.agg(right=right.mean(), answered=answered.mean(), accuracy=right.filter(answered).mean())

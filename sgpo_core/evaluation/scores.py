@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from math import comb
+from math import comb, fsum
 from statistics import fmean
 from typing import Any
 
@@ -11,19 +11,30 @@ import polars as pl
 from sgpo_core.errors import SgpoError
 from sgpo_core.evaluation.intervals import rate_interval
 
+PARTIAL = "partial_credit"
+"""The column that grades and tables have only if some answer earned any."""
+
 
 def judged(grades: pl.DataFrame) -> pl.DataFrame:
-    """Without the samples on which the verifier failed, which are neither right nor wrong."""
-    kept = grades.filter(pl.col("verdict") != "error")
+    """Without the samples that are neither right nor wrong, since the verifier failed or they are not its task.
+
+    Each gets its `credit`: 1 if it is right, and else any partial credit.
+    """
+    verdict = pl.col("verdict")
+    # A cut-off answer never reaches the verifier, and must not stand for a problem that it declines.
+    declined = (verdict == "not_applicable").any() & ~verdict.is_in(["right", "wrong"]).any()
+    kept = grades.filter(~verdict.is_in(["error", "not_applicable"]), ~declined.over("problem_id"))
     if kept.is_empty():
-        raise SgpoError("The verifier failed on every sample, so none is right or wrong. Try it with `sgpo grade`.")
-    return kept
+        what = "returned None for" if "not_applicable" in grades["verdict"] else "failed on"
+        raise SgpoError(f"The verifier {what} every sample, so none is right or wrong. Try it with `sgpo grade`.")
+    partial = pl.col(PARTIAL).fill_null(0) if PARTIAL in grades.columns else 0.0
+    return kept.with_columns(credit=(verdict == "right").cast(pl.Float64) + partial)
 
 
 def pass_rates(grades: pl.DataFrame) -> dict[str, float]:
-    """By problem id. A problem with no judged sample has none."""
-    problems = judged(grades).group_by("problem_id", maintain_order=True).agg(pl.col("verdict") == "right")
-    return {problem: sum(right) / len(right) for problem, right in problems.rows()}
+    """The mean credit, by problem id. A problem with no judged sample has none."""
+    problems = judged(grades).group_by("problem_id", maintain_order=True).agg("credit")
+    return {problem: fsum(credits) / len(credits) for problem, credits in problems.rows()}
 
 
 def pass_at(k: int, successes: int, samples: int) -> float:
@@ -46,7 +57,7 @@ def score(grades: pl.DataFrame) -> dict[str, Any]:
     k = grades["problem_id"].unique_counts().sort()[-1]
     kept = judged(grades).with_columns(right=pl.col("verdict") == "right")
     problems = kept.group_by("problem_id", maintain_order=True).agg("right", "answer").drop("problem_id").rows()
-    rates = [sum(right) / len(right) for right, _ in problems]
+    rates = list(pass_rates(grades).values())
     return {
         "k": k,
         "problems": len(problems),
@@ -58,6 +69,6 @@ def score(grades: pl.DataFrame) -> dict[str, Any]:
         },
         "majority": fmean(majority(answers, right) for right, answers in problems),
         "cut_off": 1 - grades["finished"].sum() / len(grades),
-        "avg_finished": kept.filter("finished")["right"].mean(),
+        "avg_finished": kept.filter("finished")["credit"].mean(),
         "mean_tokens": grades["tokens"].mean(),
     }

@@ -74,6 +74,11 @@ def as_text(value: Any) -> str:
     return str(value)
 
 
+def as_inline(value: Any) -> str:
+    """Any value as text within a sentence. A list or an object is JSON."""
+    return json.dumps(jsonable(value), ensure_ascii=False) if isinstance(value, list | dict) else as_text(value)
+
+
 def as_lines(value: Any, *, table: bool = False) -> str:
     """Any value as text: an item or a key a line. A table's cells are parted by bars."""
     if isinstance(value, dict):

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from sgpo_core.config.data import Source, TrainSource
+from sgpo_core.config.data import GYM, DataSettings, ProblemSource, Source, TrainSource
+from sgpo_core.errors import InputError
 from sgpo_core.problems.formats import reading
-from sgpo_core.problems.sources import builtin, hub
+from sgpo_core.problems.sources import builtin, gym, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files, without_suffixes
 
 
@@ -16,21 +17,50 @@ def source_name(source: Source) -> str:
     """A short name for reports."""
     if source.name:
         return source.name
-    if source.path.startswith(builtin.PREFIX):
-        return source.path.removeprefix(builtin.PREFIX)
+    if source.path.startswith((builtin.PREFIX, GYM)):
+        return source.path.partition(":")[2]
     path = Path(source.path)
     if not path.exists():
         path = next((each for each in (path, *path.parents) if not glob.has_magic(str(each))), path)
     return without_suffixes(path.absolute().name.partition("@")[0]) or "problems"
 
 
+def training_by_name(data: DataSettings) -> dict[str, TrainSource]:
+    named: dict[str, TrainSource] = {}
+    for source in data.train_sources():
+        if (name := source_name(source)) in named:
+            raise InputError(f'Two sources are called {name!r}. In data.train, give one {{path=…, name="…"}}.')
+        named[name] = source
+    return named
+
+
+def benchmarks_by_name(data: DataSettings) -> dict[str, ProblemSource]:
+    named: dict[str, ProblemSource] = {}
+    for source in data.eval_sources():
+        name = source_name(source)
+        if isinstance(source, TrainSource):
+            name = "holdout" if len(data.train_sources()) == 1 else f"holdout-{name}"
+        if name in named:
+            raise InputError(f'Two benchmarks are called {name!r}. In data.eval, give one {{path=…, name="…"}}.')
+        named[name] = source
+    return named
+
+
 def fingerprint(source: Source, seed: int) -> dict[str, JsonValue]:
     """All that decides what `load_problems` reads, and no path or name. Options at their defaults are left out."""
-    options: JsonValue = source.model_dump(mode="json", exclude={"path", "name"}, exclude_defaults=True)
+    unread = {"path", "name", "prompt", "reward", "weight"}
+    options: JsonValue = source.model_dump(mode="json", exclude=unread, exclude_defaults=True)
     if source.path.startswith(builtin.PREFIX):
         return builtin.describe(source.path) | {"seed": seed, "options": options}
     if isinstance(source, TrainSource) and source.holdout:
         options = [options, {"seed": seed}]
+    if source.path.startswith(GYM):
+        return {
+            "version": gym.installed_version(),
+            "task": source.path,
+            "gym": gym.options(source, seed),
+            "options": options,
+        }
     if is_hub_name(source.path):
         snapshot = hub.resolve(source)
         return {"revision": snapshot.revision, "shards": list(snapshot.files), "options": options}

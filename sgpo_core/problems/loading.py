@@ -7,7 +7,8 @@ from pathlib import Path
 
 import polars as pl
 
-from sgpo_core.config.data import Source, TrainSource
+from sgpo_core.config.data import GYM, Source, TrainSource
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Chat
 from sgpo_core.problems.cleaning.collector import Collector
@@ -17,8 +18,8 @@ from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
 from sgpo_core.problems.cleaning.unused import telling_apart, warning
 from sgpo_core.problems.formats import read_rows, reading
-from sgpo_core.problems.problem_set import PROBLEMS, ProblemSet, drop, problem_id, spacing
-from sgpo_core.problems.sources import builtin, hub
+from sgpo_core.problems.problem_set import PROBLEMS, Needs, ProblemSet, drop, problem_id, spacing
+from sgpo_core.problems.sources import builtin, gym, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files
 
 AcceptsGolds = Callable[[Sequence[str]], list[bool]]
@@ -31,15 +32,20 @@ _MAX_GOLDS = 16
 
 
 def load_problems(
-    source: Source, seed: int, accepts_golds: AcceptsGolds, equal_golds: EqualGolds | None = None
+    source: Source,
+    seed: int,
+    accepts_golds: AcceptsGolds,
+    equal_golds: EqualGolds | None = None,
+    needs: Needs | None = None,
 ) -> ProblemSet:
     """Read, filter and clean. The verifier says which golds it accepts as their own answer, and which pairs are equal.
 
     A source that leaves no problem at all is an InputError.
     """
-    collector = _filled(Collector(source), seed)
+    collector = _filled(Collector(source, needs or Needs()), seed)
     problems, dropped = _cleaned(collector, accepts_golds, equal_golds)
-    for gold in problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR)).head(1):
+    unclear = problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR))
+    for gold in unclear.head(int(collector.needs.gold)):
         collector.notes.append(
             f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus."
         )
@@ -55,9 +61,9 @@ def load_problems(
     return replace(found, problems=kept, filtered=filtered, notes=(*found.notes, note))
 
 
-def load_pairs(source: Source) -> ProblemSet:
+def load_pairs(source: Source, prompt: PromptSettings | None = None) -> ProblemSet:
     """Prompts with whole answers to imitate, in `answer`. A prompt may have several."""
-    collector = _filled(PairCollector(source), 0)
+    collector = _filled(PairCollector(source, Needs(prompt or PromptSettings())), 0)
     rows, dropped = collector.candidates()
     rows = rows.unique(["problem", "history", "answer"], keep="first", maintain_order=True)
     ids = pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String)
@@ -68,6 +74,11 @@ def _filled(collector: Collector, seed: int) -> Collector:
     source, notes = collector.source, collector.notes
     if source.path.startswith(builtin.PREFIX):
         collector.add(enumerate(builtin.generate(source.path, seed), 1), collector.request(), None)
+        return collector
+    if source.path.startswith(GYM):
+        collector.add(enumerate(gym.generate(source, seed, notes), 1), collector.request(), None)
+        # Its metadata is for the scorer.
+        collector.unused.clear()
         return collector
     files = hub.download(source, notes) if is_hub_name(source.path) else local_files(source, notes)
     root = Path(os.path.commonpath([file.absolute() for file in files]))
@@ -87,6 +98,7 @@ def _as_set(collector: Collector, problems: pl.DataFrame, dropped: pl.DataFrame)
     warnings = tuple(dict.fromkeys(warning(name, columns.get("problem", [])) for name in collector.unused))
     notes = tuple(dict.fromkeys(collector.notes))
     result = ProblemSet(problems, dropped, collector.read, collector.filtered, columns, notes, warnings)
+    result = replace(result, names=tuple(collector.names))
     if problems.is_empty():
         counts = result.reasons | ({"filtered out": result.filtered} if result.filtered else {})
         causes = "".join(f"; {reason}: {count}" for reason, count in counts.items())
@@ -113,7 +125,7 @@ def _cleaned(
     reason = "gold is an object, which needs a reward.verifier of your own, or data.answer_column to name one key"
     rows, dropped = drop(rows, dropped, rows["answer"].is_in(objects), reason)
     rows, dropped = drop(rows, dropped, rows["answer"].is_in(refused), "gold does not accept itself")
-    return rows.select(PROBLEMS.names()), dropped
+    return rows.select(*PROBLEMS.names(), *(["record"] if collector.needs.whole_rows else [])), dropped
 
 
 def _without_equal_golds(rows: pl.DataFrame, equal_golds: EqualGolds) -> pl.DataFrame:

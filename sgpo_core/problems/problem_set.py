@@ -7,6 +7,8 @@ from typing import Any
 
 import polars as pl
 
+from sgpo_core.config.prompt import PromptSettings
+
 _SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
 # Not the apostrophes of "Tom's" or f'(x).
 _QUOTED = re.compile(
@@ -34,6 +36,16 @@ PROBLEMS = pl.Schema(
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What the prompt and the rewards ask of a source's rows."""
+
+    prompt: PromptSettings = field(default_factory=PromptSettings)
+    gold: bool = True
+    whole_rows: bool = False
+    """Adds the column `record`: JSON with the row's `columns` and its `gold` as the file holds them, and `is_chat`."""
+
+
+@dataclass(frozen=True)
 class ProblemSet:
     """Every row read is one of: a problem, dropped, filtered out, or a duplicate of an earlier row."""
 
@@ -47,6 +59,8 @@ class ProblemSet:
     """What was assumed along the way, such as a split or an encoding."""
     warnings: tuple[str, ...] = ()
     """What may be missing from the prompts."""
+    names: tuple[str, ...] = ()
+    """Of every column that any row has, if whole rows are kept."""
 
     @property
     def duplicates(self) -> int:
@@ -60,6 +74,7 @@ class ProblemSet:
     def facts(self) -> dict[str, Any]:
         counts: dict[str, Any] = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
         counts |= {"warnings": list(self.warnings)} if self.warnings else {}
+        counts |= {"names": list(self.names)} if self.names else {}
         return counts | {"filtered": self.filtered, "dropped": self.reasons, "notes": list(self.notes)}
 
 

@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable, Sequence
 from io import BytesIO
+from math import ceil
 from typing import Any, ParamSpec
 
 import polars as pl
@@ -82,11 +83,14 @@ def difficulty(histogram: list[dict[str, Any]]) -> Figure:
 
 @_image
 def training(steps: pl.DataFrame) -> Figure:
-    figure = Figure((10, 4.2))
+    curves = _CURVES | {name: name for name in steps.columns if name.startswith(("reward/", "accuracy/"))}
+    figure = Figure((10, 2.1 * (rows := ceil(len(curves) / 3))))
     phases = steps.group_by("phase", maintain_order=True).agg(first=pl.min("step"), last=pl.max("step")).rows()
-    grid = figure.subplots(2, 3, sharex=True)
+    grid = list(figure.subplots(rows, 3, sharex=True).flat)
+    while len(grid) > len(curves):
+        grid.pop().remove()
     bands: dict[str, str] = {}
-    for axes, (column, title) in zip(grid.flat, _CURVES.items(), strict=True):
+    for axes, (column, title) in zip(grid, curves.items(), strict=True):
         for phase, first, last in phases:
             size = phase.split("-")[2].removeprefix("g")
             colour = bands[f"G = {size}" if size.isdigit() else size] = _BUCKETS.get(size, _COLOURS[5])
@@ -96,8 +100,9 @@ def training(steps: pl.DataFrame) -> Figure:
         axes.set_title(title)
         axes.margins(x=0)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    for axes in grid[-1]:
+    for axes in grid[-3:]:
         axes.set_xlabel("step")
+        axes.tick_params(labelbottom=True)
     _legend(figure, [Patch(color=colour, alpha=0.3) for colour in bands.values()], list(bands), columns=6)
     return figure
 

@@ -25,12 +25,15 @@ class Table:
 def result_tables(result: dict[str, Any]) -> list[Table]:
     makers: dict[str, Callable[[Any], Table]] = {
         "histogram": histogram_table,
+        "sources": sources_table,
         "plan": plan_table,
+        "rewards": rewards_table,
         "answers": answers_table,
         "merge": merge_table,
         "scores": scores_table,
         "gains": gains_table,
         "ledger": ledger_table,
+        "no_signal": lambda why: Table("Nothing was learned", ("",), [(why,)]),
     }
     return [make(result[name]) for name, make in makers.items() if result.get(name)]
 
@@ -58,6 +61,20 @@ def plan_table(plan: dict[str, Any]) -> Table:
     if plan.get("left_out"):
         note += f" {plan['left_out']:,} left out, since a benchmark has them."
     return Table("Plan", ("epoch", "G", "learnable", "unsolved", "rollouts"), rows, note)
+
+
+def sources_table(sources: list[dict[str, Any]]) -> Table:
+    cells = ("{source}", "{problems:,}", "{pass_rate:.3f}", "{trivial:,}", "{unsolved:,}")
+    rows = [[cell.format_map(source) for cell in cells] for source in sources]
+    return Table("Sources", ("source", "problems", "pass rate", "trivial", "unsolved"), rows)
+
+
+def rewards_table(rewards: list[dict[str, Any]]) -> Table:
+    rows = [
+        (row["name"], *("-" if row[end] is None else f"{row[end]:.3f}" for end in ("first", "last"))) for row in rewards
+    ]
+    note = "Means over the first and the last fifth of the steps, without the functions' weights."
+    return Table("Rewards in training", ("", "at first", "at last"), rows, note)
 
 
 def answers_table(facts: dict[str, Any]) -> Table:

@@ -1,7 +1,27 @@
 """What goes into grading and what comes out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where a problem comes from, and what else a reward function may ask of it."""
+
+    stage: str = ""
+    """The one that read it, which also knows its verifier."""
+    source: str = ""
+    place: str = ""
+    """Names the problem in a message."""
+    prefill: str = ""
+    record: str | None = None
+    """The whole row as the reader kept it, if any function reads it."""
+    names: Sequence[str] = ()
+    """Of the columns of all rows. One that this row lacks is None."""
+    messages: Sequence[dict[str, Any]] = ()
+    prompt_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +34,30 @@ class Attempt:
     """The row's other columns as a JSON object, for a user's function."""
     problem: str = ""
     """The question, where it is known."""
+    origin: Origin = Origin()
+    tokens: Sequence[int] = ()
+    steps_taken: int = 0
+    """By the learner, where an added function is asked."""
+
+    @property
+    def whole_answer(self) -> str:
+        return self.origin.prefill + self.completion
+
+    @property
+    def described(self) -> str:
+        question = " ".join(self.problem.split())
+        shown = [self.origin.place, question and repr(question if len(question) <= 80 else f"{question[:79]}…")]
+        return ", ".join(filter(None, shown)) or f"the gold {self.gold[:80]!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    message: str
+    timed_out: bool = False
+
+
+Score = float | Failure | None
+"""What a function or a judge made of an attempt. None says that the problem is not its task."""
 
 
 class Verdict(StrEnum):
@@ -23,6 +67,7 @@ class Verdict(StrEnum):
     CUT_OFF = "cut_off"
     TIMEOUT = "timeout"
     ERROR = "error"
+    NOT_APPLICABLE = "not_applicable"
 
     @classmethod
     def of(cls, right: bool) -> "Verdict":
@@ -36,3 +81,15 @@ class Grade:
     """The extracted answer in a normal form, so that equal answers vote together."""
     error: str | None = field(default=None, compare=False)
     """The verifier's own message, when the verdict is ERROR."""
+    score: float | None = field(default=None, compare=False)
+    """The verifier's own number, where it gives more than a verdict."""
+    partial_credit: float = field(default=0.0, compare=False)
+    """How far that score is on the way from wrong to right. A right answer has none."""
+
+    @property
+    def reward(self) -> float:
+        return float(self.verdict is Verdict.RIGHT) if self.score is None else self.score
+
+    @property
+    def credit(self) -> float:
+        return (self.verdict is Verdict.RIGHT) + self.partial_credit

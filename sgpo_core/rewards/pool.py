@@ -6,19 +6,29 @@ import selectors
 import subprocess
 import sys
 import threading
+from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import dataclass, fields
 from typing import Any
 
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import END_TREE
-from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rewards.grade import Failure, Score
 from sgpo_core.rewards.health import STRAY_FAILURES
 from sgpo_core.rewards.verifier import Verifier
 
 START_SECONDS = 300
 _ONE_PROBLEMS_ANSWERS = 16
+# A worker awaits this many calls of an async function at once.
+_ASYNC_CALLS = 16
+_BUILT_IN = {"math": "sgpo_core.rewards.math.algebra:load", "gym": "sgpo_core.rewards.gym:load"}
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """`asdict` would copy each token id on its own."""
+    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
 class Worker:
@@ -42,7 +52,7 @@ class Worker:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests is not None and replies is not None
         with suppress(BrokenPipeError):
-            requests.write(json.dumps(message).encode() + b"\n")
+            requests.write(json.dumps(message, default=_fields).encode() + b"\n")
             requests.flush()
         with selectors.DefaultSelector() as selector:
             selector.register(replies, selectors.EVENT_READ)
@@ -64,26 +74,49 @@ class Worker:
             pass
 
 
+@dataclass(frozen=True)
+class _Call:
+    arguments: Sequence[Any]
+    """For each attempt."""
+    problem: str
+    """Describes it in a message."""
+    scores: Sequence[Future[Score]]
+
+
 class Pool:
     """Each thread starts a worker when it first needs one, and outlives it, as `die_with_parent` asks."""
 
     def __init__(self, verifier: Verifier, size: int) -> None:
-        self._settings, function = verifier.settings, verifier.function
-        self._setup = {"function": function and asdict(function), "memory_mb": self._settings.memory_mb}
+        self._verifier, self._settings, function = verifier, verifier.settings, verifier.function
+        self._setup = {
+            "function": function,
+            "built_in": _BUILT_IN.get(self._settings.verifier),
+            "is_verifier": not verifier.is_added,
+            "memory_mb": self._settings.memory_mb,
+            "seconds": self._settings.timeout_seconds,
+        }
         # Of the built-in rules' answers only the hardest come here, so their time-outs say little of the rest.
         self._may_hang = function is not None and self._settings.max_failure_share < 1
-        self._hung_on: list[tuple[str, ...]] = []
+        self._hung_on: list[str] = []
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="sgpo-grader")
+        self._waiting: deque[_Call] = deque()
         self._workers: dict[int, Worker] = {}
+        self._traits: dict[str, Any] | None = None
         self._lock = threading.Lock()
         self._closed = False
         self._failure: SgpoError | None = None
 
-    def submit(self, arguments: tuple[str, ...], answer: str | None) -> Future[Grade]:
-        return self._threads.submit(self._grade, arguments, answer)
+    def submit(self, arguments: Sequence[Any], problem: str) -> Sequence[Future[Score]]:
+        """One call, with the arguments of one or more attempts at a problem."""
+        self._waiting.append(call := _Call(arguments, problem, [Future() for _ in arguments]))
+        self._threads.submit(self._serve)
+        return call.scores
 
-    def start_one(self) -> None:
-        self._threads.submit(self._worker).result()
+    def traits(self) -> dict[str, Any]:
+        """What loading the function showed of it."""
+        if self._traits is None:
+            self._threads.submit(self._worker).result()
+        return self._traits or {}
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -94,22 +127,48 @@ class Pool:
         self._threads.shutdown()
         while self._workers:
             self._workers.popitem()[1].close()
+        while self._waiting:
+            for score in self._waiting.pop().scores:
+                score.cancel()
 
-    def _grade(self, arguments: tuple[str, ...], answer: str | None) -> Grade:
-        worker = self._worker()
+    def _serve(self) -> None:
+        with self._lock:
+            most = _ASYNC_CALLS if self._traits and self._traits.get("is_async") else 1
+            calls = [self._waiting.popleft() for _ in range(min(most, len(self._waiting)))]
+        futures = [future for call in calls for future in call.scores]
         try:
-            reply = worker.ask(arguments, self._settings.timeout_seconds)
+            scores = self._scores(calls) if calls else []
+        except Exception as error:
+            for future in futures:
+                future.set_exception(error)
+            return
+        for future, score in zip(futures, scores, strict=True):
+            future.set_result(score)
+
+    def _scores(self, calls: Sequence[_Call]) -> list[Score]:
+        worker, count = self._worker(), sum(len(call.arguments) for call in calls)
+        try:
+            reply = worker.ask([call.arguments for call in calls], count * self._settings.timeout_seconds)
         except TimeoutError:
             self._discard()
-            self._note_time_out(arguments[1:])
-            return Grade(Verdict.TIMEOUT, answer)
-        self._may_hang = False
+            reply = {"timed_out": True}
         self._refuse_if_closed()
-        if "error" in reply:
-            return Grade(Verdict.ERROR, answer, reply["error"])
-        return Grade(Verdict.of(reply["right"]), answer)
+        if "calls" not in reply and len(calls) > 1:
+            # Only one of them may be to blame.
+            return [score for call in calls for score in self._scores([call])]
+        answered = zip(calls, reply.get("calls") or [[reply] * count], strict=True)
+        return [self._score(own, call.problem) for call, replies in answered for own in replies]
 
-    def _note_time_out(self, problem: tuple[str, ...]) -> None:
+    def _score(self, reply: dict[str, Any], problem: str) -> Score:
+        if "timed_out" in reply:
+            self._note_time_out(problem)
+            return Failure(f"{self._verifier.label} ran past reward.timeout_seconds on {problem}", timed_out=True)
+        self._may_hang = False
+        if "error" in reply:
+            return Failure(f"{self._verifier.label} failed on {problem}: {reply['error']}")
+        return None if reply["score"] is None else float(reply["score"])
+
+    def _note_time_out(self, problem: str) -> None:
         """Gives up on a function that has never returned. A single problem may hang a sound one."""
         if self._may_hang:
             self._hung_on.append(problem)
@@ -132,15 +191,16 @@ class Pool:
             self._refuse_if_closed()
             worker = self._workers[threading.get_ident()] = Worker()
         try:
-            error = worker.ask(self._setup, START_SECONDS).get("error")
+            traits = worker.ask(self._setup, START_SECONDS)
         except TimeoutError:
-            error = f"it was still loading after {START_SECONDS} s"
-        if error:
+            traits = {"error": f"it was still loading after {START_SECONDS} s"}
+        if error := traits.get("error"):
             self._discard()
             self._refuse_if_closed()
             kind = InputError if self._setup["function"] else SgpoError
-            self._failure = kind(f"reward.verifier: cannot load {self._settings.verifier}: {error}")
+            self._failure = kind(f"{self._verifier.setting}: cannot load {self._settings.verifier}: {error}")
             raise self._failure
+        self._traits = traits
         return worker
 
     def _discard(self) -> None:

@@ -1,19 +1,22 @@
 """The program of a grading process: one JSON line in, one JSON line out."""
 
-import inspect
 import json
 import os
 import resource
 import sys
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 import psutil
 
 from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent, let_children_take_signals
 from sgpo_core.plugins import UserFunction
+from sgpo_core.rewards.grade import Attempt, Origin
+from sgpo_core.rewards.signatures import Signature
+from sgpo_core.rewards.users_function import Reply, UsersFunction, describe
 
-MAX_MESSAGE = 2000
+Scorer = Callable[[list[Any]], list[list[Reply]]]
 
 
 def main(parent: int) -> None:
@@ -27,48 +30,35 @@ def main(parent: int) -> None:
 
     setup = json.loads(requests.readline())
     try:
-        judge = _load(setup)
+        score, traits = _load(setup)
     except BaseException as error:
-        print(json.dumps({"error": _describe(error)}), file=replies)
+        print(json.dumps({"error": describe(error)}), file=replies)
         return
     _cap_memory(setup["memory_mb"])
-    print("{}", file=replies)
+    print(json.dumps(traits), file=replies)
 
     for line in requests:
         try:
-            reply: dict[str, object] = {"right": judge(*json.loads(line))}
+            reply: dict[str, object] = {"calls": score(json.loads(line))}
         except BaseException as error:
-            reply = {"error": _describe(error)}
+            reply = {"error": describe(error)}
         print(json.dumps(reply), file=replies)
 
 
-def _load(setup: dict[str, Any]) -> Callable[..., bool]:
+def _load(setup: dict[str, Any]) -> tuple[Scorer, dict[str, Any]]:
     if setup["function"] is None:
-        from sgpo_core.rewards.math import algebra
+        compare = resolve_name(setup["built_in"])()
+        return lambda calls: [[{"score": float(compare(*each))} for each in call] for call in calls], {}
+    signature = Signature(setup["function"]["name"], UserFunction(**setup["function"]).load(), setup["is_verifier"])
+    function = UsersFunction(signature, setup["seconds"])
 
-        return algebra.load()
-    name, function = setup["function"]["name"], UserFunction(**setup["function"]).load()
-    signature = inspect.signature(function)
-    count = next((count for count in (3, 2) if _takes(signature, count)), None)
-    if count is None:
-        raise TypeError(f"{name}{signature} must take (completion, gold) or (completion, gold, columns)")
+    def score(calls: list[Any]) -> list[list[Reply]]:
+        return function.score(
+            [[Attempt(**each | {"origin": Origin(**each["origin"])}) for each in call] for call in calls]
+        )
 
-    def judge(completion: str, gold: str, columns: str) -> bool:
-        result = function(*(completion, gold, json.loads(columns))[:count])
-        # A forgotten `return` or a partial score must not pass for a verdict.
-        if result not in (True, False):
-            raise TypeError(f"{name} must return True or False (or 1 or 0), not {result!r}")
-        return bool(result)
-
-    return judge
-
-
-def _takes(signature: inspect.Signature, count: int) -> bool:
-    try:
-        signature.bind(*range(count))
-    except TypeError:
-        return False
-    return True
+    by_name = signature.convention != "positional"
+    return score, {"is_async": function.is_async, "by_name": by_name, "warning": signature.warning()}
 
 
 def _cap_memory(megabytes: int) -> None:
@@ -77,11 +67,6 @@ def _cap_memory(megabytes: int) -> None:
         limit = psutil.Process().memory_info().data + megabytes * 2**20
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
-
-
-def _describe(error: BaseException) -> str:
-    message = str(error) or ("over reward.memory_mb" if isinstance(error, MemoryError) else "no message")
-    return f"{type(error).__name__}: {message}"[:MAX_MESSAGE]
 
 
 if __name__ == "__main__":

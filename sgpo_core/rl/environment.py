@@ -27,4 +27,4 @@ class OneAnswer:
     grade: Callable[[Attempt], Future[Grade]]
 
     def step(self, trajectory: Trajectory) -> Future[Grade]:
-        return self.grade(trajectory.problem.attempt(trajectory.text, trajectory.finished))
+        return self.grade(trajectory.attempt)

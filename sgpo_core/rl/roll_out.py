@@ -68,7 +68,8 @@ def roll_out(
             job, trajectory, future = event
             if isinstance(result := future.result(), Rollout):
                 sampling.remove(future)
-                trajectory, unanswered = trajectory.with_turn(result, _text(result, environment)), unanswered + 1
+                trajectory = trajectory.with_turn(result, _text(result, environment, decoding))
+                unanswered += 1
                 expect(job, trajectory, environment.step(trajectory))
                 continue
             unanswered -= 1
@@ -102,9 +103,11 @@ def _post(inbox: Events, job: Job, trajectory: Trajectory, future: Future[Any]) 
     inbox.put((job, trajectory, future))
 
 
-def _text(turn: Rollout, environment: Environment) -> str:
-    written = turn.tokens[:-1] if turn.finished else turn.tokens
-    return str(environment.tokenizer.decode(written, clean_up_tokenization_spaces=False))
+def _text(turn: Rollout, environment: Environment, decoding: Decoding) -> str:
+    stops = decoding.stop_strings if turn.finished and turn.tokens[-1] not in decoding.stop_ids else None
+    written = turn.tokens[:-1] if turn.finished and not stops else turn.tokens
+    text = str(environment.tokenizer.decode(written, clean_up_tokenization_spaces=False))
+    return stops.cut(text) if stops else text
 
 
 def _next_turn(job: Job, trajectory: Trajectory) -> Request:

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import add
 
 from sgpo_core.cost.work import Work
-from sgpo_core.rewards.grade import Attempt, Grade, Verdict
+from sgpo_core.rewards.grade import Attempt, Failure, Grade, Origin, Score, Verdict
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Completion, Group
 
@@ -21,9 +21,10 @@ class Problem:
     """The row's other columns, as a JSON object."""
     expected_tokens: float = 0
     """Of an answer, where a profile tells."""
+    origin: Origin = field(default_factory=Origin)
 
-    def attempt(self, text: str, finished: bool) -> Attempt:
-        return Attempt(text, self.gold, finished, self.columns, self.question)
+    def attempt(self, text: str, finished: bool, tokens: Sequence[int] = ()) -> Attempt:
+        return Attempt(text, self.gold, finished, self.columns, self.question, self.origin, tokens)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Trajectory:
     grade: Grade = field(default_factory=lambda: Grade(Verdict.NO_ANSWER, None))
     rewards: Mapping[str, float] = field(default_factory=dict)
     """By name, with their weights applied."""
+    scores: Mapping[str, Score] = field(default_factory=dict)
+    """Of the added functions, by name and as they gave them."""
 
     @property
     def reward(self) -> float:
@@ -59,8 +62,26 @@ class Trajectory:
 
     @property
     def judged(self) -> bool:
-        """An answer on which the verifier failed is neither right nor wrong."""
-        return self.grade.verdict is not Verdict.ERROR
+        """An answer on which the verifier failed, or which is not its task, is neither right nor wrong."""
+        return self.grade.verdict not in (Verdict.ERROR, Verdict.NOT_APPLICABLE)
+
+    @property
+    def rewarded(self) -> bool:
+        """Whether something scored it, and nothing failed on it."""
+        if self.grade.verdict is Verdict.ERROR or any(isinstance(score, Failure) for score in self.scores.values()):
+            return False
+        return self.judged or any(score is not None for score in self.scores.values())
+
+    @property
+    def task_reward(self) -> float:
+        """What the verifier and the added functions make of it, without penalties or a reward model."""
+        if not self.scores:
+            return self.grade.reward
+        return reduce(add, (self.rewards[f"reward/{name}"] for name in self.scores), self.rewards["verifier"])
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.problem.attempt(self.text, self.finished, self.tokens)
 
     @property
     def length(self) -> int:
@@ -75,7 +96,7 @@ class Trajectory:
         return self._extended(tokens, False, [0.0] * len(tokens), self.versions[-1:] * len(tokens))
 
     def with_grade(self, grade: Grade) -> "Trajectory":
-        return replace(self, grade=grade, rewards={"verifier": float(grade.verdict is Verdict.RIGHT)})
+        return replace(self, grade=grade, rewards={"verifier": grade.reward})
 
     def _extended(
         self, tokens: Sequence[int], written: bool, logprobs: Sequence[float], versions: Sequence[int]
@@ -91,12 +112,13 @@ class Trajectory:
 
 def group_of(trajectories: Sequence[Trajectory]) -> Group:
     """What a strategy and a learner see of one problem's trajectories."""
-    problem = trajectories[0].problem
+    problem, earned = trajectories[0].problem, {each.task_reward for each in trajectories if each.rewarded}
+    differ, best = len(earned) > 1, max(earned, default=None)
     return Group(
         problem.id,
         problem.prompt,
         [Completion(each.tokens, each.logprobs, None if all(each.mask) else each.mask) for each in trajectories],
         [each.reward for each in trajectories],
-        [each.right for each in trajectories],
-        frozenset(place for place, each in enumerate(trajectories) if not each.judged),
+        [each.rewarded and (each.task_reward == best if differ else each.right) for each in trajectories],
+        frozenset(place for place, each in enumerate(trajectories) if not each.rewarded),
     )

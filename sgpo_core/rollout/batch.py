@@ -125,7 +125,7 @@ class DecodeBatch:
         branches: dict[tuple[int, int], _Row] = defaultdict(list)
         for slot, row in enumerate(self._rows):
             for s in row if row[0].request in self._unfinished else ():
-                stopped = s.tokens[-1] in self._decoding.stop_ids
+                stopped = self._decoding.ends_at_last(s.tokens)
                 if stopped or len(s.tokens) == self._decoding.max_tokens:
                     ended.append(Rollout(s.request, s.index, s.tokens, s.logprobs, stopped, s.versions, s.work))
                 else:

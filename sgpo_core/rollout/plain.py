@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from sgpo_core.cost.work import Work, causal_pairs
 from sgpo_core.rollout.draw import draw, uniforms
@@ -26,9 +26,23 @@ class _SeededDraw(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 
 
+class _Ends(StoppingCriteria):
+    """Notes the length at which each answer ends."""
+
+    def __init__(self, request: Request, decoding: Decoding) -> None:
+        self._start, self._decoding = len(request.prompt), decoding
+        self.lengths: dict[int, int] = {}
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        for index, tokens in enumerate(input_ids[:, self._start :].tolist()):
+            if index not in self.lengths and self._decoding.ends_at_last(tokens):
+                self.lengths[index] = len(tokens)
+        return input_ids.new_tensor([index in self.lengths for index in range(len(input_ids))]).bool()
+
+
 def generate_group(model: Any, number: int, request: Request, decoding: Decoding, version: int) -> list[Rollout]:
     prompts = torch.tensor([list(request.prompt)] * len(request.seeds), device=model.device)
-    seeded = _SeededDraw(request, decoding, model.device)
+    seeded, ends = _SeededDraw(request, decoding, model.device), _Ends(request, decoding)
     # The model's own generation settings, such as a repetition penalty, would change the distribution.
     own, model.generation_config = model.generation_config, GenerationConfig()
     try:
@@ -36,9 +50,10 @@ def generate_group(model: Any, number: int, request: Request, decoding: Decoding
             prompts,
             attention_mask=torch.ones_like(prompts),
             logits_processor=LogitsProcessorList([seeded]),
+            stopping_criteria=StoppingCriteriaList([ends]),
             max_new_tokens=decoding.max_tokens,
-            eos_token_id=list(decoding.stop_ids),
-            pad_token_id=decoding.stop_ids[0],
+            eos_token_id=list(decoding.stop_ids) or None,
+            pad_token_id=next(iter(decoding.stop_ids), 0),
         )
     finally:
         model.generation_config = own
@@ -47,7 +62,7 @@ def generate_group(model: Any, number: int, request: Request, decoding: Decoding
     rollouts = []
     rows = zip(output[:, prompts.shape[1] :].tolist(), torch.cat(seeded.logprobs, 1).tolist(), strict=True)
     for index, (tokens, logprobs) in enumerate(rows):
-        stop = next((at + 1 for at, token in enumerate(tokens) if token in decoding.stop_ids), None)
+        stop = ends.lengths.get(index)
         versions = [version] * (stop or len(tokens))
         rollouts.append(Rollout(number, index, tokens[:stop], logprobs[:stop], stop is not None, versions, work))
     return rollouts

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sgpo_core.cost.work import Work
+from sgpo_core.rollout.stop_strings import StopStrings
 
 if TYPE_CHECKING:
     from sgpo_core.modeling.model import NamedTensors
@@ -18,6 +19,11 @@ class Decoding:
     stop_ids: tuple[int, ...]
     temperature: float = 1.0
     top_p: float = 1.0
+    stop_strings: StopStrings | None = None
+
+    def ends_at_last(self, tokens: Sequence[int]) -> bool:
+        """For an answer that had not ended before its last token."""
+        return tokens[-1] in self.stop_ids or bool(self.stop_strings and self.stop_strings.end(tokens, len(tokens) - 1))
 
 
 @dataclass(frozen=True)

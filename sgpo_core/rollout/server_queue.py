@@ -18,6 +18,7 @@ from sgpo_core.rollout.server_client import COMPLETIONS, ServerClient
 # The server would otherwise fill these in from the model's own defaults.
 _NO_MODEL_DEFAULTS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _AS_TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+_AS_WE_DECODE = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
 
 class ServerQueue(SampleQueue):
@@ -36,6 +37,8 @@ class ServerQueue(SampleQueue):
             if (needed := len(request.prompt) + decoding.max_tokens) > self._context:
                 raise InputError(f"{self._client.where} fits {self._context} tokens. Give it --max-model-len {needed}.")
             body = {"model": self.model, "prompt": list(request.prompt)} | _NO_MODEL_DEFAULTS | _AS_TOKEN_IDS
+            if decoding.stop_strings:
+                body |= {"stop": list(decoding.stop_strings.strings)} | _AS_WE_DECODE
             groups[number] = [
                 self._start(body | options, partial(self._rollout, number, index, decoding, self.version))
                 for index, options in enumerate(vllm_options(request, decoding))
@@ -81,5 +84,7 @@ class ServerQueue(SampleQueue):
             )
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         work = decoding_work(usage["prompt_tokens"], cached, len(tokens))
-        logprobs = choice["logprobs"]["token_logprobs"]
-        return Rollout(number, index, tokens, logprobs, stopped, [version] * len(tokens), work)
+        # One pass may draw several tokens.
+        end = decoding.stop_strings.end(tokens) if decoding.stop_strings else None
+        tokens, logprobs = tokens[:end], choice["logprobs"]["token_logprobs"][:end]
+        return Rollout(number, index, tokens, logprobs, stopped or bool(end), [version] * len(tokens), work)

@@ -19,9 +19,10 @@ from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
 from sgpo_core.rollout import vllm_weights
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, vllm_options
+from sgpo_core.rollout.stop_strings import StopStrings
 
 # Without flat log-probs, vLLM makes an object for each sampled token.
-_LEAN_OUTPUT: dict[str, Any] = {"flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
+_LEAN_OUTPUT: dict[str, Any] = {"flat_logprobs": True, "detokenize": False}
 
 
 class VllmSampler:
@@ -62,10 +63,13 @@ class VllmSampler:
             )
         self._engine = self._llm.llm_engine
         self.slots: int = self._engine.vllm_config.scheduler_config.max_num_seqs
-        self.passes = self._version = 0
+        self.passes = self._version = self._label = 0
         self._adapter: Any = None
         self._asleep = False
         self._running: dict[str, tuple[int, int]] = {}
+        self._watched: dict[str, tuple[StopStrings, list[int]]] = {}
+        """We look for stop strings, as vLLM has no tokenizer here. Each sample has its tokens' versions so far, which
+        vLLM tells only of those that it ends itself."""
         self._salt = 0
         self._launched_earlier: list[Any] = []
 
@@ -76,27 +80,34 @@ class VllmSampler:
     def add(self, requests: Mapping[int, Request], decoding: Decoding) -> None:
         if self._asleep:
             raise SgpoError("vLLM was asked to sample while asleep, before it got new weights.")
+        kind = RequestOutputKind.CUMULATIVE if decoding.stop_strings else RequestOutputKind.FINAL_ONLY
         for number, request in requests.items():
             for index, options in enumerate(vllm_options(request, decoding)):
                 prompt, name = tokens_input(list(request.prompt), cache_salt=str(self._salt)), f"{number}-{index}"
-                parameters = SamplingParams(**options, **_LEAN_OUTPUT)
+                parameters = SamplingParams(**options, **_LEAN_OUTPUT, output_kind=kind)
                 self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
                 self._running[name] = number, index
+                if decoding.stop_strings:
+                    self._watched[name] = decoding.stop_strings, []
 
     def abort(self, requests: Collection[int]) -> None:
         if names := [name for name, (number, _) in self._running.items() if number in requests]:
             self._engine.abort_request(names)
         for name in names:
             del self._running[name]
+            self._watched.pop(name, None)
 
     def step(self) -> list[Rollout]:
         # vLLM labels tokens as it reads them back, and it may have launched a pass ahead under the earlier weights.
         if not any(batch is earlier for batch in self._launched() for earlier in self._launched_earlier):
-            self._launched_earlier = []
+            self._launched_earlier, self._label = [], self._version
             self._engine.set_weight_version(str(self._version))
         self.passes += 1
-        ended = [output for output in self._engine.step() if output.finished]
-        return [self._rollout(*self._running.pop(output.request_id), output) for output in ended]
+        ends = ((output, self._end_of_stop_string(output)) for output in self._engine.step())
+        ended = [(output, end) for output, end in ends if output.finished or end]
+        if stopped := [output.request_id for output, _ in ended if not output.finished]:
+            self._engine.abort_request(stopped)
+        return [self._rollout(*self._running.pop(output.request_id), output, end) for output, end in ended]
 
     def load_weights(self, weights: NamedTensors, version: int) -> None:
         with self._new_policy(version):
@@ -147,17 +158,28 @@ class VllmSampler:
     def _launched(self) -> list[Any]:
         return list(self._engine.engine_core.engine_core.batch_queue or ())
 
-    def _rollout(self, number: int, index: int, output: Any) -> Rollout:
+    def _end_of_stop_string(self, output: Any) -> int | None:
+        if output.request_id not in self._watched:
+            return None
+        (stops, versions), tokens = self._watched[output.request_id], output.outputs[0].token_ids
+        end = stops.end(tokens, len(versions))
+        versions += [self._label] * (len(tokens) - len(versions))
+        return end
+
+    def _rollout(self, number: int, index: int, output: Any, end: int | None) -> Rollout:
         [completion] = output.outputs
-        if completion.finish_reason not in ("stop", "length"):
-            raise SgpoError(f"vLLM ended a sample with {completion.finish_reason!r}.")
+        if (reason := "stop" if end else completion.finish_reason) not in ("stop", "length"):
+            raise SgpoError(f"vLLM ended a sample with {reason!r}.")
         tokens, flat = list(completion.token_ids), completion.logprobs
         values = flat.logprobs[:]
         # The sampled token comes first at each position.
         logprobs = [values[start] for start in flat.start_indices[:]]
         work = decoding_work(len(output.prompt_token_ids), output.num_cached_tokens or 0, len(tokens))
-        versions = [int(span.version) for span in completion.weight_versions for _ in range(span.start, span.end)]
-        return Rollout(number, index, tokens, logprobs, completion.finish_reason == "stop", versions, work)
+        if output.request_id in self._watched:
+            _, versions = self._watched.pop(output.request_id)
+        else:
+            versions = [int(span.version) for span in completion.weight_versions for _ in range(span.start, span.end)]
+        return Rollout(number, index, tokens[:end], logprobs[:end], reason == "stop", versions[:end], work)
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from sgpo_core.config.settings import TrainSettings
 from sgpo_core.cost.ledger import total
 from sgpo_core.errors import InputError
 from sgpo_core.stages.grades import EvaluationStage, read_score
-from sgpo_core.stages.problems import golds_digest
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.step_log import StepLog
@@ -29,7 +28,7 @@ class EarlyStopping:
 
     def identity(self) -> dict[str, Any]:
         scored = [
-            [own.settings(), table_digest(frame := own.problems.frame, "prompt_key"), golds_digest(frame, own.verifier)]
+            [own.settings(), table_digest(frame := own.problems.frame, "prompt_key"), own.problems.golds_digest(frame)]
             for own in self.benchmarks
         ]
         return {"patience": self.patience, "every": self.every, "benchmarks": digest(scored)}

@@ -6,21 +6,24 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import polars as pl
+
 from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.config.settings import Settings
-from sgpo_core.errors import InputError
-from sgpo_core.problems import source_name
+from sgpo_core.problems import benchmarks_by_name, training_by_name
 from sgpo_core.stages.budget import Budget, EarlyStopping
 from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_score
+from sgpo_core.stages.no_signal import why_no_signal
 from sgpo_core.stages.pairs import PairsStage
 from sgpo_core.stages.phase import PhaseStage, phases_of
 from sgpo_core.stages.plan import Planning, PlanStage, TablePlanStage, read_plan
 from sgpo_core.stages.policy import Policy
-from sgpo_core.stages.problems import OverlapStage, Problems, ProblemsStage
+from sgpo_core.stages.problems import ProblemsStage
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.specs import Specs
 from sgpo_core.stages.stage import Executor, Outcome, SomeStage, Stage, make
 from sgpo_core.stages.step_log import STEPS
+from sgpo_core.stages.subset import OverlapStage, Problems
 from sgpo_core.stages.supervised import SupervisedStage
 from sgpo_core.stages.training import Trained
 from sgpo_core.stages.user_files import UserFiles
@@ -77,16 +80,17 @@ class Pipeline:
 
     def problems(self) -> Problems:
         if self.train_problems is None:
-            stage = self.specs.problems("problems-train", self.settings.data.train_source(), benchmark=False)
-            self.train_problems = Problems(self.execute(stage), self.settings.data.limit)
+            sources, parts = training_by_name(self.settings.data), []
+            for name, source in sources.items():
+                name = f"problems-train-{name}" if len(sources) > 1 else "problems-train"
+                parts.append(self.execute(self.specs.problems(name, source, benchmark=False)))
+            self.train_problems = Problems(parts, self.settings.data.limit)
         return self.train_problems
 
     def read_benchmarks(self, prefix: str = "problems-eval") -> dict[str, Problems]:
-        for source in [] if self.benchmarks else self.settings.data.eval_sources():
-            if (name := source_name(source)) in self.benchmarks:
-                raise InputError(f'Two benchmarks are called {name!r}. In data.eval, give one {{path=…, name="…"}}.')
+        for name, source in () if self.benchmarks else benchmarks_by_name(self.settings.data).items():
             stage = self.specs.problems(f"{prefix}-{name}", source, benchmark=True)
-            self.benchmarks[name] = Problems(self.execute(stage), self.settings.eval.limit)
+            self.benchmarks[name] = Problems([self.execute(stage)], self.settings.eval.limit)
         return self.benchmarks
 
     @cached_property
@@ -123,12 +127,25 @@ class Pipeline:
         """Returns the last phase."""
         if not self.phases:
             self._train_epochs()
+            if all(phase.found for phase in self.phases) and self.no_signal:
+                self.workspace.events.say(self.no_signal)
             if self.specs.strategy.profiles_as_it_trains:
                 first = [phase for phase in self.phases if phase.stage.span[0] < 1 / self.settings.plan.epochs]
                 self.visits = self.execute(
                     VisitsStage(self.workspace, "profile-table", first, self.settings.plan.threshold)
                 )
         return self.phases[-1]
+
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        """Of all phases, once they are trained."""
+        files = (pl.read_parquet(phase.artifact.path / STEPS, glob=False) for phase in self.phases)
+        return pl.concat(files, how="diagonal_relaxed")
+
+    @property
+    def no_signal(self) -> str | None:
+        why = why_no_signal(self.steps, self.settings.train, self.settings.reward)
+        return why and f"No group had a learning signal, so the model has learned nothing: {why}"
 
     def final(self) -> Policy:
         trained = Trained.by(self.train())
@@ -161,7 +178,7 @@ class Pipeline:
 
     def _held_out(self) -> list[Outcome[ProblemsStage]]:
         """The benchmarks whose problems may not be trained on."""
-        return [] if self.settings.data.keep_overlap else [each.outcome for each in self.read_benchmarks().values()]
+        return [] if self.settings.data.keep_overlap else [each.parts[0] for each in self.read_benchmarks().values()]
 
     def _read_pairs(self, when: str) -> Outcome[PairsStage] | None:
         if when not in self._pairs and (source := self.settings.sft.source(when)):

@@ -11,16 +11,17 @@ import polars as pl
 
 from sgpo_core.curriculum.difficulty import difficulty_table
 from sgpo_core.errors import InputError
-from sgpo_core.evaluation.scores import score
+from sgpo_core.evaluation.scores import PARTIAL, score
 from sgpo_core.rewards.grade import Grade
-from sgpo_core.rewards.health import Health
-from sgpo_core.stages.problems import OverlapStage, golds_digest, left_out
+from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.subset import OverlapStage, left_out
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
 
 GRADES, DIFFICULTY, ANSWERS = "grades.parquet", "difficulty.parquet", "answers.parquet"
+_GRADE = pl.Schema({"verdict": pl.String, "answer": pl.String, PARTIAL: pl.Float64})
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,24 +35,28 @@ class GradesStage(Stage):
         return [self.samples]
 
     def settings(self) -> dict[str, Any]:
-        return {"reward": self.samples.stage.verifier.identity()}
+        return {"reward": self.samples.stage.problems.verifiers()}
 
     def inputs(self) -> dict[str, Any]:
         samples = self.samples.stage
-        return {"samples": samples.key, "golds": golds_digest(samples.problems.frame, samples.verifier)}
+        return {"samples": samples.key, "golds": samples.problems.golds_digest(samples.problems.frame)}
 
     def build(self, folder: Path) -> dict[str, Any]:
-        samples, parts, done = self.samples.stage, [], 0
-        health, known = Health(samples.verifier.settings), lru_cache(1)(lambda _: samples.grades(shard))
-        for shard, part in samples.read("problem_id", "index", "text", "finished", "tokens", "prompt_tokens"):
-            health.check(grades := self._grade(part, known(shard.name)))
-            verdicts = pl.Series([str(grade.verdict) for grade in grades], dtype=pl.String)
-            answers = pl.Series([grade.answer for grade in grades], dtype=pl.String)
-            parts.append(part.drop("text").with_columns(verdict=verdicts, answer=answers))
+        samples, parts, done, beyond = self.samples.stage, [], 0, 0
+        grading, known = Grading(self.workspace, samples.problems), lru_cache(1)(lambda _: samples.grades(shard))
+        kept = ("problem_id", "index", "finished", "tokens", "prompt_tokens")
+        for shard, part in samples.read(*kept, "text", *(["token_ids"] if samples.problems.reads_rows else [])):
+            grades = self._grade(part, known(shard.name), grading)
+            grading.check(samples.problems, graded_problems := list(zip(part["problem_id"], grades, strict=True)))
+            beyond += sum(self._is_beyond_range(*each) for each in graded_problems)
+            rows = [(str(grade.verdict), grade.answer, grade.partial_credit) for grade in grades]
+            parts.append(part.select(kept).hstack(pl.DataFrame(rows, _GRADE, orient="row")))
             self.workspace.events.progress(self.name, done := done + len(part), self.samples.cost.rollouts)
         graded = pl.concat(parts).sort("problem_id", "index")
+        graded = graded if graded[PARTIAL].sum() else graded.drop(PARTIAL)
         graded.write_parquet(folder / GRADES)
-        return {"verdicts": dict(graded["verdict"].value_counts(sort=True).rows())} | self.summarise(graded, folder)
+        facts = {"verdicts": dict(graded["verdict"].value_counts(sort=True).rows())}
+        return facts | ({"beyond_range": beyond} if beyond else {}) | self.summarise(graded, folder)
 
     @abstractmethod
     def summarise(self, graded: pl.DataFrame, folder: Path) -> dict[str, Any]: ...
@@ -60,14 +65,28 @@ class GradesStage(Stage):
         timeouts, errors = (artifact.facts["verdicts"].get(verdict, 0) for verdict in ("timeout", "error"))
         if timeouts or errors:
             yield f"{self.name}: {timeouts} grading time-outs and {errors} errors."
+        if declined := artifact.facts["verdicts"].get("not_applicable"):
+            yield f"{self.name}: the verifier returned None for {declined:,} samples, which are left out."
+        if beyond := artifact.facts.get("beyond_range"):
+            yield (
+                f"{self.name}: {beyond:,} scores lie outside reward.score_range, and count as its nearer end. "
+                "Set it to the scores of a wrong and of a right answer."
+            )
 
-    def _grade(self, part: pl.DataFrame, known: dict[tuple[str, int], Grade]) -> list[Grade]:
-        samples, rows = self.samples.stage, part.select("problem_id", "index", "text", "finished").rows()
+    def _grade(self, part: pl.DataFrame, known: dict[tuple[str, int], Grade], grading: Grading) -> list[Grade]:
         if known:
-            return [known[row[:2]] for row in rows]
-        problems = {problem_id: samples.problems.problem(problem_id) for problem_id in part["problem_id"].unique()}
-        attempts = (problems[problem_id].attempt(text, finished) for problem_id, _, text, finished in rows)
-        return self.workspace.grader(samples.verifier).grade(attempts)
+            return [known[row] for row in part.select("problem_id", "index").rows()]
+        problems = {name: self.samples.stage.problems.problem(name) for name in part["problem_id"].unique()}
+        futures = [
+            grading.submit(problems[row["problem_id"]].attempt(row["text"], row["finished"], row.get("token_ids", ())))
+            for row in part.to_dicts()
+        ]
+        return [future.result() for future in futures]
+
+    def _is_beyond_range(self, problem_id: str, grade: Grade) -> bool:
+        verifier = self.samples.stage.problems.stage_of(problem_id).verifier
+        wrong, right = verifier.settings.score_range
+        return verifier.gives_numbers and grade.score is not None and not wrong <= round(grade.score, 9) <= right
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +137,7 @@ class AnswersStage(GradesStage):
             )
         shortest = right.sort("problem_id", "tokens", "index").unique("problem_id", keep="first", maintain_order=True)
         kept = self.samples.stage.texts(shortest.select("problem_id", "index", "tokens")).rename({"text": "answer"})
-        problems = self.samples.stage.problems.frame.select("problem_id", "problem", "history", "row", "file")
+        problems = self.samples.stage.problems.frame.select("problem_id", "problem", "history", "row", "file", "source")
         kept.join(problems, on="problem_id").sort("problem_id").write_parquet(folder / ANSWERS)
         # Each problem counts once on both sides, or the shortest answers could seem the longer ones.
         typical = right.group_by("problem_id").agg(pl.mean("tokens")).sort("problem_id")

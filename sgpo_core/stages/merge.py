@@ -19,11 +19,11 @@ from sgpo_core.rewards.grade import Attempt, Grade, Verdict
 from sgpo_core.rl.environment import OneAnswer
 from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
-from sgpo_core.rollout.sampler import Decoding, sample_seeds
+from sgpo_core.rollout.sampler import sample_seeds
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.policy import Policy
-from sgpo_core.stages.problems import Problems
 from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.subset import Problems
 from sgpo_core.store.digests import table_digest
 
 _HALVINGS = 6
@@ -42,7 +42,7 @@ class MergeStage(Stage):
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
-        return [self.calibration.outcome, *self.untuned.after, *self.tuned.after]
+        return [*self.calibration.parts, *self.untuned.after, *self.tuned.after]
 
     def settings(self) -> dict[str, Any]:
         if self.merge.alpha is not None:
@@ -101,7 +101,7 @@ class MergeStage(Stage):
         self._write(draft := workspace.lease.draft(), alpha)
         ids = problems.frame["problem_id"]
         jobs = (Job(problems.problem(name), sample_seeds(0, "merge", 0, name, range(1))) for name in ids)
-        decoding = Decoding(self.merge.max_tokens, model.stop_ids(self.sampling.stop), self.sampling.temperature)
+        decoding = model.decoding(self.merge.max_tokens, self.sampling.stop, self.sampling.temperature)
         with explaining_memory():
             workspace.running_workers().have_weights(f"{self.key}-{alpha}", lambda: (str(draft), None))
             environment, queue = OneAnswer(model.tokenizer, self._find_trace), workspace.workers.engines.queue

@@ -10,6 +10,8 @@ from typing import Any
 
 from sgpo_core.cost.shape import Shape, read_shape
 from sgpo_core.errors import DownloadError, InputError, SgpoError
+from sgpo_core.rollout.sampler import Decoding
+from sgpo_core.rollout.stop_strings import StopStrings
 from sgpo_core.store.digests import digest, file_digest
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
@@ -86,14 +88,20 @@ class ModelSource:
         generation = self._json("generation_config.json") if (self.folder / "generation_config.json").exists() else {}
         for eos in (generation.get("eos_token_id"), self.config.get("eos_token_id"), self.tokenizer.eos_token_id):
             ids += eos if isinstance(eos, list) else [] if eos is None else [eos]
-        for text in stop:
-            tokens = self.tokenizer.encode(text, add_special_tokens=False)
-            if len(tokens) != 1:
-                raise InputError(f"sampling.stop takes single tokens, and {text!r} is {len(tokens)} for {self.name}.")
-            ids += tokens
+        ids += self.stop_tokens(stop).values()
         if not ids:
             raise InputError(f"The model {self.name} names no EOS token. Give one in sampling.stop.")
         return tuple(sorted(set(ids)))
+
+    def stop_tokens(self, stop: tuple[str, ...]) -> dict[str, int]:
+        """Those of these strings that are one token, with its id."""
+        encoded = {text: self.tokenizer.encode(text, add_special_tokens=False) for text in stop}
+        return {text: tokens[0] for text, tokens in encoded.items() if len(tokens) == 1}
+
+    def decoding(self, max_tokens: int, stop: tuple[str, ...], temperature: float, top_p: float = 1.0) -> Decoding:
+        longer = tuple(sorted(set(stop) - self.stop_tokens(stop).keys()))
+        strings = StopStrings(longer, str(self.folder), self.trust_remote_code) if longer else None
+        return Decoding(max_tokens, self.stop_ids(stop), temperature, top_p, strings)
 
     def with_weights(self) -> str:
         """The folder, once its weights are there."""

@@ -8,7 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.config.data import PromptSettings, Source
+from sgpo_core.config.data import Source
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import ProblemSet, find_overlap, fingerprint, load_pairs, problem_set, with_prompts
 from sgpo_core.problems.problem_set import drop
@@ -31,15 +32,15 @@ class PairsStage(ReadingStage):
     max_prompt_tokens: int
 
     @abstractmethod
-    def read(self) -> ProblemSet: ...
+    def read(self) -> ProblemSet:
+        """With prompts."""
 
     def settings(self) -> dict[str, Any]:
-        prompt = self.prompt.model_dump(mode="json", exclude_none=True)
-        return {"prompt": prompt, "stop": self.stop[:1], "data": {"max_prompt_tokens": self.max_prompt_tokens}}
+        prompt, stop = self.prompt.identity(), tuple(self.model.stop_tokens(self.stop))[:1]
+        return {"prompt": prompt, "stop": stop, "data": {"max_prompt_tokens": self.max_prompt_tokens}}
 
     def build(self, folder: Path) -> dict[str, Any]:
-        model = self.model
-        found = with_prompts(self.read(), model.tokenizer, self.prompt, self.max_prompt_tokens)
+        model, found = self.model, self.read()
         # Text that only looks like a special token stays text.
         answers = found.problems["answer"].to_list()
         encoded = model.tokenizer(answers, add_special_tokens=False, split_special_tokens=True, verbose=False)
@@ -57,10 +58,9 @@ class PairsStage(ReadingStage):
 
     def _end_of_answer(self) -> int:
         """The recipe's own stop token, where a base model's EOS is not the end of a chat's turn."""
-        tokenizer, stop = self.model.tokenizer, self.stop
-        known = self.model.stop_ids(stop)
-        if stop:
-            return int(tokenizer.encode(stop[0], add_special_tokens=False)[0])
+        tokenizer, known = self.model.tokenizer, self.model.stop_ids(self.stop)
+        for token in self.model.stop_tokens(self.stop).values():
+            return token
         return known[0] if tokenizer.eos_token_id is None else int(tokenizer.eos_token_id)
 
 
@@ -79,14 +79,15 @@ class FilePairsStage(PairsStage):
         return super().inputs() | own
 
     def read(self) -> ProblemSet:
-        found = load_pairs(self.source)
+        found = load_pairs(self.source, self.prompt)
         texts = [text for benchmark in self.after for text in all_texts(benchmark.artifact.path)]
         leaked = found.problems["problem_id"].is_in(find_overlap(found.problems, texts))
         if leaked.all():
             raise InputError(f"Every prompt of {self.source.path} is in a benchmark. data.keep_overlap=true allows it.")
         pairs, dropped = drop(found.problems, found.dropped, leaked, "in a benchmark")
         note = f"The answers are in {', '.join(found.columns['answer'])}."
-        return replace(found, problems=pairs, dropped=dropped, notes=(*found.notes, note))
+        found = replace(found, problems=pairs, dropped=dropped, notes=(*found.notes, note))
+        return with_prompts(found, self.model.tokenizer, self.prompt, self.max_prompt_tokens)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +101,22 @@ class StudentPairsStage(PairsStage):
         return [self.answers]
 
     def inputs(self) -> dict[str, Any]:
-        return super().inputs() | {"answers": self.answers.key, "model": self.model.identity}
+        others = [prompt.identity() for prompt in self._prompts.values()][1:]
+        own = {"answers": self.answers.key, "model": self.model.identity}
+        return super().inputs() | own | ({"prompts": others} if others else {})
 
     def read(self) -> ProblemSet:
         answers = pl.read_parquet(self.answers.artifact.path / ANSWERS, glob=False)
-        return ProblemSet(answers, pl.DataFrame(schema=problem_set.DROPPED), len(answers))
+        whole, parts = ProblemSet(answers, pl.DataFrame(schema=problem_set.DROPPED), len(answers)), []
+        for name, prompt in self._prompts.items():
+            rows = answers.filter(source=name) if len(self._prompts) > 1 else answers
+            parts.append(
+                with_prompts(replace(whole, problems=rows), self.model.tokenizer, prompt, self.max_prompt_tokens)
+            )
+        problems, dropped = pl.concat(part.problems for part in parts), pl.concat(part.dropped for part in parts)
+        warnings = tuple(dict.fromkeys(warning for part in parts for warning in part.warnings))
+        return replace(whole, problems=problems, dropped=dropped, warnings=warnings)
+
+    @property
+    def _prompts(self) -> dict[str, PromptSettings]:
+        return {name: stage.needs.prompt for name, stage in self.answers.stage.samples.stage.problems.sources.items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.config.reward import RewardSettings
+from sgpo_core.config.reward import AddedFunction, RewardSettings
 from sgpo_core.config.settings import SamplingSettings, TrainSettings
 from sgpo_core.config.strategies import Strategy
 from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING, Cost
@@ -22,16 +22,18 @@ from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem
 from sgpo_core.rollout.sample_queue import StoredQueue
-from sgpo_core.rollout.sampler import Decoding
+from sgpo_core.stages.added_functions import AddedFunctions
 from sgpo_core.stages.budget import Budget
+from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.model_source import ModelSource
+from sgpo_core.stages.no_signal import why_no_signal
 from sgpo_core.stages.plan import Planning, read_plan
-from sgpo_core.stages.problems import Problems, golds_digest
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.shaping import Shaper
 from sgpo_core.stages.stage import NotMadeYet, Outcome, Stage
 from sgpo_core.stages.states import States
 from sgpo_core.stages.step_log import StepLog, step_cost
+from sgpo_core.stages.subset import Problems
 from sgpo_core.stages.training import TrainingStage
 from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.store.artifact import Artifact
@@ -39,6 +41,7 @@ from sgpo_core.store.digests import table_digest
 from sgpo_core.training.options import UpdateOptions
 
 _LATER_SETTINGS = ("max_staleness", "continuous", "lr_schedule", "min_lr_ratio", "mini_batches")
+_PATIENT_STEPS = 10
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,7 +55,7 @@ class PhaseStage(TrainingStage):
     train: TrainSettings
     sampling: SamplingSettings
     reward: RewardSettings
-    verifier: Verifier
+    functions: dict[AddedFunction, Verifier]
     critic: ModelSource | None
     reward_model: ModelSource | None
     span: tuple[float, float]
@@ -95,11 +98,14 @@ class PhaseStage(TrainingStage):
             unread.add("max_steps")
         plan = self.strategy_settings if self.strategy.name_in_key else self._source_arguments()
         stopping = self.budget.early_stopping
+        added = [[own.label, own.weight, list(own.sources), code.identity()] for own, code in self.functions.items()]
         return {
             "seed": self.seed,
             "train": self.train.model_dump(exclude_none=True, exclude=unread),
             # New rules grade stored samples again, but throw no training away. The record says which rules paid.
-            "reward": self.verifier.identity() | {"rules": FIRST_RULES} | self.reward.shaping(),
+            "reward": self.problems.verifiers(rules=FIRST_RULES)
+            | self.reward.shaping()
+            | ({"functions": added} if added else {}),
             "sampling": self.sampling.model_dump(mode="json"),
             **({"plan": plan} if plan else {}),
             **({"span": list(self.span)} if decays else {}),
@@ -113,7 +119,8 @@ class PhaseStage(TrainingStage):
         return {
             "parent": self.parent.stage.key if self.parent else self.start.key,
             "rows": table_digest(rows, "prompt_key", "group_size"),
-            "golds": golds_digest(rows, self.verifier),
+            "golds": self.problems.golds_digest(rows),
+            **({"columns": table_digest(rows, "record", "source")} if self.functions else {}),
             **({"samples": self.stored.stage.key} if self.stored else {}),
             **self.budget.inputs(),
             **{role: model.identity for role, model in others.items() if model},
@@ -127,11 +134,14 @@ class PhaseStage(TrainingStage):
     def collector(self, source: FixedPlan | None = None) -> Collector:
         """It may be called from another thread, where nothing may start engines or graders."""
         model, sampling, engines = self.start.model, self.sampling, self.workspace.running_workers().engines
-        environment = OneAnswer(model.tokenizer, self.workspace.grader(self.verifier).submit)
+        environment = OneAnswer(model.tokenizer, Grading(self.workspace, self.problems).submit)
         temperature = source.temperature(sampling.temperature) if source else sampling.temperature
-        decoding = Decoding(sampling.max_tokens, model.stop_ids(sampling.stop), temperature)
+        decoding = model.decoding(sampling.max_tokens, sampling.stop, temperature)
         queue = StoredQueue(self.stored.stage.rollouts()) if self.stored else engines.queue
-        shaper = Shaper(self.reward, sampling.max_tokens, self.problems, self.reward_model, engines.reward_scores)
+        functions = AddedFunctions(self.workspace, self.functions)
+        shaper = Shaper(
+            self.reward, sampling.max_tokens, self.problems, functions, self.reward_model, engines.reward_scores
+        )
         lengths = self.plan.stage.answer_lengths()
 
         def problem(problem_id: str) -> Problem:
@@ -162,7 +172,9 @@ class PhaseStage(TrainingStage):
         note = f"step {row['step']}: reward {reward}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
         done = len(self.rows) if log.step == self.max_steps or self.reason_to_stop(log) else _rows_done(log)
         self.workspace.events.progress(self.name, done, len(self.rows), note)
-        self.workspace.trackers.steps(log.steps)
+        is_time = log.step == len(log.steps) == _PATIENT_STEPS
+        if is_time and (why := why_no_signal(pl.DataFrame(log.steps), self.train, self.reward)):
+            self.workspace.events.say(f"No group of the first {_PATIENT_STEPS} steps had a learning signal: {why}")
 
     def progress(self, log: StepLog) -> float:
         first, last = self.span
@@ -175,19 +187,22 @@ class PhaseStage(TrainingStage):
         return self.budget.reason_to_stop(self._as_recorded(log))
 
     def record(self, log: StepLog, step: Step, samples: Sequence[Outcome[SamplesStage]]) -> None:
+        if len(self.problems.parts) > 1:
+            log.add_sources(step, self.problems.sources)
         if self.strategy.profiles_as_it_trains:
             log.add_grades(step)
         if samples:
             self.budget.note_score(log, samples)
+        self.workspace.trackers.steps(log.steps)
 
     def build(self, folder: Path) -> dict[str, Any]:
         self.budget.require_room()
-        return super().build(folder) | {"rules": self.verifier.rules, "overlapped": self.schedule().overlap}
+        return super().build(folder) | {"rules": self._rules, "overlapped": self.schedule().overlap}
 
     def notes(self, artifact: Artifact) -> Iterator[str]:
         if reason := artifact.facts.get("stopped_by"):
             yield f"{reason} ended training after step {artifact.facts['last_step']}."
-        if artifact.facts.get("rules", FIRST_RULES) != self.verifier.rules:
+        if artifact.facts.get("rules", FIRST_RULES) != self._rules:
             yield f"{self.name} was trained under earlier rules of the verifier. Another seed or store trains it anew."
         # Keys cannot depend on the hardware, so this is the one choice of schedule that they lack.
         overlapped, asked = artifact.facts.get("overlapped"), self.workspace.asked_for_samplers
@@ -204,6 +219,10 @@ class PhaseStage(TrainingStage):
         """Once a later state is stored, nothing in this run needs the parent's."""
         if self.parent:
             self.parent.stage.states.evict("optimizer", *([] if self.parent.stage.ends_epoch else ["weights"]))
+
+    @property
+    def _rules(self) -> int:
+        return max(stage.verifier.rules for stage in self.problems.sources.values())
 
     @cached_property
     def _recorded(self) -> StepLog | None:

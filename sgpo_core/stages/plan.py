@@ -9,12 +9,13 @@ import polars as pl
 
 from sgpo_core.config.settings import PlanSettings
 from sgpo_core.curriculum.difficulty import REQUIRED, advice, histogram
-from sgpo_core.curriculum.plan import Plan, given_plan, make_plan, with_profiled_start
+from sgpo_core.curriculum.plan import Plan, given_plan, make_plan, weighted, with_profiled_start
 from sgpo_core.errors import InputError
+from sgpo_core.evaluation.scores import PARTIAL
 from sgpo_core.stages.given_table import read_table, require_known
 from sgpo_core.stages.grades import ProfileStage, read_difficulty
-from sgpo_core.stages.problems import OverlapStage, Problems, left_out
 from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.subset import OverlapStage, Problems, left_out
 from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import file_digest, table_digest
@@ -56,6 +57,10 @@ class Planning(Stage):
             return {"plan": plan.summary()}
         return {"histogram": histogram(table, threshold), "empty_buckets": plan.empty_buckets, "plan": plan.summary()}
 
+    def weights(self) -> pl.DataFrame | None:
+        """Each problem_id's source and weight, unless all weights are 1."""
+        return None
+
     def answer_lengths(self) -> dict[str, float]:
         """The mean tokens of each problem's answers, where a profile tells."""
         return {}
@@ -70,8 +75,11 @@ class Planning(Stage):
         if self.function:
             if (rows := self.function.rows(table, self.least_size)).is_empty():
                 raise InputError(f"plan.strategy: {self.function.function.name} returned no rows.")
-            return given_plan(rows, table, self.plan.epochs)
-        plan = make_plan(table, self.plan, self.seed)
+            plan = given_plan(rows, table, self.plan.epochs)
+        else:
+            plan = make_plan(table, self.plan, self.seed)
+        if (weights := self.weights()) is not None:
+            plan = weighted(plan, weights, self.seed)
         return with_profiled_start(plan, self.plan.profiled, self.profile_samples) if self.profile_samples else plan
 
 
@@ -83,16 +91,25 @@ class PlanStage(Planning):
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
-        return [self.profile or self.problems.outcome, *filter(None, [self.overlap])]
+        return [*([self.profile] if self.profile else self.problems.parts), *filter(None, [self.overlap])]
 
     def inputs(self) -> dict[str, Any]:
         if self.profile:
             table = read_difficulty(self.profile)
-            own = {"table": table_digest(table, *(table.columns if self.function else REQUIRED))}
+            read = table.columns if self.function else [name for name in (*REQUIRED, PARTIAL) if name in table.columns]
+            own = {"table": table_digest(table, *read)}
         else:
             own = {"problems": table_digest(self.problems.frame, "problem_id")}
             own |= {"file": _table_file(Path(self.plan.table).expanduser())} if self.plan.table else {}
+        if (weights := self.weights()) is not None:
+            own["weights"] = f"{self.seed}-{table_digest(weights, *weights.columns)}"
         return {**own, "left_out": left_out(self.overlap)}
+
+    def weights(self) -> pl.DataFrame | None:
+        weights = {name: getattr(stage.source, "weight", 1.0) for name, stage in self.problems.sources.items()}
+        if set(weights.values()) == {1}:
+            return None
+        return self.problems.frame.select("problem_id", "source", weight=pl.col("source").replace_strict(weights))
 
     def answer_lengths(self) -> dict[str, float]:
         if not self.profile:

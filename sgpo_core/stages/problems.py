@@ -1,22 +1,20 @@
-"""The stages that read problems, and find those that a benchmark also has."""
+"""The stages that read problems."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
 
-from sgpo_core.config.data import PromptSettings, Source
+from sgpo_core.config.data import ProblemSource
 from sgpo_core.errors import InputError
-from sgpo_core.problems import find_overlap, fingerprint, load_problems, take, with_prompts
+from sgpo_core.problems import Needs, fingerprint, load_problems, with_prompts
 from sgpo_core.rewards.verifier import Verifier
-from sgpo_core.rl.trajectory import Problem
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.store.artifact import Artifact
-from sgpo_core.store.digests import digest, table_digest
+from sgpo_core.store.digests import digest
 
 PROBLEMS, DROPPED = "problems.parquet", "dropped.parquet"
 # Raise it when the same file must give other problems. Samples are found by their prompt, so unchanged ones are kept.
@@ -55,9 +53,9 @@ class ReadingStage(Stage):
 class ProblemsStage(ReadingStage):
     kind = "problems"
 
-    source: Source
+    source: ProblemSource
     seed: int
-    prompt: PromptSettings
+    needs: Needs
     model: ModelSource
     verifier: Verifier
     max_prompt_tokens: int
@@ -65,12 +63,13 @@ class ProblemsStage(ReadingStage):
     """The setting that left the prompt this room, for messages."""
 
     def settings(self) -> dict[str, Any]:
-        verifier = self.verifier
+        verifier, unchecked = self.verifier, "unchecked" if self.needs.gold else "optional"
         return {
-            "prompt": self.prompt.model_dump(mode="json", exclude_none=True),
+            "prompt": self.needs.prompt.identity(),
             "max_prompt_tokens": self.max_prompt_tokens,
             # The verifier only checks the golds here, and a user's function accepts them all.
-            "golds": "unchecked" if verifier.function else [verifier.settings.verifier, verifier.rules],
+            "golds": [verifier.settings.verifier, verifier.rules] if verifier.has_rules else unchecked,
+            **({"whole_rows": True} if self.needs.whole_rows else {}),
         }
 
     def inputs(self) -> dict[str, Any]:
@@ -78,10 +77,10 @@ class ProblemsStage(ReadingStage):
 
     def build(self, folder: Path) -> dict[str, Any]:
         grader = self.workspace.grader(self.verifier)
-        read = load_problems(self.source, self.seed, grader.accepts_golds, grader.equal_golds)
+        read = load_problems(self.source, self.seed, grader.accepts_golds, grader.equal_golds, self.needs)
         tokenizer = self.model.tokenizer
         try:
-            found = with_prompts(read, tokenizer, self.prompt, self.max_prompt_tokens)
+            found = with_prompts(read, tokenizer, self.needs.prompt, self.max_prompt_tokens)
         except InputError as error:
             limits = f"The context is {self.model.context} tokens, and {self.answer_limit}."
             raise InputError(f"{self.source.path}: {error} {limits}") from None
@@ -91,74 +90,6 @@ class ProblemsStage(ReadingStage):
         found.dropped.write_parquet(folder / DROPPED)
         texts = digest(sorted(all_texts(folder)))
         return {"source": self.source.path, **found.facts(), "texts": texts, "reader": READER_VERSION}
-
-
-@dataclass(frozen=True, eq=False)
-class Problems:
-    """The seeded subset of a problems artifact that a run works on, sorted so that a file's order has no effect."""
-
-    outcome: Outcome[ProblemsStage]
-    limit: int | None
-    only: Callable[[], pl.Series] | None = None
-    """The ids of a part of that subset. A dry run may not know them."""
-
-    @property
-    def whole(self) -> pl.DataFrame:
-        return pl.read_parquet(self.outcome.artifact.path / PROBLEMS, glob=False)
-
-    @cached_property
-    def frame(self) -> pl.DataFrame:
-        frame = take(self.whole, self.limit, self.outcome.stage.seed).sort("problem_id")
-        return frame.filter(pl.col("problem_id").is_in(self.only().implode())) if self.only else frame
-
-    @cached_property
-    def _places(self) -> dict[str, int]:
-        return {problem_id: place for place, problem_id in enumerate(self.frame["problem_id"])}
-
-    def row(self, problem_id: str) -> dict[str, Any]:
-        return self.frame.row(self._places[problem_id], named=True)
-
-    def problem(self, problem_id: str) -> Problem:
-        row = self.row(problem_id)
-        return Problem(problem_id, row["prompt_ids"], row["problem"], row["answer"], row["columns"])
-
-
-@dataclass(frozen=True, eq=False)
-class OverlapStage(Stage):
-    kind = "overlap"
-
-    train: Problems
-    benchmarks: Sequence[Outcome[ProblemsStage]]
-
-    @property
-    def after(self) -> Sequence[Outcome[Stage]]:
-        return [self.train.outcome, *self.benchmarks]
-
-    def settings(self) -> dict[str, Any]:
-        return {}
-
-    def inputs(self) -> dict[str, Any]:
-        return {
-            "problems": table_digest(self.train.frame, "problem_id"),
-            "benchmarks": sorted(benchmark.facts["texts"] for benchmark in self.benchmarks),
-        }
-
-    def build(self, folder: Path) -> dict[str, Any]:
-        texts = [text for benchmark in self.benchmarks for text in all_texts(benchmark.artifact.path)]
-        return {"problem_ids": sorted(find_overlap(self.train.frame, texts))}
-
-    def notes(self, artifact: Artifact) -> Iterator[str]:
-        if count := len(artifact.facts["problem_ids"]):
-            yield f"{count} training problems are also in a benchmark, and stay out of the plan."
-
-
-def left_out(overlap: Outcome[OverlapStage] | None) -> list[str]:
-    return list(overlap.facts["problem_ids"]) if overlap else []
-
-
-def golds_digest(rows: pl.DataFrame, verifier: Verifier) -> str:
-    """Of all that the verifier reads in these rows, beside the prompt."""
-    return table_digest(rows, "answer", *(["columns"] if verifier.function else []))
 
 
 def all_texts(folder: Path) -> set[str]:

@@ -16,16 +16,15 @@ import pyarrow.parquet as pq
 from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import PAPER_SAMPLING, Cost, total
 from sgpo_core.rewards.grade import Grade
-from sgpo_core.rewards.health import Health
-from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.rl.environment import OneAnswer
 from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
-from sgpo_core.rollout.sampler import Decoding, Rollout, sample_seeds
+from sgpo_core.rollout.sampler import Rollout, sample_seeds
+from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.policy import Policy
-from sgpo_core.stages.problems import Problems
 from sgpo_core.stages.shards import ROW_GROUP, SAMPLES, ShardWriter, read_shard_grades
 from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.subset import Problems
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import digest, table_digest
 
@@ -50,8 +49,7 @@ class SamplesStage(Stage):
     numerics: dict[str, Any]
     policy: Policy
     problems: Problems
-    verifier: Verifier
-    """It grades while the rest still decode. Its grades are no part of this artifact."""
+    """Their verifiers grade while the rest still decode. Those grades are no part of this artifact."""
     beside: Sequence[Problems] = ()
     """Those of other stages that sample alike. They join the queue, so that no set waits for its longest answer."""
     to_train_on: bool = False
@@ -59,7 +57,7 @@ class SamplesStage(Stage):
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
-        return [self.problems.outcome, *self.policy.after]
+        return [*self.problems.parts, *self.policy.after]
 
     def settings(self) -> dict[str, Any]:
         return {self.purpose: asdict(self.sampling), "stop": sorted(self.stop), **self.numerics}
@@ -122,12 +120,13 @@ class SamplesStage(Stage):
 
     def grades(self, shard: Artifact) -> dict[tuple[str, int], Grade]:
         """By problem and index, if this run drew the shard."""
-        file = self.workspace.graded.get((shard.manifest.key, self.problems.outcome.key))
+        file = self.workspace.graded.get((shard.manifest.key, self.problems.parts[0].stage.name))
         return read_shard_grades(file) if file else {}
 
     def _shards(self) -> Iterator[Artifact]:
         found = (self.workspace.find("shard", key) for key in self.workspace.store.keys("shard", self._pool))
-        shards = [shard for shard in found if shard and (shard.facts.get("logprobs") or not self.to_train_on)]
+        needs_tokens = self.to_train_on or self.problems.reads_rows
+        shards = [shard for shard in found if shard and (shard.facts.get("logprobs") or not needs_tokens)]
         # A problem may have been drawn again for its log-probs, and stored grades are those of the first draw.
         return iter(sorted(shards, key=lambda shard: bool(shard.facts.get("logprobs"))))
 
@@ -150,15 +149,15 @@ class SamplesStage(Stage):
         workspace.events.say(f"{self.name}: sampling {wanted - stored} problems{sets}; {stored} are stored.")
         workspace.events.progress(self.name, stored, wanted)
         shards: WeakKeyDictionary[Job, ShardWriter] = WeakKeyDictionary()
-        health, before = Health(self.verifier.settings), perf_counter()
-        with closing(self._roll_out(self._jobs(missing, shards))) as scored:
+        grading, before = Grading(workspace, self.problems, *self.beside), perf_counter()
+        with closing(self._roll_out(self._jobs(missing, shards), grading)) as scored:
             for count, (job, trajectory) in enumerate(scored, 1):
                 shard, since, before = shards[job], before, perf_counter()
                 shard.add(trajectory, self.policy.model.shape.flops(trajectory.work), before - since)
                 workspace.events.progress(self.name, stored + count // own.samples, wanted)
                 if shard.complete:
                     self._publish(shard)
-                    health.check(list(shard.grades.values()))
+                    grading.check(shard.problems, ((own, grade) for (own, _), grade in shard.grades.items()))
 
     def _jobs(
         self, missing: list[tuple[Problems, pl.DataFrame]], shards: MutableMapping[Job, ShardWriter]
@@ -172,10 +171,10 @@ class SamplesStage(Stage):
                     shards[job := Job(problems.problem(problem_id), seeds)] = shard
                     yield job
 
-    def _roll_out(self, jobs: Iterator[Job]) -> Generator[tuple[Job, Trajectory], None, None]:
+    def _roll_out(self, jobs: Iterator[Job], grading: Grading) -> Generator[tuple[Job, Trajectory], None, None]:
         workspace, own, model = self.workspace, self.sampling, self.policy.model
-        environment = OneAnswer(model.tokenizer, workspace.grader(self.verifier).submit)
-        decoding = Decoding(own.max_tokens, model.stop_ids(self.stop), own.temperature, own.top_p)
+        environment = OneAnswer(model.tokenizer, grading.submit)
+        decoding = model.decoding(own.max_tokens, self.stop, own.temperature, own.top_p)
         return roll_out(as_room_allows(jobs), environment, workspace.workers.engines.queue, decoding)
 
     def _publish(self, shard: ShardWriter) -> None:
@@ -190,7 +189,7 @@ class SamplesStage(Stage):
         workspace.publish(shard.folder, self.manifest.model_copy(update=own))
         workspace.spent[self.purpose] += cost
         # On disk, so that memory does not grow with the samples.
-        workspace.graded[key, shard.problems.outcome.key] = file = workspace.lease.draft() / "grades.parquet"
+        workspace.graded[key, shard.problems.parts[0].stage.name] = file = workspace.lease.draft() / "grades.parquet"
         shard.write_grades(file)
 
     def _share(self, shard: Artifact, samples: pl.DataFrame) -> Cost:

@@ -1,5 +1,6 @@
 """A shard of samples: its files, and its writer."""
 
+from dataclasses import astuple
 from math import fsum
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.trajectory import Trajectory
-from sgpo_core.stages.problems import Problems
+from sgpo_core.stages.subset import Problems
 
 SAMPLES, ROW_GROUP = "samples.parquet", 512
 _SCHEMA = pa.schema(
@@ -69,7 +70,7 @@ class ShardWriter:
             self._file.close()
 
     def write_grades(self, file: Path) -> None:
-        graded = [(*sample, str(grade.verdict), grade.answer, grade.error) for sample, grade in self.grades.items()]
+        graded = [(*sample, *astuple(grade)) for sample, grade in self.grades.items()]
         pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(file)
 
 

@@ -1,14 +1,19 @@
 """Gives each stage its own part of the settings. No stage sees the rest."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
-from sgpo_core.config.data import PromptSettings, Source
+from sgpo_core.config.data import ProblemSource, Source, TrainSource
+from sgpo_core.config.prompt import PromptSettings
+from sgpo_core.config.reward import AddedFunction
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.strategies import Strategy
+from sgpo_core.errors import InputError
+from sgpo_core.problems import Needs
 from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.stages.grades import AnswersStage
 from sgpo_core.stages.model_source import ModelSource
@@ -16,9 +21,10 @@ from sgpo_core.stages.pairs import FilePairsStage, PairsStage, StudentPairsStage
 from sgpo_core.stages.phase import PhaseStage
 from sgpo_core.stages.plan import Planning
 from sgpo_core.stages.policy import Policy, numerics
-from sgpo_core.stages.problems import Problems, ProblemsStage
+from sgpo_core.stages.problems import ProblemsStage
 from sgpo_core.stages.samples import SamplesStage, Sampling
 from sgpo_core.stages.stage import Executor, Outcome
+from sgpo_core.stages.subset import Problems
 from sgpo_core.stages.supervised import SupervisedStage
 from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.stages.workspace import Workspace
@@ -34,9 +40,22 @@ class Specs:
     def model(self) -> ModelSource:
         return self.workspace.files.model(self.settings)
 
+    def verifier(self, source: ProblemSource) -> Verifier:
+        return self.workspace.files.verifier(self.settings.verifier_for(source))
+
     @property
-    def verifier(self) -> Verifier:
-        return self.workspace.files.verifier(self.settings.reward.verifier_only())
+    def added_functions(self) -> dict[AddedFunction, Verifier]:
+        reward = self.settings.reward
+        return {added: self.workspace.files.verifier(reward.as_verifier(added), True) for added in reward.functions}
+
+    def needs(self, source: ProblemSource) -> Needs:
+        reads_rows = False
+        # A function that cannot be loaded is reported before any work. An export must go on without it.
+        with suppress(InputError):
+            reads_rows = self.workspace.grader(self.verifier(source)).reads_rows
+        is_trained_on = isinstance(source, TrainSource) and not source.is_holdout
+        whole_rows = reads_rows or (is_trained_on and bool(self.settings.reward.functions))
+        return Needs(self.settings.prompt_for(source), not reads_rows, whole_rows)
 
     @property
     def users_strategy(self) -> UsersStrategy | None:
@@ -62,12 +81,12 @@ class Specs:
     def base(self) -> Policy:
         return Policy(self.workspace, self.model)
 
-    def problems(self, name: str, source: Source, *, benchmark: bool) -> ProblemsStage:
+    def problems(self, name: str, source: ProblemSource, *, benchmark: bool) -> ProblemsStage:
         settings = self.settings
         setting = "eval.max_tokens" if benchmark and settings.eval.max_tokens else "sampling.max_tokens"
         max_tokens = settings.eval_max_tokens if benchmark else settings.sampling.max_tokens
         room = self.model.prompt_room(max_tokens, setting, settings.data.max_prompt_tokens)
-        spec = source, settings.data.seed, settings.prompt, self.model, self.verifier, room
+        spec = source, settings.data.seed, self.needs(source), self.model, self.verifier(source), room
         return ProblemsStage(self.workspace, name, *spec, f"{setting} = {max_tokens}")
 
     def samples(
@@ -81,7 +100,7 @@ class Specs:
             | {"max_tokens": settings.eval_max_tokens},
         }
         spec = Sampling(**own[purpose]), settings.sampling.stop, numerics(settings.resources, sampling=True)
-        return SamplesStage(self.workspace, name, purpose, *spec, policy, problems, self.verifier, commands=commands)
+        return SamplesStage(self.workspace, name, purpose, *spec, policy, problems, commands=commands)
 
     def phase(
         self, name: str, problems: Problems, plan: Outcome[Planning], rows: pl.DataFrame | None, **place: Any
@@ -107,7 +126,7 @@ class Specs:
             train=settings.train,
             sampling=settings.sampling,
             reward=settings.reward,
-            verifier=self.verifier,
+            functions=self.added_functions,
             critic=files.critic(settings),
             reward_model=files.reward_model(settings),
             **place,
@@ -115,11 +134,17 @@ class Specs:
 
     def file_pairs(self, when: str, source: Source, held_out: Sequence[Outcome[ProblemsStage]]) -> FilePairsStage:
         # Instructions are not problems, so they get no template that asks for a boxed answer.
-        prompt = self.settings.prompt if when == "before" else PromptSettings(template="{problem}")
+        # A pair's answer is whole, so it needs no prefill.
+        prompt = (
+            self.settings.prompt.model_copy(update={"prefill": None})
+            if when == "before"
+            else PromptSettings(template="{problem}", template_args=self.settings.prompt.template_args)
+        )
         return FilePairsStage(self.workspace, f"problems-pairs-{when}", *self._pairs(prompt), source, held_out)
 
     def student_pairs(self, answers: Outcome[AnswersStage]) -> StudentPairsStage:
-        return StudentPairsStage(self.workspace, "problems-pairs-student", *self._pairs(self.settings.prompt), answers)
+        prompt = answers.stage.samples.stage.problems.parts[0].stage.needs.prompt
+        return StudentPairsStage(self.workspace, "problems-pairs-student", *self._pairs(prompt), answers)
 
     def supervised(self, when: str, pairs: Outcome[PairsStage], start: Policy) -> SupervisedStage:
         settings = self.settings

@@ -1,6 +1,7 @@
 """A phase's record: one row for each step, and a few rollouts for reading."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -13,9 +14,10 @@ import polars.selectors as cs
 from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.cost.shape import Shape
 from sgpo_core.cost.work import Work
-from sgpo_core.rewards.grade import Verdict
+from sgpo_core.evaluation.scores import PARTIAL
+from sgpo_core.rewards.grade import Failure, Verdict
 from sgpo_core.rl.step import Step
-from sgpo_core.rl.trajectory import group_of
+from sgpo_core.rl.trajectory import Trajectory, group_of
 from sgpo_core.stages.grades import GRADES
 
 STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
@@ -46,26 +48,26 @@ class StepLog:
         types = dict.fromkeys(_FLOAT_COLUMNS, pl.Float64) | {"step": pl.Int64}
         steps = pl.DataFrame(self.steps, infer_schema_length=None) if self.steps else pl.DataFrame(schema=types)
         # A server does not count its passes, and steps that an earlier release saved lack the column.
-        steps.cast(pl.Schema(types)).cast({cs.by_name("decode_passes", require_all=False): pl.Int64}).write_parquet(
-            folder / STEPS
-        )
+        steps = steps.cast(pl.Schema(types)).cast({cs.by_name("decode_passes", require_all=False): pl.Int64})
+        steps.cast({cs.starts_with("reward/", "accuracy"): pl.Float64}).write_parquet(folder / STEPS)
         pl.DataFrame(self.rollouts or {"step": []}).write_parquet(folder / ROLLOUTS)
         if self.grades:
-            pl.DataFrame(self.grades).write_parquet(folder / GRADES)
+            pl.DataFrame(self.grades, infer_schema_length=None).write_parquet(folder / GRADES)
         (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
 
     def add(self, step: Step, cost: Cost) -> None:
         groups, drawn = step.sampled, step.trajectories
-        judged, mixed = [each for each in drawn if each.judged], [group_of(group).mixed for group in groups]
+        mixed = [group_of(group).mixed for group in groups]
         row = {
             "step": step.number,
             "seconds": step.elapsed,
-            "reward": fmean(each.reward for each in judged) if judged else None,
-            "accuracy": fmean(each.right for each in judged) if judged else None,
+            "reward": _mean(each.reward for each in drawn if each.rewarded),
+            "accuracy": _mean(each.grade.credit for each in drawn if each.judged),
+            **{f"reward/{name}": _mean(each.scores[name] for each in drawn) for name in drawn[0].scores},
             "mixed_groups": fmean(mixed),
             "length": cost.tokens / cost.rollouts,
             "cut_offs": fmean(not each.finished for each in drawn),
-            "grading_failures": sum(each.grade.verdict in (Verdict.TIMEOUT, Verdict.ERROR) for each in drawn),
+            "grading_failures": sum(map(_has_failure, drawn)),
             "staleness": max(step.staleness),
             "mean_staleness": step.number - 1 - fmean(v for each in drawn for v in compress(each.versions, each.mask)),
             "decode_passes": step.decode_passes,
@@ -87,10 +89,17 @@ class StepLog:
         self.step, self.source = step.number, step.source_state
         self.steps.append(row)
 
+    def add_sources(self, step: Step, sources: Iterable[str]) -> None:
+        judged = [each for each in step.trajectories if each.judged]
+        for name in sources:
+            credits = (each.grade.credit for each in judged if each.problem.origin.source == name)
+            self.steps[-1][f"accuracy/{name}"] = _mean(credits)
+
     def add_grades(self, step: Step) -> None:
         self.grades += [
             {"step": step.number, "problem_id": each.problem.id, "index": each.index, "finished": each.finished}
             | {"tokens": each.length, "prompt_tokens": len(each.problem.prompt), "verdict": str(each.grade.verdict)}
+            | {PARTIAL: each.grade.partial_credit}
             for each in step.trajectories
         ]
 
@@ -109,6 +118,17 @@ class StepLog:
 
     def facts(self) -> dict[str, Any]:
         return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(self.cost)}
+
+
+def _mean(values: Iterable[object]) -> float | None:
+    """Of those that are numbers."""
+    numbers = [value for value in values if isinstance(value, float)]
+    return fmean(numbers) if numbers else None
+
+
+def _has_failure(trajectory: Trajectory) -> bool:
+    added = any(isinstance(score, Failure) for score in trajectory.scores.values())
+    return added or trajectory.grade.verdict in (Verdict.TIMEOUT, Verdict.ERROR)
 
 
 def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int, paper_flops: int) -> Cost:

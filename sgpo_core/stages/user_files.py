@@ -46,6 +46,6 @@ class UserFiles:
         self._found.append(strategy := UsersStrategy(UserFunction.find(named, "plan.strategy")))
         return strategy
 
-    def _find_verifier(self, settings: VerifierSettings) -> Verifier:
-        self._found.append(verifier := Verifier.find(settings))
+    def _find_verifier(self, settings: VerifierSettings, is_added: bool = False) -> Verifier:
+        self._found.append(verifier := Verifier.find(settings, is_added))
         return verifier

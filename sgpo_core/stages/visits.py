@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.curriculum.difficulty import difficulty_table
+from sgpo_core.evaluation.scores import PARTIAL
 from sgpo_core.stages.grades import DIFFICULTY, GRADES
 from sgpo_core.stages.stage import Outcome, Stage
 
@@ -32,7 +33,10 @@ class VisitsStage(Stage):
 
     def build(self, folder: Path) -> dict[str, Any]:
         files = (phase.artifact.path / GRADES for phase in self.phases)
-        grades = pl.concat(pl.read_parquet(file, glob=False) for file in files).sort("problem_id", "index")
+        grades = pl.concat((pl.read_parquet(file, glob=False) for file in files), how="diagonal")
+        if PARTIAL in grades.columns and not grades[PARTIAL].sum():
+            grades = grades.drop(PARTIAL)
+        grades = grades.sort("problem_id", "index", maintain_order=True)
         grades.write_parquet(folder / GRADES)
         difficulty_table(grades).write_parquet(folder / DIFFICULTY)
         return {}

@@ -41,11 +41,12 @@ class Workspace:
         self.asked_for_samplers = None if settings.resources.samplers is None else settings.resources.samplers > 0
         self.spent: dict[str, Cost] = defaultdict(Cost)
         """What this run computed itself, by the ledger's part."""
-        self.graded: dict[tuple[str, str | None], Path] = {}
-        """The grades that this run gave as it sampled, by the keys of the shard and of its problems."""
+        self.graded: dict[tuple[str, str], Path] = {}
+        """The grades that this run gave as it sampled, by the shard's key and the stage that read its problems."""
         self.trackers = Trackers()
         self.grader = cache(self._start_grader)
         self._require_fit: Callable[[], None] | None = None
+        self._trial: Callable[[], None] | None = None
         self._lease: Lease | None = None
         self._background: Future[None] | None = None
         self._cleanup = ExitStack()
@@ -88,9 +89,16 @@ class Workspace:
         """What would stop training is then looked for when the engines start, before hours of profiling."""
         self._require_fit = require_fit
 
+    def before_sampling(self, trial: Callable[[], None]) -> None:
+        """It runs once the engines are first needed, so a cached run starts none for it."""
+        self._trial = trial
+
     def running_workers(self) -> WorkerGroup:
         if self.workers.start(self._base, self.lease.logs, self.lease.draft) and self._require_fit:
             self.workers.engines.rehearse_sync()
+        trial, self._trial = self._trial, None
+        if trial:
+            trial()
         return self.workers
 
     def base_folder(self) -> str:
@@ -123,7 +131,8 @@ class Workspace:
         return self._cleanup.enter_context(ThreadPoolExecutor(1, "publishing"))
 
     def _start_grader(self, verifier: Verifier) -> Grader:
-        return self._cleanup.enter_context(Grader(verifier, self._settings.resources.grading_workers))
+        grader = Grader(verifier, self._settings.resources.grading_workers, self.store.root / "verdicts")
+        return self._cleanup.enter_context(grader)
 
     @cached_property
     def _base(self) -> Base:

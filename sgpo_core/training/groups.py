@@ -24,9 +24,9 @@ class Group:
     rollouts: list[Completion]
     rewards: list[float]
     successes: list[bool]
-    """The verifier's verdicts, whatever else the rewards include."""
+    """The best rollouts by the verifier and the added functions; where those tie, the right ones."""
     unjudged: frozenset[int] = frozenset()
-    """Rollouts on which the verifier failed. They are no evidence either way, so the learner leaves them out."""
+    """Rollouts that could not be scored. They are no evidence either way, so the learner leaves them out."""
     max_advantage: float = inf
     """The size that a strategy clips their advantages to."""
 

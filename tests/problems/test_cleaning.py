@@ -6,7 +6,8 @@ import polars as pl
 import pytest
 from pydantic import ValidationError
 
-from sgpo_core.config.data import DataSettings, PromptSettings, Source
+from sgpo_core.config.data import DataSettings, Source
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import find_overlap, load_problems, take
 
@@ -39,7 +40,7 @@ def test_filters(save, load, pairs):
     rows = [("a", "L1", "Biology"), ("b", "L3", "Physics"), ("c 中", "L3", "Biology"), ("a", "L3", "Biology")]
     file = save([{"question": q, "answer": 1, "details": {"level": level}, "domain": d} for q, level, d in rows])
     data = DataSettings(train=file, where={"details": {"level": "L3"}, "domain": ["biology"]}, exclude=r"\p{Han}")
-    found = load(data.train_source())
+    found = load(data.train_sources()[0])
     assert (found.problems["row"].to_list(), found.filtered) == ([4], 3)
     assert pairs(file, include="^[bc]", strip=[" 中$"]) == [("b", "1"), ("c", "1")]
     with pytest.raises(InputError, match=r"'details\.level' holds values such as 'L1', 'L3'"):
@@ -92,7 +93,7 @@ def test_built_in_arithmetic(pairs):
 def test_settings():
     data = DataSettings(train="a.csv", strip="x", eval=["b.csv", {"path": "c/d", "split": "dev"}])
     assert DataSettings.model_validate_json(data.model_dump_json()) == data
-    assert data.train_source().strip == ("x",)
+    assert data.train_sources()[0].strip == ("x",)
     assert [(each.path, each.split, each.strip) for each in data.eval_sources()] == [
         ("b.csv", None, False),
         ("c/d", "dev", False),

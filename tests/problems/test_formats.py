@@ -201,7 +201,7 @@ def test_golds_that_excel_changed_are_dropped(save, load):
 def test_sheets_are_splits(save, pairs):
     file = save(workbook(train=[HEADER, ROWS[0]], test=[HEADER, ROWS[1]]), "a.xlsx")
     data = DataSettings(train=file, eval=str(file))
-    train, test = data.train_source(), data.eval_sources()[0]
+    train, test = data.train_sources()[0], data.eval_sources()[0]
     assert (pairs(train), pairs(test), pairs(file, split="test")) == ([ROWS[0]], [ROWS[1]], [ROWS[1]])
     assert fingerprint(train, 0) != fingerprint(test, 0)
     with pytest.raises(InputError, match="one of: train, test"):

@@ -14,7 +14,7 @@ SVAMP = Path(__file__).parents[3] / "shared/data/problems/svamp.json"
 
 def sides(file, *overrides):
     data = load_settings("svamp", [f"data.train={file}", *overrides]).data
-    sources = data.train_source(), *data.eval_sources()
+    sources = data.train_sources()[0], *data.eval_sources()
     return [load_problems(source, data.seed, lambda golds: [True] * len(golds)).problems for source in sources]
 
 
@@ -40,7 +40,9 @@ def test_a_story_stays_on_one_side(tmp_path, seed):
 
 def test_the_seed_and_the_side_are_in_the_fingerprint(tmp_path):
     data = load_settings("svamp", [f"data.train={stories(tmp_path / 'stories.json')}"]).data
-    prints = [fingerprint(source, seed) for source in (data.train_source(), *data.eval_sources()) for seed in (0, 1)]
+    prints = [
+        fingerprint(source, seed) for source in (data.train_sources()[0], *data.eval_sources()) for seed in (0, 1)
+    ]
     assert len(set(map(json.dumps, prints))) == 4
 
 

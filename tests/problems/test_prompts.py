@@ -8,9 +8,10 @@ from rich.console import Console
 
 from sgpo.flows.subcommands.data import inspect, shown
 from sgpo.flows.terminal import print_all
-from sgpo_core.config.data import DataSettings, PromptSettings
+from sgpo_core.config.data import DataSettings
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
-from sgpo_core.problems import messages_for, with_prompts
+from sgpo_core.problems import Needs, messages_for, with_prompts
 
 Q = "What is 6 * 7?"
 CHAT = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}assistant"
@@ -117,7 +118,7 @@ def test_a_row_s_system_message_stays_unless_we_have_one(save, load):
 def test_the_data_command_shows_text_as_text(save):
     problem = "[bold]Hi[/red] \x1b[2J :smile:"
     file = save([{"problem": problem, "answer": 1}, {"problem": "[/x]", "answer": None}])
-    result = json.loads(json.dumps(inspect(str(file), DataSettings(), PromptSettings(), lambda g: [True] * len(g))))
+    result = json.loads(json.dumps(inspect(DataSettings(train=file), Needs(), lambda g: [True] * len(g))))
     assert [(each["problem"], each["answer"]) for each in result["problems"]] == [(problem, "1")]
     assert (result["read"], result["dropped"], result["reasons"]) == (2, 1, {"empty gold": 1})
     print_all(shown(result), Console(file=(screen := io.StringIO()), width=120))

@@ -44,7 +44,7 @@ def test_a_folder_s_splits_are_never_mixed(save, pairs, tmp_path):
     save(rows("a"), "data/train-00000-of-00001.jsonl")
     save(rows("b"), "data/test-00000-of-00001.jsonl")
     data = DataSettings(train=tmp_path, eval=str(tmp_path))
-    assert (pairs(data.train_source()), pairs(data.eval_sources()[0])) == ([("a", "1")], [("b", "1")])
+    assert (pairs(data.train_sources()[0]), pairs(data.eval_sources()[0])) == ([("a", "1")], [("b", "1")])
     assert pairs(tmp_path, split="test") == [("b", "1")]
     with pytest.raises(InputError, match=r"no split 'dev'.*test, train"):
         pairs(tmp_path, split="dev")
@@ -146,7 +146,7 @@ def hub(caches, monkeypatch):
 
 
 def test_a_hub_data_set_counts_by_revision_and_works_offline(hub, pairs):
-    source = DataSettings(train="owner/sums", config="easy").train_source()
+    source = DataSettings(train="owner/sums", config="easy").train_sources()[0]
     what = {"revision": "a" * 40, "shards": ["x/one.csv"]}
     assert fingerprint(source, 0) == what | {"options": {"config": "easy"}}
     hub.commit = "b" * 40

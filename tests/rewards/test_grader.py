@@ -93,7 +93,7 @@ future.result()
         ("def judge(:", "SyntaxError"),
         ("import not_installed_anywhere", "not_installed_anywhere"),
         ("def other(completion, gold): ...", "judge"),
-        ("def judge(completion): ...", r"must take \(completion, gold\)"),
+        ("def judge(text): ...", r"must take \(completion, gold\)"),
     ],
 )
 def test_a_function_that_cannot_load_is_an_input_error(tmp_path, source, cause):

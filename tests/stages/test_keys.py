@@ -30,18 +30,22 @@ WATCHED = {
 PPO, GRPO, SFT = "train.objective=ppo", "plan.strategy=grpo", "sft.after=PAIRS"
 FRUGAL = "plan.strategy=frugal"
 SERVER = "resources.server=http://127.0.0.1:9"
+JUDGED = ('reward.functions=["judge"]', "reward.judge={url='http://127.0.0.1:9', model='m', rubric='{completion}'}")
+PART_OF_A_VERDICT = ("model=n", "rubric={completion}?", "columns=['a']", "scale=2", "reasons=false", "options={seed=1}")
+NO_PART_OF_A_VERDICT = ("url=http://127.0.0.1:8", "key_variable=KEY", "concurrency=1", "retries=1", "timeout_seconds=1")
 # For each set of stages, the changes that alter exactly their keys. A tuple ends with a change to what it begins with.
 CHANGES = {
     "problems profile table plan train base": [
         "model=OTHER", "prompt.template=?{problem}", "prompt.system=1", "sampling.max_tokens=4",
-        'prompt.examples=[{problem="?1", answer="1"}]',
+        'prompt.examples=[{problem="?1", answer="1"}]', "prompt.prefill=1",
     ],
     "problems profile table plan train": [
         "data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}',
     ],
     "problems": [
         "data.strip=true", "data.problem_column=problem", "data.answer_column=answer", "data.max_prompt_tokens=9",
-        "data.encoding=cp1252", "data.choices_column=answer",
+        "data.encoding=cp1252", "data.choices_column=answer", "prompt.template_args={a=1}",
+        "data.gym={size=1}",
     ],
     "profile table plan train": [
         "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4",
@@ -53,6 +57,8 @@ CHANGES = {
     ],
     "profile table plan": ["plan.table=TABLE"],
     "problems table train": ["reward.verifier=JUDGE"],
+    "problems plan train base": [(GRPO, "prompt.template={problem}{answer}", "prompt.columns=answer")],
+    "problems train": ["reward.functions=FUNCTIONS"],
     "table train": ["reward.timeout_seconds=9", "reward.memory_mb=99", (FRUGAL, "plan.cooling=0.5")],
     "table plan train": ["reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
@@ -73,6 +79,8 @@ CHANGES = {
         "train.max_flops=1e12", "train.max_hours=1", ("eval.every=2", "eval.patience=1"),
         ("eval.patience=1", "eval.every=2", "eval.every=3"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
+        ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
+        *((*JUDGED, f"reward.judge.{own}") for own in PART_OF_A_VERDICT),
         "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"),
         "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),
     ],
@@ -90,6 +98,7 @@ CHANGES = {
         "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
         "resources.shard_problems=9", "resources.grading_workers=1", "resources.check_memory=false",
+        *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "log.tensorboard=logs", "log.wandb=p",
         ("log.wandb=p", "log.wandb_entity=e"), ("log.wandb=p", "log.wandb_offline=true"),
@@ -115,6 +124,7 @@ def keys(recipe, _finished_store, tmp_path_factory):
         "LATER": save_problems(folder / "later" / "test.jsonl", range(106, 1000, 33)),
         "TABLE": next(store.root.glob("profile/*/difficulty.parquet")),
         "JUDGE": f"{folder / 'judge.py'}:judge",
+        "FUNCTIONS": f"['{folder / 'judge.py'}:judge']",
     }
 
     def cheap(stage):
@@ -190,7 +200,7 @@ def test_the_part_of_a_data_set_that_is_read_is_in_the_key(tmp_path, override):
         (tmp_path / part).parent.mkdir(exist_ok=True)
         save_problems(tmp_path / f"{part}.jsonl", [len(part), 7 * part.count("other")])
     chosen = [f"data.train={tmp_path}", "data.config=main", "data.split=train"]
-    sources = (load_settings(None, own).data.train_source() for own in (chosen, [*chosen, override]))
+    sources = (load_settings(None, own).data.train_sources()[0] for own in (chosen, [*chosen, override]))
     assert len({digest(fingerprint(source, 0)) for source in sources}) == 2
 
 

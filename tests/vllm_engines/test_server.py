@@ -18,6 +18,7 @@ from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, sample_on, saved
 from support.runs import STEADY_GAIN, Heard, all_steps, made, run, scores
 from support.servers import FOR_TRAINING, vllm_server
+from support.stops import check_stop_strings
 from support.tiny import EOS
 
 KEY = "a-key-for-the-tests"
@@ -34,6 +35,11 @@ def server(recipe, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _api_key(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
+
+
+def test_stop_strings_end_an_answer_where_they_do_on_the_torch_sampler(server, recipe, tmp_path):
+    with engines_for(folder := recipe.with_name("model"), tmp_path, sampler=None, server=Server(server[0])) as engines:
+        check_stop_strings(lambda *arguments: sample_on(engines, *arguments), folder, temperature=2.0)
 
 
 @pytest.mark.parametrize("lora_rank", [None, 3])

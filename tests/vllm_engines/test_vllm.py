@@ -18,6 +18,7 @@ from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_logprobs, plain_model
 from support.ranks import engines_for, sample_on, saved
 from support.runs import made, run, scores, sgpo_json, stage_path, wait_until
+from support.stops import check_stop_strings
 from support.tiny import ARCHITECTURES, EOS, save_model
 
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
@@ -162,3 +163,9 @@ def test_frugal_in_mini_batches_on_two_zero_3_ranks(recipe, tmp_path):
     cluster = ["resources.sampler=vllm", "resources.cpu_ranks=2", "resources.zero_stage=3"]
     result = scores(run(recipe, tmp_path, *cluster, "plan.strategy=frugal", "plan.epochs=3", "train.mini_batches=2"))
     assert result["final"] > result["base"] + 0.1
+
+
+def test_stop_strings_end_an_answer_where_they_do_on_the_torch_sampler(tmp_path):
+    folder = save_model(tmp_path / "model", intermediate_size=128)
+    with engines_for(folder, tmp_path, sampler="vllm") as engines:
+        check_stop_strings(lambda *arguments: sample_on(engines, *arguments), folder)

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems.cells import as_json, as_text, is_content, lookup, plain_name
+from sgpo_core.problems.cells import as_inline, as_json, as_text, is_content, lookup, plain_name
 from sgpo_core.problems.chat import Chat, is_templated
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
+from sgpo_core.problems.cleaning.choices import Options
 from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, states
 from sgpo_core.problems.cleaning.messages import messages_in, tidied
-from sgpo_core.problems.cleaning.questions import Question, question_in
+from sgpo_core.problems.cleaning.questions import Question
 from sgpo_core.problems.cleaning.selection import Selection
+from sgpo_core.problems.cleaning.templates import layout_for, question_for, with_template
 from sgpo_core.problems.cleaning.unused import is_picture, unused_parts
 from sgpo_core.problems.columns import Layout, holds_working, layout_of, top_columns
 from sgpo_core.problems.formats.rows import TOO_DEEP, Malformed, Repeats, Request, Row, Values, check_limits, digest_of
-from sgpo_core.problems.problem_set import DROPPED, Unusable
+from sgpo_core.problems.problem_set import DROPPED, Needs, Unusable
 
 MAX_PROBLEM_CHARACTERS = 200_000
 # A file is refused when this many rows have gone by without the columns we need.
@@ -34,6 +36,7 @@ class Candidate(NamedTuple):
     history: str | None = None
     columns: str | None = None
     reason: str | None = None
+    record: str | None = None
 
 
 _CANDIDATES = pl.Schema({"row": pl.Int64} | dict.fromkeys(("file", *Candidate._fields), pl.String))
@@ -42,14 +45,15 @@ _CANDIDATES = pl.Schema({"row": pl.Int64} | dict.fromkeys(("file", *Candidate._f
 class Collector:
     _NAMING = "data.{role}_column"
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, needs: Needs) -> None:
+        self.source, self.needs = source, needs
         self.notes: list[str] = []
         self.selection = Selection(source)
         self.read = 0
         self.filtered = 0
         self.columns: dict[str, dict[str, None]] = {"problem": {}, "answer": {}, "choices": {}}
         self.unused: dict[str, None] = {}
+        self.names: dict[str, None] = {}
         self._layout = lru_cache(maxsize=1024)(self._find_layout)
         self._repeats = Repeats()
         self._candidates: list[tuple[Any, ...]] = []
@@ -90,10 +94,11 @@ class Collector:
         self.filtered += len(self._candidates) - rows.height
         # A `label` stands in for an `answer` that the whole file leaves empty, and not for one that a row lacks.
         rows = rows.with_columns(pl.col("reason").replace(_SPARE, "empty gold" if rows["reason"].has_nulls() else None))
-        return rows.filter(pl.col("reason").is_null()), rows.drop_nulls("reason").select(DROPPED.names())
+        usable = with_template(self.needs.prompt, rows.filter(pl.col("reason").is_null()))
+        return usable, rows.drop_nulls("reason").select(DROPPED.names())
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
-        return layout_of(names, self.source)
+        return layout_for(self.needs.prompt, layout_of(names, self.source), names)
 
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
         layout = self._layout(tuple(values))
@@ -108,7 +113,7 @@ class Collector:
     def _candidate(self, values: Values, layout: Layout, request: Request) -> Candidate:
         text = ""
         try:
-            question = question_in(values, layout)
+            question = question_for(self.needs.prompt, values, layout)
             text = question.text
             if len(text) > MAX_PROBLEM_CHARACTERS:
                 text = text[:1000]
@@ -121,7 +126,7 @@ class Collector:
             self._require_text(values, layout)
             options = options_in(values, layout, question)
             text = options.after(text) if options else text
-            gold, gold_column = gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
+            gold, gold_column = self._gold(values, layout, question, options, request)
         except Unusable as error:
             gold = next(filter(None, (as_text(lookup(values, path)) for path in layout.answer)), "")
             return Candidate(text, gold[:1000], reason=str(error))
@@ -136,14 +141,37 @@ class Collector:
             )
         choices = (*layout.choices, *layout.distractors) if options else ()
         self._record(values, layout, replace(question, text=text), gold_column, choices)
-        reason = None if options or gold_column in layout.answer else _SPARE
-        return Candidate(text, gold, self._chat(question, gold, gold_column).dump(), others, reason)
+        reason = None if options or gold_column in layout.answer or not self.needs.gold else _SPARE
+        chat, record = self._chat(question, gold, gold_column).dump(), self._whole_row(values, question, gold_column)
+        return Candidate(text, gold, chat, others, reason, record)
+
+    def _gold(
+        self, values: Values, layout: Layout, question: Question, options: Options | None, request: Request
+    ) -> tuple[str, str]:
+        """With its column. Where none is needed, a cell that gives no clean gold is taken as it is."""
+        try:
+            return gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
+        except Unusable:
+            if self.needs.gold:
+                raise
+        cells = ((lookup(values, path), path) for path in layout.answer)
+        return next(((as_inline(cell), path) for cell, path in cells if not messages_in(cell)), ("", ""))
+
+    def _whole_row(self, values: Values, question: Question, gold_column: str) -> str | None:
+        if not (self.needs.whole_rows or self.needs.prompt.columns):
+            return None
+        self.names |= dict.fromkeys(values)
+        is_chat = any(messages_in(lookup(values, path)) for path in question.columns)
+        return as_json(
+            {"columns": values, "gold": lookup(values, gold_column) if gold_column else None, "is_chat": is_chat}
+        )
 
     def _record(self, values: Values, layout: Layout, question: Question, answer: str, choices: Sequence[str]) -> None:
         """Which columns this row used, and which it left out."""
-        for role, names in (("problem", question.columns), ("answer", [answer]), ("choices", choices)):
+        asked = (*question.columns, *self.needs.prompt.columns)
+        for role, names in (("problem", asked), ("answer", filter(None, [answer])), ("choices", choices)):
             self.columns[role] |= dict.fromkeys(names)
-        used = {*question.columns, *layout.problem, *layout.answer, *choices, *self.source.where}
+        used = {*asked, *layout.problem, *layout.answer, *choices, *self.source.where}
         said = "\n".join([*(message["content"] for message in question.chat.before), question.text])
         self.unused |= dict.fromkeys(unused_parts(values, set(map(plain_name, used)), said))
         if is_templated(question.text):
@@ -172,10 +200,11 @@ class Collector:
     def _require_columns(self, names: tuple[str, ...]) -> None:
         source, layout = self.source, self._layout(names)
         has = f"Its columns are: {', '.join(repr(name[:40]) for name in names[:40])}."
-        for path in filter(None, (*source.problem_column, source.answer_column, *source.choices_column, *source.where)):
+        named = (*source.problem_column, source.answer_column, *source.choices_column, *source.where)
+        for path in filter(None, (*named, *self.needs.prompt.columns)):
             if not top_columns(path, names):
                 raise Malformed(f"there is no column {path!r}. {has}")
-        for role, found in (("problem", layout.problem), ("answer", layout.answer)):
+        for role, found in (("problem", layout.problem), ("answer", layout.answer or not self.needs.gold)):
             if not found:
                 raise Malformed(
                     f"no column looks like the {role}. {has} Name it with {self._NAMING.format(role=role)}."

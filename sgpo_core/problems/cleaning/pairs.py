@@ -7,7 +7,8 @@ from sgpo_core.problems.cells import as_text, lookup, plain_name
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
 from sgpo_core.problems.cleaning.collector import Candidate, Collector
 from sgpo_core.problems.cleaning.messages import messages_in, tidied
-from sgpo_core.problems.cleaning.questions import asked, question_in
+from sgpo_core.problems.cleaning.questions import asked
+from sgpo_core.problems.cleaning.templates import question_for
 from sgpo_core.problems.columns import SYSTEM, Layout, holds_working
 from sgpo_core.problems.formats.rows import Malformed, Request, Values
 from sgpo_core.problems.problem_set import Unusable
@@ -31,7 +32,7 @@ class PairCollector(Collector):
     def _candidate(self, values: Values, layout: Layout, request: Request) -> Candidate:
         try:
             self._require_text(values, layout)
-            question = question_in(values, layout)
+            question = question_for(self.needs.prompt, values, layout)
             replies = {path: reply for path in layout.answer if (reply := _reply(lookup(values, path)))}
             if len(set(replies.values())) > 1:
                 raise Malformed(f"{' and '.join(replies)} compete as the answer. Name one with answer_column.")
@@ -58,7 +59,7 @@ class PairCollector(Collector):
         after = tidied(question.chat.after) if column not in question.columns else []
         chat = replace(question.chat, before=before, after=after if after and after[-1]["role"] == "tool" else [])
         self._record(values, layout, replace(question, text=text, chat=chat), column, layout.choices if options else ())
-        return Candidate(text, answer, chat.dump())
+        return Candidate(text, answer, chat.dump(), record=self._whole_row(values, question, column))
 
 
 def _reply(value: Any) -> str:

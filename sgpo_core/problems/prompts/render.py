@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 from jinja2 import TemplateError
 
-from sgpo_core.config.data import PromptSettings
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Chat, Message, is_templated
 from sgpo_core.problems.problem_set import ProblemSet, drop
@@ -23,14 +23,15 @@ _BATCH = 1024
 
 def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> list[Message]:
     """The chat that asks a problem. If the row says how to write the answer, our settings do not say it again."""
-    chat = Chat.load(history)
-    earlier = chat.before
+    chat, prefill = Chat.load(history), prefill_for(history, prompt)
+    earlier, after = chat.before, [*chat.after, *([{"role": "assistant", "content": prefill}] if prefill else [])]
     if is_templated(problem):
-        return [*earlier, {"role": "user", "content": problem}, *chat.after]
+        return [*earlier, {"role": "user", "content": problem}, *after]
     if prompt.system is not None:
         earlier = [message for message in earlier if message["role"] != "system"]
-    around, system = prompt.template.split("{problem}"), prompt.system
-    if any(map(has_instruction, [problem, *(message["content"] for message in earlier)])):
+    # A template that names columns is part of the problem's text already.
+    around, system = ["", ""] if prompt.columns else prompt.template.split("{problem}"), prompt.system
+    if not prompt.columns and any(map(has_instruction, [problem, *(message["content"] for message in earlier)])):
         around = [without_instruction(part) for part in around]
         around = [part if part.strip() else "" for part in around]
         system = system and without_instruction(system).strip()
@@ -40,7 +41,14 @@ def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> l
     for example in reversed(prompt.examples or ()):
         asked = {"role": "user", "content": example.problem.join(around)}
         earlier[first_turn:first_turn] = asked, {"role": "assistant", "content": example.answer}
-    return [*opening, *earlier, {"role": "user", "content": problem.join(around)}, *chat.after]
+    return [*opening, *earlier, {"role": "user", "content": problem.join(around)}, *after]
+
+
+def prefill_for(history: str | None, prompt: PromptSettings) -> str:
+    """That of the settings, unless the row begins the answer itself."""
+    if not prompt.prefill or any(message["role"] == "assistant" for message in Chat.load(history).after[-1:]):
+        return ""
+    return prompt.prefill
 
 
 def with_prompts(
@@ -50,9 +58,11 @@ def with_prompts(
     problems = problem_set.problems
     histories = problems.get_column("history", default=pl.repeat(None, len(problems), eager=True))
     texts, warnings = [], dict.fromkeys(problem_set.warnings)
+    for name in (name for name in prompt.template_args if name not in str(tokenizer.chat_template)):
+        warnings[f"prompt.template_args.{name} has no effect, since the model's chat template never reads it."] = None
     for problem, history in zip(problems["problem"], histories, strict=True):
         messages, tools = messages_for(problem, history, prompt), Chat.load(history).tools
-        texts.append(_render(messages, tools, tokenizer, as_written=is_templated(problem)))
+        texts.append(_render(messages, tools, tokenizer, prompt.template_args, as_written=is_templated(problem)))
         warnings |= dict.fromkeys(_mismatches(problem, messages, tools, texts[-1], tokenizer))
     ids = pl.Series([], dtype=pl.List(pl.Int32))
     for start in range(0, len(texts), _BATCH):
@@ -69,7 +79,12 @@ def with_prompts(
 
 
 def _render(
-    messages: list[Message], tools: list[Any], tokenizer: "PreTrainedTokenizerBase", *, as_written: bool
+    messages: list[Message],
+    tools: list[Any],
+    tokenizer: "PreTrainedTokenizerBase",
+    variables: dict[str, Any],
+    *,
+    as_written: bool,
 ) -> str:
     prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
     if as_written:
@@ -78,7 +93,9 @@ def _render(
         parts = [tools, *(each.get(key) for each in messages for key in ("content", "tool_calls")), prefill]
         return "\n\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
     try:
-        text = tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, add_generation_prompt=True)
+        text = tokenizer.apply_chat_template(
+            messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **variables
+        )
     except (TemplateError, TypeError) as error:
         roles = ", ".join(message["role"] for message in messages)
         raise InputError(

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from sgpo_core.config.strategies import smallest_group
-from sgpo_core.rl.strategies.sources import Draw, FixedPlan
+from sgpo_core.rl.strategies.sources import Draw, FixedPlan, draws_of
 from sgpo_core.training.groups import Group
 
 
@@ -20,7 +20,7 @@ class AdaptiveSampling(FixedPlan):
     _top_ups: list[Draw] = field(default_factory=list)
 
     def next(self) -> list[Draw]:
-        return [Draw(row.problem_id, self._sizes_of(row.problem_id)[0]) for row in super().next()]
+        return draws_of((row.problem_id, self._sizes_of(row.problem_id)[0]) for row in super().next())
 
     def top_ups(self) -> list[Draw]:
         return self._top_ups
@@ -29,7 +29,8 @@ class AdaptiveSampling(FixedPlan):
         self._top_ups = []
         for part in groups:
             earlier = self._groups.get(part.problem_id)
-            group = self._groups[part.problem_id] = earlier.joined(part) if earlier else part
+            self._groups[part.problem_id] = earlier.joined(part) if earlier else part
+        for group in self._groups.values():
             drawn, most = len(group.rollouts), self._sizes_of(group.problem_id)[1]
             if drawn < most and not any(group.successes):
                 self._top_ups.append(Draw(group.problem_id, min(drawn, most - drawn), drawn))

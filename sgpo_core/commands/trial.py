@@ -1,0 +1,78 @@
+"""Tries users' reward functions and judges on a few of the model's own answers, before any long work."""
+
+from collections import defaultdict
+from contextlib import closing
+
+from sgpo_core.errors import InputError
+from sgpo_core.rewards.grade import Failure, Verdict
+from sgpo_core.rl.environment import OneAnswer
+from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
+from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.rollout.sampler import sample_seeds
+from sgpo_core.stages.added_functions import AddedFunctions
+from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.grading import Grading
+from sgpo_core.stages.problems import ProblemsStage
+from sgpo_core.stages.subset import Problems
+
+_PROBLEMS, _SAMPLES = 4, 2
+
+
+def try_rewards(pipeline: Pipeline, trains: bool) -> None:
+    """On each source and benchmark that has been read."""
+    functions = pipeline.specs.added_functions if trains else {}
+    sets = [own for own in (pipeline.train_problems, *pipeline.benchmarks.values()) if own]
+    chosen = [
+        (stage, problems, problems.frame.filter(source=source)["problem_id"].head(_PROBLEMS))
+        for problems in sets
+        for source, stage in problems.sources.items()
+        if stage.verifier.gives_numbers or (functions and problems is pipeline.train_problems)
+    ]
+    jobs = {
+        Job(problems.problem(name), sample_seeds(0, "trial", 0, name, range(_SAMPLES))): stage
+        for stage, problems, names in chosen
+        for name in names
+    }
+    groups, trained_on = _sampled(pipeline, list(jobs), sets) if jobs else {}, []
+    for stage, problems, _ in chosen:
+        own = [groups[job] for job in jobs if jobs[job] is stage]
+        _check_verifier(pipeline, stage, [each for group in own for each in group])
+        trained_on += own if problems is pipeline.train_problems else []
+    scored = AddedFunctions(pipeline.workspace, functions).scored(trained_on, 0)
+    for added, verifier in functions.items() if scored else ():
+        scores = [each.scores[added.label] for group in scored for each in group]
+        errors = [score.message for score in scores if isinstance(score, Failure)]
+        _refuse(errors, verifier.settings.max_failure_share * len(scores))
+        if set(scores) == {None}:
+            pipeline.workspace.events.say(f"{verifier.label} returned None for all {len(scores)} answers of a trial.")
+
+
+def _sampled(pipeline: Pipeline, jobs: list[Job], sets: list[Problems]) -> dict[Job, list[Trajectory]]:
+    workers, base, sampling = pipeline.workspace.workers, pipeline.specs.base(), pipeline.settings.sampling
+    workers.have_weights(base.key, base.files)
+    environment = OneAnswer(base.model.tokenizer, Grading(pipeline.workspace, *sets).submit)
+    # A benchmark's prompts leave room for its own limit only.
+    max_tokens = min(sampling.max_tokens, pipeline.settings.eval_max_tokens)
+    decoding = base.model.decoding(max_tokens, sampling.stop, sampling.temperature)
+    groups: dict[Job, list[Trajectory]] = defaultdict(list)
+    with closing(roll_out(as_room_allows(jobs), environment, workers.engines.queue, decoding)) as answered:
+        for job, trajectory in answered:
+            groups[job].append(trajectory)
+    return groups
+
+
+def _check_verifier(pipeline: Pipeline, stage: ProblemsStage, answers: list[Trajectory]) -> None:
+    grades = [each.grade for each in answers if each.grade.verdict is not Verdict.CUT_OFF]
+    tolerated = stage.verifier.settings.max_failure_share * len(grades)
+    # A verifier that is called by position may count on its stray errors being tolerated.
+    _refuse(
+        [grade.error for grade in grades if grade.error],
+        max(tolerated, len(grades) - 1) if stage.needs.gold and tolerated else tolerated,
+    )
+    if {grade.verdict for grade in grades} == {Verdict.NOT_APPLICABLE}:
+        pipeline.workspace.events.say(f"{stage.verifier.label} returned None for all {len(grades)} answers of a trial.")
+
+
+def _refuse(errors: list[str], tolerated: float) -> None:
+    if len(errors) > tolerated:
+        raise InputError(f"In a trial before the run, {errors[0]}")

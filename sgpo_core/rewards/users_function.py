@@ -1,0 +1,154 @@
+"""Calls a user's reward function, within a grading process, and checks what it returns."""
+
+import asyncio
+import inspect
+import reprlib
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from functools import cached_property, partial
+from math import isfinite
+from traceback import extract_tb
+from typing import Any
+
+from sgpo_core.rewards import arguments
+from sgpo_core.rewards.grade import Attempt
+from sgpo_core.rewards.signatures import VERL_NAMES, Signature
+
+_MAX_MESSAGE = 2000
+Reply = dict[str, Any]
+"""The `score` of one attempt, an `error`, or that it `timed_out`."""
+
+
+class BadResult(TypeError):
+    pass
+
+
+class UsersFunction:
+    def __init__(self, signature: Signature, seconds: float) -> None:
+        signature.require_callable()
+        self._signature, self._function, self._seconds = signature, signature.function, seconds
+        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+
+    def score(self, calls: Sequence[Sequence[Attempt]]) -> list[list[Reply]]:
+        """A batched function sees each call's attempts together, and never those of two calls."""
+        if self.is_async:
+            return self._runner.run(_together(map(self._replies, calls)))
+        return [_without_a_loop(self._replies(attempts)) for attempts in calls]
+
+    @cached_property
+    def _runner(self) -> asyncio.Runner:
+        """One loop for all calls, since a client that the function keeps is tied to its first."""
+        return asyncio.Runner()
+
+    async def _replies(self, attempts: Sequence[Attempt]) -> list[Reply]:
+        if self._signature.convention == "trl":
+            return await self._guarded(self._batched(attempts), len(attempts))
+        singles = [self._guarded(self._single(attempt), 1) for attempt in attempts]
+        return [reply for [reply] in (await _together(singles) if self.is_async else [await each for each in singles])]
+
+    async def _guarded(self, scores: Awaitable[list[Reply]], count: int) -> list[Reply]:
+        limit = None
+        try:
+            if not self.is_async:
+                return await scores
+            async with asyncio.timeout(self._seconds * count) as limit:
+                return await scores
+        except BaseException as error:
+            return [{"timed_out": True} if limit and limit.expired() else {"error": describe(error)}] * count
+
+    async def _single(self, attempt: Attempt) -> list[Reply]:
+        signature = self._signature
+        if signature.convention == "positional":
+            return await self._by_position(attempt)
+        offered = arguments.by_name(attempt)
+        if signature.convention == "verl":
+            # It also fits (completion, gold), and a verifier of that form gets a number as text.
+            fits_both = signature.is_verifier and signature.positions and signature.starts_with("solution_str")
+            if fits_both and attempt.gold and not isinstance(offered["ground_truth"], list | dict):
+                offered["ground_truth"] = attempt.gold
+            offered = {name: offered[name] for name in VERL_NAMES}
+        return [_checked(await self._call(*signature.bind(offered, offered)))]
+
+    async def _by_position(self, attempt: Attempt) -> list[Reply]:
+        result = await self._call(arguments.by_position(attempt)[: self._signature.positions], {})
+        if result is None and self._signature.is_verifier:
+            raise BadResult("it returned None. A verifier that is called by position must return a verdict or a number")
+        if isinstance(result, list):
+            raise BadResult("it returned a list. A batched function must take `completions` and **kwargs")
+        return [_checked(result)]
+
+    async def _batched(self, attempts: Sequence[Attempt]) -> list[Reply]:
+        """Only its code says whether it takes texts or chats, so one that trips over either is given the other."""
+        errors: list[Exception] = []
+        for call in self._forms(attempts):
+            try:
+                return await call()
+            except (TypeError, AttributeError) as error:
+                errors.append(error)
+            except Exception as error:
+                errors.insert(0, error)
+                if len(errors) > 2 or not self._may_be_positional:
+                    break
+        raise next((error for error in errors[:2] if isinstance(error, BadResult)), errors[0])
+
+    def _forms(self, attempts: Sequence[Attempt]) -> Iterator[Callable[[], Awaitable[list[Reply]]]]:
+        is_chat = arguments.is_chat(attempts[0])
+        yield from (partial(self._as_trl, attempts, as_chat) for as_chat in (is_chat, not is_chat))
+        if self._may_be_positional and len(attempts) == 1:
+            yield partial(self._by_position, attempts[0])
+
+    @property
+    def _may_be_positional(self) -> bool:
+        """A verifier of (completion, gold) may have chosen TRL's names for them."""
+        return self._signature.is_verifier and bool(self._signature.positions)
+
+    async def _as_trl(self, attempts: Sequence[Attempt], as_chat: bool) -> list[Reply]:
+        result = await self._call(*self._signature.bind(*arguments.for_trl(attempts, as_chat)))
+        scores = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(scores, list | tuple) or len(scores) != len(attempts):
+            got = f"a list of {len(scores)}" if isinstance(scores, list | tuple) else reprlib.repr(result)
+            raise BadResult(f"it returned {got} for {len(attempts)} completions, and must list a score for each")
+        return [_reply(score) for score in scores]
+
+    async def _call(self, positional: list[Any], named: dict[str, Any]) -> Any:
+        result = self._function(*positional, **named)
+        if not inspect.isawaitable(result):
+            return result
+        return await result if self.is_async else self._runner.run(_together([result]))[0]
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, BadResult):
+        return str(error)
+    message = str(error) or ("over reward.memory_mb" if isinstance(error, MemoryError) else "no message")
+    theirs = [frame for frame in extract_tb(error.__traceback__) if "sgpo_core" not in frame.filename]
+    where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in theirs[:1] if "<" not in frame.filename)
+    return f"{type(error).__name__}: {message}"[:_MAX_MESSAGE] + where
+
+
+def _reply(result: Any) -> Reply:
+    try:
+        return _checked(result)
+    except BadResult as error:
+        return {"error": str(error)}
+
+
+def _checked(result: Any) -> Reply:
+    score = result.get("score", result) if isinstance(result, dict) else result
+    if score is None:
+        return {"score": None}
+    if isinstance(score, str | bytes) or not hasattr(score, "__float__") or not isfinite(score):
+        raise BadResult(f"it returned {reprlib.repr(result)}, and a score must be a finite number, True or False")
+    return {"score": float(score)}
+
+
+async def _together(awaitables: Any) -> list[Any]:
+    return list(await asyncio.gather(*awaitables))
+
+
+def _without_a_loop(coroutine: Coroutine[Any, Any, list[Reply]]) -> list[Reply]:
+    """It never waits. A plain function must not find a loop running, or it could not start its own."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return list(done.value)
+    raise AssertionError("only an async function waits")

@@ -1,0 +1,36 @@
+"""Tells whether training had anything to learn from, and if not, why."""
+
+import polars as pl
+
+from sgpo_core.config.reward import RewardSettings
+from sgpo_core.config.settings import TrainSettings
+
+
+def why_no_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSettings) -> str | None:
+    """None if any group of these steps had a signal."""
+    return None if len(steps) and _had_signal(steps, train, reward) else _cause(steps)
+
+
+def _had_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSettings) -> bool:
+    shaped = reward.model or reward.length_weight or reward.overlong_tokens
+    # These two terms give a gradient whatever the rewards are.
+    only_regularised = (train.kl or train.entropy) and train.least_group_size > 1 and not shaped
+    return bool(steps["mixed_groups"].sum() or (steps["grad_norm"].cast(pl.Float64).sum() and not only_regularised))
+
+
+def _cause(steps: pl.DataFrame) -> str:
+    if steps.is_empty():
+        return "the strategy sampled no problem."
+    cut_offs, accuracy = steps.select(pl.col("cut_offs", "accuracy").cast(pl.Float64).mean()).row(0)
+    if cut_offs >= 0.5:
+        return f"{cut_offs:.0%} of the answers were cut off. Raise sampling.max_tokens, or set sampling.stop."
+    if accuracy is None:
+        return "the verifier scored no answer. It returned None for them, or failed."
+    if accuracy == 0:
+        return "every answer was wrong. Try the verifier with `sgpo grade`, or use easier problems or partial credit."
+    if accuracy == 1:
+        return "every answer was right. Check that the verifier can say no, or use harder problems."
+    return (
+        f"within each group all answers earned the same reward, at a mean accuracy of {accuracy:.2f}. Check that the "
+        "rewards depend on the answer, or raise sampling.temperature or the group size."
+    )

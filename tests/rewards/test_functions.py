@@ -1,0 +1,170 @@
+"""Users' reward functions in each form that they are written in, with real processes."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.errors import InputError
+from sgpo_core.rewards.grade import Attempt, Failure, Origin
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
+
+ROW = {"problem": "Q?", "answer": 4, "level": [1, 2], "extra_info": {"index": 9}}
+MESSAGES = [{"role": "user", "content": "Q? Be brief."}]
+RECORD = json.dumps({"columns": ROW, "gold": 4, "is_chat": False})
+ORIGIN = Origin("stage", "sums", "a.jsonl, row 3", "So", RECORD, [*ROW, "hint"], MESSAGES, [5, 6])
+RIGHT = Attempt("4", "4", True, '{"level": [1, 2]}', "Q?", ORIGIN, [7, 8])
+WRONG = replace(RIGHT, completion="5")
+
+
+@pytest.fixture
+def grader(tmp_path):
+    @contextmanager
+    def load(source, is_added=False, **settings):
+        (tmp_path / "mine.py").write_text(source)
+        verifier = Verifier.find(VerifierSettings(verifier=f"{tmp_path / 'mine.py'}:f", **settings), is_added)
+        with Grader(verifier, workers=1) as own:
+            yield own
+
+    return load
+
+
+def scores(grader, attempts=(RIGHT, WRONG)):
+    return [future.result() for future in grader.scores(attempts)]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "text, expected", "gold, completion", "prompt, completion", "completions, answer", "prompts, completions",
+        "completions, answer, **kwargs", "solution_str, ground_truth", "solution_str, ground_truth, **kwargs",
+        "solution_str, answer, **kwargs", "a, b, /", "completion, question",
+    ],
+)  # fmt: skip
+def test_a_verifier_of_two_parameters_gets_the_completion_and_the_gold_whatever_it_calls_them(grader, parameters):
+    first, second = parameters.split(", ")[:2]
+    with grader(f"def f({parameters}): return ({first}.strip(), {second}.strip()) == ('5', '4')") as own:
+        assert [grade.verdict for grade in own.grade([RIGHT, WRONG])] == ["wrong", "right"]
+
+
+@pytest.mark.parametrize(
+    "parameters", ["c, g, question", "solution_str, ground_truth, extra_info=None", "c, g, row={}"]
+)
+def test_a_third_parameter_gets_the_other_columns(grader, parameters):
+    with grader(f"def f({parameters}): return {parameters.split()[2].split('=')[0]} == dict(level=[1, 2])") as own:
+        assert scores(own) == [1, 1]
+        assert ("`question` gets the row's other columns" in (own.verify_setup() or "")) == ("question" in parameters)
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completions, answer, **kwargs): return [c == str(a) for c, a in zip(completions, answer)]",
+        "def f(prompts, completions, **kw): return [c[0]['content'] == '4' and p[0]['role'] == 'user' "
+        "for p, c in zip(prompts, completions)]",
+        "async def f(completions, **kwargs): return [c == str(a) for c, a in zip(completions, kwargs['answer'])]",
+        "import numpy\ndef f(completions, **kwargs): return numpy.array(completions) == '4'",
+        "class F:\n async def __call__(self, completions, **_): return tuple(c == '4' for c in completions)\nf = F()",
+        "async def g(text): return text == '4'\nf = lambda *, completion: g(completion)",
+        "import asyncio\nasync def g(c): return c == '4'\ndef f(c, gold): return asyncio.run(g(c))",
+        "def f(data_source, solution_str, ground_truth, extra_info=None):\n"
+        " assert (data_source, extra_info['index']) == ('sums', 9)\n"
+        " return {'score': float(int(solution_str) == ground_truth), 'pred': solution_str}",
+        "def f(solution_str, ground_truth, method='strict', score=1.0):\n"
+        " assert method == 'strict'\n return score * (solution_str == str(ground_truth))",
+        "def f(completion, /): return completion == '4'",
+    ],
+)
+def test_functions_for_trl_and_verl_run_unchanged(grader, source, is_added):
+    with grader(source, is_added) as own:
+        assert scores(own) == [1, 0]
+
+
+def test_everything_is_offered_by_name(grader, tmp_path):
+    names = "completion, question, messages, prompt_ids, completion_ids, prefill, gold, ground_truth, level, hint"
+    names += ", columns, finished"
+    source = f"import json\ndef f(*, {names}): open({str(tmp_path / 'got')!r}, 'w').write(json.dumps([{names}]))"
+    with grader(source) as own:
+        assert own.grade([RIGHT])[0].verdict == "not_applicable"
+    expected = ["4", "Q?", MESSAGES, [5, 6], [7, 8], "So", "4", 4, [1, 2], None, ROW | {"hint": None}, True]
+    assert json.loads((tmp_path / "got").read_text()) == expected
+
+
+def test_a_chat_in_the_file_is_given_as_a_chat_and_plain_text_as_text(grader):
+    chat = replace(RIGHT, origin=replace(ORIGIN, record=RECORD.replace("false", "true")))
+    with grader("def f(completions, **kwargs): return [isinstance(c, list) for c in completions]") as own:
+        assert scores(own, [RIGHT]) + scores(own, [chat]) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def f(completion): return float('nan')", "returned nan"),
+        ("def f(completion): return float('inf')", "returned inf"),
+        ("def f(completion): return '1'", "returned '1'"),
+        ("def f(completion): return {'acc': 1}", "returned {'acc': 1}"),
+        ("def f(completions, **kwargs): return [1.0]", "a list of 1 for 2 completions"),
+        ("def f(completions, **kwargs): return 1.0", "returned 1.0 for 2 completions"),
+        ("def f(completions, **kwargs): return ['a', 'b']", "returned 'a'"),
+        ("def f(completions, **kwargs):\n raise KeyError('level 9')", "mine.py, line 2"),
+        ("async def f(completion): raise TimeoutError('theirs')", "TimeoutError: theirs"),
+        ("def f(completions, solution, **kwargs): ...", "nothing is called 'solution'"),
+    ],
+)
+def test_a_bad_result_names_the_function_the_problem_and_the_cause(grader, source, cause):
+    with grader(source, is_added=True) as own:
+        failure, _ = scores(own)
+    assert all(part in failure.message for part in ("mine.py:f", "a.jsonl, row 3, 'Q?'", cause))
+
+
+def test_async_calls_wait_side_by_side_and_one_that_hangs_fails_alone(grader):
+    source = """
+import asyncio
+waiting = 0
+async def f(completion):
+    global waiting
+    waiting += 1
+    await asyncio.sleep(600 if completion == "hang" else 0.2)
+    seen, waiting = waiting, waiting - 1
+    return seen
+"""
+    with grader(source, timeout_seconds=2) as own:
+        own.verify_setup()
+        futures = [own.scores([replace(RIGHT, completion=text)])[0] for text in ["hang", *"1234567"]]
+        hung, *others = (future.result() for future in futures)
+    assert isinstance(hung, Failure) and hung.timed_out
+    assert max(others) >= 4
+
+
+def test_a_score_becomes_a_verdict_and_partial_credit_by_its_range(grader):
+    attempts = [replace(RIGHT, completion=text) for text in ("-3", "-1", "0", "1", "5")]
+    with grader("def f(text, gold): return float(text)", score_range=(-1, 1)) as own:
+        grades = own.grade([*attempts, replace(RIGHT, finished=False)])
+    assert [(grade.verdict, grade.credit, grade.reward) for grade in grades] == [
+        ("wrong", 0, -3), ("wrong", 0, -1), ("wrong", 0.5, 0), ("right", 1, 1), ("right", 1, 5), ("cut_off", 0, -1),
+    ]  # fmt: skip
+
+
+def test_declared_data_files_are_in_the_key(tmp_path):
+    def identity():
+        return Verifier.find(VerifierSettings(verifier=f"{tmp_path / 'mine.py'}:f")).identity()["source"]
+
+    (tmp_path / "mine.py").write_text("SGPO_FILES = ['words.txt', 'lists', '*.csv']\ndef f(completion): ...")
+    (tmp_path / "lists").mkdir()
+    files = [tmp_path / name for name in ("words.txt", "lists/a", "b.csv")]
+    with pytest.raises(InputError, match=r"names 'words\.txt', and there is no such file"):
+        identity()
+    for file in files:
+        file.write_text("one")
+    seen = [identity()]
+    for file in (*files, tmp_path / "undeclared.txt"):
+        file.write_text("two")
+        seen.append(identity())
+    assert len(set(seen)) == 4 and seen[-1] == seen[-2]
+    (tmp_path / "mine.py").write_text("SGPO_FILES = [NAME]")
+    with pytest.raises(InputError, match="must be written out"):
+        identity()

@@ -56,6 +56,7 @@ TASKS = {
         evaluations=None,
         # Answers that start together have one length, which halves the time of an evaluation.
         settings=("resources.max_samples=1200",),
+        budget_share=0.5,
         cool_down=100,
         synonyms=SEPARATORS,
     ),

@@ -35,8 +35,8 @@ ABLATIONS = {
 }
 STEPS = dict(zip(STRATEGIES, (64, 192, 96, 96, 288, 192, 96, 96, 64), strict=True))
 """About how many a run on 1,024 problems takes, so that tuning scores each strategy about four times."""
-EARLIER_SCORES = {"dapo": 0, "frugal": 8}
-"""Before the last, where they are a factor of √2 apart. The other strategies have three."""
+EARLIER_SCORES = {"dapo": 0, "frugal": 6}
+"""Before the last, where they are a factor of √2 apart. The other strategies have two."""
 RATES = (2.5e-5, 5e-5, 1e-4, 2e-4)
 TUNING_SEED, SEEDS = 100, range(5)
 
@@ -52,7 +52,7 @@ class Study:
         self._show({name: self._test(name, ()) for name in dict.fromkeys(["dapo", *names])})
 
     def ablations(self, names):
-        """Of `frugal`, at its tuned rate and for half of DAPO's FLOPs."""
+        """Of `frugal`, at its tuned rate and for half of its budget."""
         half = f"train.max_flops={self._budget() / 2}"
         runs = {name: self._test("frugal", (*own, half), not own) for name, own in ABLATIONS.items()}
         self._show({"dapo": self._test("dapo", ()), "frugal": self._test("frugal", (half,))} | runs)
@@ -86,7 +86,7 @@ class Study:
         return ("plan.epochs=2",) if name == "dapo" else ("plan.epochs=30", f"train.max_flops={self._budget()}")
 
     def _budget(self):
-        return self._tuned("dapo")[1][-1]["flops"]
+        return self._tuned("dapo")[1][-1]["flops"] * TASKS[self._task].budget_share
 
     @cache  # noqa: B019
     def _tuned(self, name):
@@ -107,7 +107,7 @@ class Study:
             return self._seeds(
                 (*own, f"eval.every={max(1, round(steps / evaluations))}", *more), SEEDS, any_right_answer
             )
-        scored = tuple(round(steps / sqrt(2) ** power) for power in range(1, EARLIER_SCORES.get(name, 3) + 1))
+        scored = tuple(round(steps / sqrt(2) ** power) for power in range(1, EARLIER_SCORES.get(name, 2) + 1))
         return self._seeds((*own, *more), SEEDS, any_right_answer, scored)
 
     def _seeds(self, settings, seeds=SEEDS, *more):

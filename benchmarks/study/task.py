@@ -40,6 +40,8 @@ class Task:
     evaluations: int | None
     """In a run, evenly spaced. With None they are fewer, and a factor of √2 apart."""
     settings: tuple = ()
+    budget_share: float = 1
+    """Of DAPO's FLOPs, for every other strategy."""
     cool_down: int = 0
     """The further steps over which the rate then falls to zero, as it does for a published model."""
     synonyms: str = ""

@@ -36,7 +36,8 @@ def try_rewards(pipeline: Pipeline, trains: bool) -> None:
     groups, trained_on = _sampled(pipeline, list(jobs), sets) if jobs else {}, []
     for stage, problems, _ in chosen:
         own = [groups[job] for job in jobs if jobs[job] is stage]
-        _check_verifier(pipeline, stage, [each for group in own for each in group])
+        if stage.verifier.gives_numbers:
+            _check_verifier(pipeline, stage, [each for group in own for each in group])
         trained_on += own if problems is pipeline.train_problems else []
     scored = AddedFunctions(pipeline.workspace, functions).scored(trained_on, 0)
     for added, verifier in functions.items() if scored else ():
@@ -69,6 +70,10 @@ def _check_verifier(pipeline: Pipeline, stage: ProblemsStage, answers: list[Traj
         [grade.error for grade in grades if grade.error],
         max(tolerated, len(grades) - 1) if stage.needs.gold and tolerated else tolerated,
     )
+    if not grades:
+        pipeline.workspace.events.say(
+            f"{stage.verifier.label} was not tried, since every answer of a trial was cut off."
+        )
     if {grade.verdict for grade in grades} == {Verdict.NOT_APPLICABLE}:
         pipeline.workspace.events.say(f"{stage.verifier.label} returned None for all {len(grades)} answers of a trial.")
 

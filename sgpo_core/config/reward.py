@@ -25,6 +25,8 @@ class VerifierSettings(Section):
     """Who judges: "math", "choice", "judge", "gym", or your own "module:function" or "file.py:function"."""
     score_range: tuple[float, float] = (0.0, 1.0)
     """The scores of a wholly wrong and of a right answer, where your function or a judge gives a number."""
+    chat: bool | None = None
+    """Whether functions in TRL's form get chats rather than texts. Unset: as the data and the function suggest."""
     extract: Extraction = "marked"
     """Where the answer is: the last box (boxed), else after a marker (marked), else the last number (lenient)."""
     grade_cut_off: bool = False

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sgpo_core.rewards.grade import Attempt
+from sgpo_core.rewards.signatures import VERL_NAMES
 
 Arguments = dict[str, Any]
 _OURS = ("question", "messages", "prompt_ids", "prefill", "gold", "ground_truth", "columns")
@@ -25,7 +26,6 @@ def by_position(attempt: Attempt) -> list[Any]:
 def by_name(attempt: Attempt) -> Arguments:
     """A column hides our argument of the same name, unless that comes from the model."""
     (columns, gold, _), origin = row_of(attempt), attempt.origin
-    extra_info = columns.get("extra_info")
     return {
         "question": attempt.problem,
         "messages": list(origin.messages),
@@ -35,12 +35,19 @@ def by_name(attempt: Attempt) -> Arguments:
         "ground_truth": gold,
         "columns": columns,
         **{name: value for name, value in columns.items() if value is not None or name not in _OURS},
-        "data_source": columns.get("data_source") or origin.source,
-        "extra_info": columns | (extra_info if isinstance(extra_info, dict) else {}),
+        **for_verl(columns, origin.source),
         "completion": attempt.completion,
         "solution_str": attempt.completion,
         "completion_ids": list(attempt.tokens),
         "finished": attempt.finished,
+    }
+
+
+def for_verl(columns: Arguments, source: str) -> Arguments:
+    nested = columns.get("extra_info")
+    return {
+        "data_source": columns.get("data_source") or source,
+        "extra_info": columns | (nested if isinstance(nested, dict) else {}),
     }
 
 
@@ -62,7 +69,8 @@ def for_trl(attempts: Sequence[Attempt], as_chat: bool) -> tuple[Arguments, Argu
         "log_metric": _ignore,
     }
     columns = {name: offered[name] for name in row_of(attempts[0])[0] if name not in ("prompt", "completion")}
-    return offered | trls, columns | trls
+    verls = {f"{name}s": offered[name] for name in VERL_NAMES}
+    return offered | verls | trls, columns | trls
 
 
 def _ignore(*_: object, **__: object) -> None: ...

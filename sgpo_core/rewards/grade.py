@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+DIGITS = 12
+"""Scores and their sums are rounded, or 0.1 + 0.2 would get a whole advantage over 0.3."""
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:

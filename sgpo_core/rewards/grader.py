@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from sgpo_core.cores import usable_cores
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
-from sgpo_core.rewards.grade import Attempt, Failure, Grade, Origin, Score, Verdict
+from sgpo_core.rewards.grade import DIGITS, Attempt, Failure, Grade, Origin, Score, Verdict
 from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer, reply_of
 from sgpo_core.rewards.math.question import is_unworked
@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 MAX_DEFAULT_WORKERS = 8
 REMEMBERED_ANSWERS = 2**16
-# Ten tenths add up to a little less than 1.
-_ROUNDING = 1e-9
 
 
 class Grader:
@@ -88,7 +86,9 @@ class Grader:
             return self._judge.submit(attempts)
         problem = attempts[0].described
         if not self.reads_rows:
-            attempts = [replace(attempt, origin=Origin(), tokens=()) for attempt in attempts]
+            attempts = [
+                replace(attempt, origin=Origin(source=attempt.origin.source), tokens=()) for attempt in attempts
+            ]
         return self._pool.submit(attempts, problem)
 
     def grade(self, attempts: Iterable[Attempt]) -> list[Grade]:
@@ -141,8 +141,9 @@ def _grade(score: Score, answer: str | None, wrong: float, right: float) -> Grad
             if score.timed_out
             else Grade(Verdict.ERROR, answer, score.message)
         )
+    score = round(score, DIGITS)
     share = (score - wrong) / (right - wrong)
-    if share >= 1 - _ROUNDING:
+    if score >= right:
         return Grade(Verdict.RIGHT, answer, score=score)
     return Grade(Verdict.WRONG, answer, score=score, partial_credit=max(share, 0.0))
 

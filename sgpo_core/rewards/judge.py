@@ -1,9 +1,10 @@
 """A judge behind an OpenAI-compatible API."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,16 @@ class Judge:
     def __init__(self, settings: JudgeSettings, verdicts: Path | None) -> None:
         self._settings, self._key = settings, os.environ.get(settings.key_variable, "").strip()
         # A server of one's own may need no key, but the client wants one.
-        self._client = openai.OpenAI(
+        self._client = openai.AsyncOpenAI(
             base_url=settings.url,
             api_key=self._key or "unset",
             max_retries=settings.retries,
             timeout=settings.timeout_seconds,
         )
         self._cache = VerdictCache(verdicts and verdicts / digest(settings.identity()))
-        self._threads = ThreadPoolExecutor(settings.concurrency, thread_name_prefix="sgpo-judge")
+        self._slots, self._loop = asyncio.Semaphore(settings.concurrency), asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sgpo-judge", daemon=True)
+        self._thread.start()
         self._open: dict[str, Future[Score]] = {}
         self._lock = threading.Lock()
         self._fatal: SgpoError | None = None
@@ -44,8 +47,16 @@ class Judge:
         return [self._submit(attempt) for attempt in attempts]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._client.close()
+        asyncio.run_coroutine_threadsafe(self._give_up(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _give_up(self) -> None:
+        for request in (requests := asyncio.all_tasks() - {asyncio.current_task()}):
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await self._client.close()
 
     def _submit(self, attempt: Attempt) -> Future[Score]:
         key = digest(question := question_for(attempt, self._settings))
@@ -54,12 +65,15 @@ class Judge:
                 (future := Future[Score]()).set_result(known)
                 return future
             if key not in self._open:
-                self._open[key] = self._threads.submit(self._score, key, question, attempt.described)
+                self._open[key] = asyncio.run_coroutine_threadsafe(
+                    self._score(key, question, attempt.described), self._loop
+                )
             return self._open[key]
 
-    def _score(self, key: str, question: str, problem: str) -> Score:
+    async def _score(self, key: str, question: str, problem: str) -> Score:
         try:
-            score = score_in(self._without_key(self._ask(question)), self._settings)
+            async with self._slots:
+                score = score_in(self._without_key(await self._ask(question)), self._settings)
             with self._lock:
                 self._cache.add(key, score)
             return score
@@ -69,12 +83,12 @@ class Judge:
             with self._lock:
                 del self._open[key]
 
-    def _ask(self, question: str) -> str:
+    async def _ask(self, question: str) -> str:
         if self._fatal:
             raise self._fatal
         settings = self._settings
         try:
-            reply: Any = self._client.chat.completions.create(
+            reply: Any = await self._client.chat.completions.create(
                 model=settings.model or "",
                 messages=[{"role": "user", "content": question}],
                 extra_body={"response_format": reply_format(settings)} | settings.options,

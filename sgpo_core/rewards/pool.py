@@ -93,6 +93,7 @@ class Pool:
             "built_in": _BUILT_IN.get(self._settings.verifier),
             "is_verifier": not verifier.is_added,
             "memory_mb": self._settings.memory_mb,
+            "chat": self._settings.chat,
             "seconds": self._settings.timeout_seconds,
         }
         # Of the built-in rules' answers only the hardest come here, so their time-outs say little of the rest.
@@ -147,17 +148,24 @@ class Pool:
 
     def _scores(self, calls: Sequence[_Call]) -> list[Score]:
         worker, count = self._worker(), sum(len(call.arguments) for call in calls)
+        # An async function's own limit comes first, and tells which call is late.
+        seconds = (count + bool(self.traits().get("is_async"))) * self._settings.timeout_seconds
         try:
-            reply = worker.ask([call.arguments for call in calls], count * self._settings.timeout_seconds)
+            reply = worker.ask([call.arguments for call in calls], seconds)
         except TimeoutError:
             self._discard()
             reply = {"timed_out": True}
         self._refuse_if_closed()
-        if "calls" not in reply and len(calls) > 1:
-            # Only one of them may be to blame.
-            return [score for call in calls for score in self._scores([call])]
-        answered = zip(calls, reply.get("calls") or [[reply] * count], strict=True)
-        return [self._score(own, call.problem) for call, replies in answered for own in replies]
+        scores: list[Score] = []
+        for call, replies in zip(
+            calls, reply.get("calls") or [[reply] * len(call.arguments) for call in calls], strict=True
+        ):
+            # Another call may be to blame for a time-out or a death.
+            if len(calls) > 1 and ("calls" not in reply or any("timed_out" in own for own in replies)):
+                scores += self._scores([call])
+            else:
+                scores += [self._score(own, call.problem) for own in replies]
+        return scores
 
     def _score(self, reply: dict[str, Any], problem: str) -> Score:
         if "timed_out" in reply:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 Convention = Literal["positional", "named", "trl", "verl"]
 VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERLS_FIRST = ["solution_str", "ground_truth"]
 _BY_POSITION = ("the completion", "the gold", "the row's other columns")
 # What these names get from a call by name.
 _MEANINGS = {"completion": 0, "completions": 0, "solution_str": 0, "gold": 1, "ground_truth": 1, "columns": 2}
@@ -32,7 +33,9 @@ class Signature:
         """A verifier that fits (completion, gold) gets those, whatever it calls them, unless it is TRL's or verl's."""
         names, is_free = self._parameters.keys(), not (self.is_verifier and self.positions)
         if "solution_str" in names and (is_free or self._is_verls()):
-            return "verl" if self._required() <= set(VERL_NAMES) else "named"
+            return "verl"
+        if "solution_strs" in names and (is_free or "data_sources" in names):
+            return "trl"
         if "completion" not in names and names & {"completions", "prompts", "completion_ids"}:
             return "trl" if is_free or self._takes_any else "positional"
         if not names and self._takes_any and is_free:
@@ -40,11 +43,7 @@ class Signature:
         return "named" if not self.positions or (is_free and "completion" in names) else "positional"
 
     def require_callable(self) -> None:
-        if self.convention == "named" and not self._parameters.keys() & {
-            "completion",
-            "solution_str",
-            "completion_ids",
-        }:
+        if self.convention == "named" and not self._parameters.keys() & {"completion", "completion_ids"}:
             raise TypeError(f"{self} must take (completion, gold), or name `completion` or `completions`")
 
     def warning(self) -> str | None:
@@ -60,7 +59,9 @@ class Signature:
 
     def bind(self, offered: Mapping[str, Any], rest: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Its parameters take what they name of `offered`, and its **kwargs get `rest`."""
-        if missing := sorted(self._required() - offered.keys()):
+        # An optional second parameter is meant for the gold, and would keep its None without a word.
+        optional_gold = {own.name for own in list(self._parameters.values())[1:2] if own.default is None}
+        if missing := sorted((self._required() | optional_gold) - offered.keys()):
             raise TypeError(f"nothing is called {missing[0]!r}. It can ask for: {', '.join(offered)}")
         named = dict(rest if self._takes_any else {}) | {
             name: offered[name] for name in self._parameters if name in offered
@@ -68,8 +69,10 @@ class Signature:
         in_order = [own for own in self._parameters.values() if own.kind is Parameter.POSITIONAL_ONLY]
         return [named.pop(own.name, own.default) for own in in_order], named
 
-    def starts_with(self, name: str) -> bool:
-        return next(iter(self._parameters), None) == name
+    @property
+    def takes_verls_rest(self) -> bool:
+        """It fits both (completion, gold) and verl's call, so it gets what each of them would give."""
+        return self._takes_any and self._first_two == _VERLS_FIRST
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(self._parameters)})"
@@ -91,11 +94,14 @@ class Signature:
         return {name for name, own in self._parameters.items() if own.default is Parameter.empty}
 
     def _is_verls(self) -> bool:
-        """verl could call it, or it is one of verl's inner scorers, whose third parameter is an option."""
+        """It names verl's source, or is one of verl's inner scorers, whose third parameter is an option."""
         third = [own.default for own in self._parameters.values()][2:3]
-        has_option = any(isinstance(default, str | int | float) for default in third)
-        takes_all = self._takes_any or {"data_source", "ground_truth"} <= self._parameters.keys()
-        return self._required() <= set(VERL_NAMES) and (takes_all or has_option)
+        is_inner = self._first_two == _VERLS_FIRST and any(type(default) in (str, int, float) for default in third)
+        return is_inner or {"data_source", "ground_truth"} <= self._parameters.keys()
+
+    @property
+    def _first_two(self) -> list[str]:
+        return list(self._parameters)[:2]
 
     def _takes(self, count: int) -> bool:
         try:

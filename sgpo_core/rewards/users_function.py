@@ -23,9 +23,11 @@ class BadResult(TypeError):
 
 
 class UsersFunction:
-    def __init__(self, signature: Signature, seconds: float) -> None:
+    def __init__(self, signature: Signature, seconds: float, chat: bool | None) -> None:
         signature.require_callable()
         self._signature, self._function, self._seconds = signature, signature.function, seconds
+        self._chat = chat
+        self._shapes_that_worked: set[bool] = set()
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
 
     def score(self, calls: Sequence[Sequence[Attempt]]) -> list[list[Reply]]:
@@ -41,16 +43,16 @@ class UsersFunction:
 
     async def _replies(self, attempts: Sequence[Attempt]) -> list[Reply]:
         if self._signature.convention == "trl":
-            return await self._guarded(self._batched(attempts), len(attempts))
-        singles = [self._guarded(self._single(attempt), 1) for attempt in attempts]
+            return await self._guarded(self._batched(attempts), len(attempts), len(attempts))
+        singles = [self._guarded(self._single(attempt), 1, len(attempts)) for attempt in attempts]
         return [reply for [reply] in (await _together(singles) if self.is_async else [await each for each in singles])]
 
-    async def _guarded(self, scores: Awaitable[list[Reply]], count: int) -> list[Reply]:
+    async def _guarded(self, scores: Awaitable[list[Reply]], count: int, side_by_side: int) -> list[Reply]:
         limit = None
         try:
             if not self.is_async:
                 return await scores
-            async with asyncio.timeout(self._seconds * count) as limit:
+            async with asyncio.timeout(self._seconds * side_by_side) as limit:
                 return await scores
         except BaseException as error:
             return [{"timed_out": True} if limit and limit.expired() else {"error": describe(error)}] * count
@@ -60,16 +62,15 @@ class UsersFunction:
         if signature.convention == "positional":
             return await self._by_position(attempt)
         offered = arguments.by_name(attempt)
-        if signature.convention == "verl":
-            # It also fits (completion, gold), and a verifier of that form gets a number as text.
-            fits_both = signature.is_verifier and signature.positions and signature.starts_with("solution_str")
-            if fits_both and attempt.gold and not isinstance(offered["ground_truth"], list | dict):
-                offered["ground_truth"] = attempt.gold
-            offered = {name: offered[name] for name in VERL_NAMES}
-        return [_checked(await self._call(*signature.bind(offered, offered)))]
+        rest = {name: offered[name] for name in VERL_NAMES} if signature.convention == "verl" else offered
+        return [_checked(await self._call(*signature.bind(offered, rest)))]
 
     async def _by_position(self, attempt: Attempt) -> list[Reply]:
-        result = await self._call(arguments.by_position(attempt)[: self._signature.positions], {})
+        values, named = arguments.by_position(attempt), {}
+        if self._signature.takes_verls_rest:
+            named = arguments.for_verl(values[2], attempt.origin.source)
+            values[2] = named.pop("extra_info") if self._signature.positions == 3 else values[2]
+        result = await self._call(values[: self._signature.positions], named)
         if result is None and self._signature.is_verifier:
             raise BadResult("it returned None. A verifier that is called by position must return a verdict or a number")
         if isinstance(result, list):
@@ -85,14 +86,19 @@ class UsersFunction:
             except (TypeError, AttributeError) as error:
                 errors.append(error)
             except Exception as error:
+                # An empty text, taken for a chat, has no first message.
+                if isinstance(error, IndexError) and arguments.is_chat(attempts[0]) not in self._shapes_that_worked:
+                    errors.append(error)
+                    continue
                 errors.insert(0, error)
                 if len(errors) > 2 or not self._may_be_positional:
                     break
         raise next((error for error in errors[:2] if isinstance(error, BadResult)), errors[0])
 
     def _forms(self, attempts: Sequence[Attempt]) -> Iterator[Callable[[], Awaitable[list[Reply]]]]:
-        is_chat = arguments.is_chat(attempts[0])
-        yield from (partial(self._as_trl, attempts, as_chat) for as_chat in (is_chat, not is_chat))
+        first = arguments.is_chat(attempts[0])
+        shapes = (first, not first) if self._chat is None else (self._chat,)
+        yield from (partial(self._as_trl, attempts, as_chat) for as_chat in shapes)
         if self._may_be_positional and len(attempts) == 1:
             yield partial(self._by_position, attempts[0])
 
@@ -107,6 +113,8 @@ class UsersFunction:
         if not isinstance(scores, list | tuple) or len(scores) != len(attempts):
             got = f"a list of {len(scores)}" if isinstance(scores, list | tuple) else reprlib.repr(result)
             raise BadResult(f"it returned {got} for {len(attempts)} completions, and must list a score for each")
+        if any(attempt.completion for attempt in attempts):
+            self._shapes_that_worked.add(as_chat)
         return [_reply(score) for score in scores]
 
     async def _call(self, positional: list[Any], named: dict[str, Any]) -> Any:
@@ -136,6 +144,8 @@ def _checked(result: Any) -> Reply:
     score = result.get("score", result) if isinstance(result, dict) else result
     if score is None:
         return {"score": None}
+    if score in (True, False):
+        return {"score": float(bool(score))}
     if isinstance(score, str | bytes) or not hasattr(score, "__float__") or not isfinite(score):
         raise BadResult(f"it returned {reprlib.repr(result)}, and a score must be a finite number, True or False")
     return {"score": float(score)}

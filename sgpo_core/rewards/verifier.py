@@ -65,6 +65,8 @@ class Verifier:
             identity["judge"] = settings.judge.identity()
         if settings.changed("score_range") and self.gives_numbers:
             identity["score_range"] = list(settings.score_range)
+        if settings.chat is not None and self.function:
+            identity["chat"] = settings.chat
         return identity | ({"verifier": self.function.name, "source": self.function.digest} if self.function else {})
 
     def require_unchanged(self) -> None:

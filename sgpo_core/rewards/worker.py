@@ -50,7 +50,7 @@ def _load(setup: dict[str, Any]) -> tuple[Scorer, dict[str, Any]]:
         compare = resolve_name(setup["built_in"])()
         return lambda calls: [[{"score": float(compare(*each))} for each in call] for call in calls], {}
     signature = Signature(setup["function"]["name"], UserFunction(**setup["function"]).load(), setup["is_verifier"])
-    function = UsersFunction(signature, setup["seconds"])
+    function = UsersFunction(signature, setup["seconds"], setup["chat"])
 
     def score(calls: list[Any]) -> list[list[Reply]]:
         return function.score(

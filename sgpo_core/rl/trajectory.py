@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from math import fsum
 from operator import add
 
 from sgpo_core.cost.work import Work
-from sgpo_core.rewards.grade import Attempt, Failure, Grade, Origin, Score, Verdict
+from sgpo_core.rewards.grade import DIGITS, Attempt, Failure, Grade, Origin, Score, Verdict
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Completion, Group
 
@@ -54,7 +55,8 @@ class Trajectory:
     @property
     def reward(self) -> float:
         # `sum` rounds differently from one version of Python to the next.
-        return reduce(add, self.rewards.values(), 0.0)
+        total = reduce(add, self.rewards.values(), 0.0)
+        return round(total, DIGITS) if self.scores else total
 
     @property
     def right(self) -> bool:
@@ -77,7 +79,9 @@ class Trajectory:
         """What the verifier and the added functions make of it, without penalties or a reward model."""
         if not self.scores:
             return self.grade.reward
-        return reduce(add, (self.rewards[f"reward/{name}"] for name in self.scores), self.rewards["verifier"])
+        return round(
+            fsum(self.rewards[name] for name in ("verifier", *(f"reward/{own}" for own in self.scores))), DIGITS
+        )
 
     @property
     def attempt(self) -> Attempt:
@@ -96,7 +100,7 @@ class Trajectory:
         return self._extended(tokens, False, [0.0] * len(tokens), self.versions[-1:] * len(tokens))
 
     def with_grade(self, grade: Grade) -> "Trajectory":
-        return replace(self, grade=grade, rewards={"verifier": grade.reward})
+        return replace(self, grade=grade, rewards={"verifier": grade.reward}, scores={})
 
     def _extended(
         self, tokens: Sequence[int], written: bool, logprobs: Sequence[float], versions: Sequence[int]
@@ -112,13 +116,13 @@ class Trajectory:
 
 def group_of(trajectories: Sequence[Trajectory]) -> Group:
     """What a strategy and a learner see of one problem's trajectories."""
-    problem, earned = trajectories[0].problem, {each.task_reward for each in trajectories if each.rewarded}
-    differ, best = len(earned) > 1, max(earned, default=None)
+    problem = trajectories[0].problem
     return Group(
         problem.id,
         problem.prompt,
         [Completion(each.tokens, each.logprobs, None if all(each.mask) else each.mask) for each in trajectories],
         [each.reward for each in trajectories],
-        [each.rewarded and (each.task_reward == best if differ else each.right) for each in trajectories],
+        [each.rewarded and each.right for each in trajectories],
         frozenset(place for place, each in enumerate(trajectories) if not each.rewarded),
-    )
+        task_rewards=[each.task_reward if each.rewarded else None for each in trajectories],
+    ).ranked()

@@ -10,6 +10,7 @@ from typing import Any
 from sgpo_core.config.settings import TrainSettings
 from sgpo_core.cost.ledger import total
 from sgpo_core.errors import InputError
+from sgpo_core.rewards.verifier import FIRST_RULES
 from sgpo_core.stages.grades import EvaluationStage, read_score
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Outcome, Stage
@@ -26,11 +27,13 @@ class EarlyStopping:
     benchmarks: Sequence[SamplesStage]
     """As they are sampled from the starting policy."""
 
-    def identity(self) -> dict[str, Any]:
-        scored = [
-            [own.settings(), table_digest(frame := own.problems.frame, "prompt_key"), own.problems.golds_digest(frame)]
-            for own in self.benchmarks
-        ]
+    def identity(self, in_training: dict[str, Any]) -> dict[str, Any]:
+        """`in_training` are the verifiers that the key has already."""
+        scored = []
+        for own in self.benchmarks:
+            frame, verifier = own.problems.frame, own.problems.verifiers(rules=FIRST_RULES)
+            scored.append([own.settings(), table_digest(frame, "prompt_key"), own.problems.golds_digest(frame)])
+            scored[-1] += [] if verifier == in_training else [verifier]
         return {"patience": self.patience, "every": self.every, "benchmarks": digest(scored)}
 
     def has_stalled(self, scores: Sequence[float]) -> bool:

@@ -86,7 +86,7 @@ class GradesStage(Stage):
     def _is_beyond_range(self, problem_id: str, grade: Grade) -> bool:
         verifier = self.samples.stage.problems.stage_of(problem_id).verifier
         wrong, right = verifier.settings.score_range
-        return verifier.gives_numbers and grade.score is not None and not wrong <= round(grade.score, 9) <= right
+        return verifier.gives_numbers and grade.score is not None and not wrong <= grade.score <= right
 
 
 @dataclass(frozen=True, eq=False)

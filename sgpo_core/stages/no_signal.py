@@ -12,10 +12,13 @@ def why_no_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSetti
 
 
 def _had_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSettings) -> bool:
+    """A gradient alone does not tell: KL, entropy and some objectives give one whatever the rewards are."""
+    mixed, gradient, accuracy = steps.select(
+        pl.col("mixed_groups", "grad_norm", "accuracy").cast(pl.Float64).sum()
+    ).row(0)
     shaped = reward.model or reward.length_weight or reward.overlong_tokens
-    # These two terms give a gradient whatever the rewards are.
-    only_regularised = (train.kl or train.entropy) and train.least_group_size > 1 and not shaped
-    return bool(steps["mixed_groups"].sum() or (steps["grad_norm"].cast(pl.Float64).sum() and not only_regularised))
+    needs_no_contrast = train.least_group_size == 1 and (accuracy or reward.functions)
+    return bool(mixed or (gradient and (shaped or needs_no_contrast)))
 
 
 def _cause(steps: pl.DataFrame) -> str:

@@ -97,19 +97,17 @@ class PhaseStage(TrainingStage):
         if (self.max_steps or 0) >= self.most_steps and not decays:
             unread.add("max_steps")
         plan = self.strategy_settings if self.strategy.name_in_key else self._source_arguments()
-        stopping = self.budget.early_stopping
+        stopping, verifiers = self.budget.early_stopping, self.problems.verifiers(rules=FIRST_RULES)
         added = [[own.label, own.weight, list(own.sources), code.identity()] for own, code in self.functions.items()]
         return {
             "seed": self.seed,
             "train": self.train.model_dump(exclude_none=True, exclude=unread),
             # New rules grade stored samples again, but throw no training away. The record says which rules paid.
-            "reward": self.problems.verifiers(rules=FIRST_RULES)
-            | self.reward.shaping()
-            | ({"functions": added} if added else {}),
+            "reward": verifiers | self.reward.shaping() | ({"functions": added} if added else {}),
             "sampling": self.sampling.model_dump(mode="json"),
             **({"plan": plan} if plan else {}),
             **({"span": list(self.span)} if decays else {}),
-            **({"eval": stopping.identity()} if stopping else {}),
+            **({"eval": stopping.identity(verifiers)} if stopping else {}),
             **self.numerics,
         }
 

@@ -92,6 +92,9 @@ def _with_floor(group: list[Trajectory]) -> list[Trajectory]:
     """An answer that the verifier never scored earns no more than one that it did, or running on would pay."""
     unscored = (Verdict.CUT_OFF, Verdict.TIMEOUT)
     floor = min((each.grade.reward for each in group if each.judged), default=0.0)
+    verdicts = {each.grade.verdict for each in group}
+    if Verdict.NOT_APPLICABLE in verdicts and not verdicts & {Verdict.RIGHT, Verdict.WRONG}:
+        return [each.with_grade(Grade(Verdict.NOT_APPLICABLE, None)) if each.judged else each for each in group]
     return [
         each.with_grade(replace(each.grade, score=floor)) if each.grade.verdict in unscored else each for each in group
     ]

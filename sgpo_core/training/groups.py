@@ -29,6 +29,13 @@ class Group:
     """Rollouts that could not be scored. They are no evidence either way, so the learner leaves them out."""
     max_advantage: float = inf
     """The size that a strategy clips their advantages to."""
+    task_rewards: Sequence[float | None] = ()
+    """By the verifier and the added functions alone."""
+
+    def ranked(self) -> "Group":
+        """With the best rollouts as its successes, unless all are equally good."""
+        earned = {reward for reward in self.task_rewards if reward is not None}
+        return replace(self, successes=[own == max(earned) for own in self.task_rewards]) if len(earned) > 1 else self
 
     def judged(self) -> "Group":
         return self.only([index for index in range(len(self.rollouts)) if index not in self.unjudged])
@@ -36,13 +43,16 @@ class Group:
     def joined(self, more: "Group") -> "Group":
         rollouts, rewards = self.rollouts + more.rollouts, self.rewards + more.rewards
         unjudged = self.unjudged | {len(self.rollouts) + index for index in more.unjudged}
-        return Group(self.problem_id, self.prompt, rollouts, rewards, self.successes + more.successes, unjudged)
+        group = Group(self.problem_id, self.prompt, rollouts, rewards, self.successes + more.successes, unjudged)
+        return replace(group, task_rewards=[*self.task_rewards, *more.task_rewards]).ranked()
 
     def only(self, kept: Sequence[int]) -> "Group":
         """These rollouts, all of which were judged."""
         rollouts, rewards = [self.rollouts[i] for i in kept], [self.rewards[i] for i in kept]
         successes = [self.successes[i] for i in kept]
-        return replace(self, rollouts=rollouts, rewards=rewards, successes=successes, unjudged=frozenset())
+        return replace(
+            self, rollouts=rollouts, rewards=rewards, successes=successes, unjudged=frozenset(), task_rewards=()
+        )
 
     @property
     def mixed(self) -> bool:

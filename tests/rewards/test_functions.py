@@ -42,10 +42,11 @@ def scores(grader, attempts=(RIGHT, WRONG)):
         "text, expected", "gold, completion", "prompt, completion", "completions, answer", "prompts, completions",
         "completions, answer, **kwargs", "solution_str, ground_truth", "solution_str, ground_truth, **kwargs",
         "solution_str, answer, **kwargs", "a, b, /", "completion, question",
+        "solution_str, answer=None, **kwargs", "solution_str, gold=None, strict=False",
     ],
 )  # fmt: skip
 def test_a_verifier_of_two_parameters_gets_the_completion_and_the_gold_whatever_it_calls_them(grader, parameters):
-    first, second = parameters.split(", ")[:2]
+    first, second = parameters.replace("=None", "").split(", ")[:2]
     with grader(f"def f({parameters}): return ({first}.strip(), {second}.strip()) == ('5', '4')") as own:
         assert [grade.verdict for grade in own.grade([RIGHT, WRONG])] == ["wrong", "right"]
 
@@ -76,12 +77,32 @@ def test_a_third_parameter_gets_the_other_columns(grader, parameters):
         " return {'score': float(int(solution_str) == ground_truth), 'pred': solution_str}",
         "def f(solution_str, ground_truth, method='strict', score=1.0):\n"
         " assert method == 'strict'\n return score * (solution_str == str(ground_truth))",
+        "def f(solution_str, ground_truth, **kw): return kw['data_source'] == 'sums' and solution_str == '4'",
+        "def f(data_sources, solution_strs, ground_truths, extra_infos): return [c == '4' for c in solution_strs]",
+        "import sympy\ndef f(text, gold): return abs(sympy.Integer(text) - 4) < 0.1",
         "def f(completion, /): return completion == '4'",
     ],
 )
 def test_functions_for_trl_and_verl_run_unchanged(grader, source, is_added):
     with grader(source, is_added) as own:
         assert scores(own) == [1, 0]
+
+
+def test_trls_own_format_reward_takes_an_empty_answer():
+    settings = VerifierSettings(verifier="trl.rewards:think_format_reward")
+    with Grader(Verifier.find(settings, is_added=True), workers=1) as own:
+        assert scores(own, [replace(RIGHT, completion=text) for text in ("", "<think>a</think>b")]) == [0, 1]
+
+
+def test_the_shape_can_be_chosen(grader):
+    with grader("def f(completions, **kwargs): return [isinstance(c, list) for c in completions]", chat=True) as own:
+        assert scores(own) == [1, 1]
+
+
+def test_an_async_call_does_not_time_out_for_the_work_of_others(grader):
+    source = "import asyncio, time\nasync def f(completion):\n time.sleep(0.2)\n await asyncio.sleep(0.01)\n return 1"
+    with grader(source, timeout_seconds=2) as own:
+        assert {grade.verdict for grade in own.grade([RIGHT] * 17)} == {"right"}
 
 
 def test_everything_is_offered_by_name(grader, tmp_path):
@@ -112,6 +133,7 @@ def test_a_chat_in_the_file_is_given_as_a_chat_and_plain_text_as_text(grader):
         ("def f(completions, **kwargs): return ['a', 'b']", "returned 'a'"),
         ("def f(completions, **kwargs):\n raise KeyError('level 9')", "mine.py, line 2"),
         ("async def f(completion): raise TimeoutError('theirs')", "TimeoutError: theirs"),
+        ("def f(completion, reference=None): ...", "nothing is called 'reference'"),
         ("def f(completions, solution, **kwargs): ...", "nothing is called 'solution'"),
     ],
 )

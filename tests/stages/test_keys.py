@@ -79,7 +79,7 @@ CHANGES = {
         "train.max_flops=1e12", "train.max_hours=1", ("eval.every=2", "eval.patience=1"),
         ("eval.patience=1", "eval.every=2", "eval.every=3"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
-        ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
+        ("reward.functions=FUNCTIONS", "reward.chat=true"), ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
         *((*JUDGED, f"reward.judge.{own}") for own in PART_OF_A_VERDICT),
         "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"),
         "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),

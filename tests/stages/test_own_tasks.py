@@ -7,9 +7,12 @@ import polars as pl
 import pytest
 
 from sgpo_core.commands.distill import run_distillation
+from sgpo_core.commands.doctor import examine
 from sgpo_core.commands.export import export
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
+from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.store.store import Store
 from support.runs import STEADY_GAIN, Heard, all_steps, final_weights, made, run, scores, stage_path
@@ -150,7 +153,8 @@ def test_a_bad_function_is_found_before_anything_is_sampled(recipe, tmp_path, mi
 
 @pytest.mark.parametrize(
     ("verifier", "more", "cause"),
-    [("never", "train.entropy=0.1", "every answer was wrong"), ("half", "reward.grade_cut_off=true", "the same reward"),
+    [("never", "train.entropy=0.1", "every answer was wrong"), ("never", "train.objective=pos_neg", "was wrong"),
+     ("half", "reward.grade_cut_off=true", "the same reward"),
      ("exact", "sampling.max_tokens=1", "were cut off")],
 )  # fmt: skip
 def test_a_run_without_any_signal_says_so_and_why(recipe, finished, mine, verifier, more, cause):
@@ -251,3 +255,33 @@ def test_benchmarks_that_share_problems_keep_their_own_verifiers(recipe, tmp_pat
 def test_bad_settings_are_named(override, cause):
     with pytest.raises(InputError, match=cause):
         load_settings(None, [override])
+
+
+def test_the_smoke_test_takes_added_functions(recipe, tmp_path, mine):
+    settings = load_settings(str(recipe), [added(f'"{mine("half")}"')])
+    *_, smoke = examine(settings, Store(tmp_path / "store"), Heard(), smoke=True)
+    assert smoke["ok"], smoke
+
+
+def test_patience_follows_a_benchmarks_own_verifier(recipe, finished, mine):
+    for name, score in {"never": 0, "half": 0.5}.items():
+        own = f'reward = {{verifier="{mine(name)}", grade_cut_off=true}}'
+        benchmark = f'data.eval=[{{path="{recipe.with_name("test.jsonl")}", {own}}}]'
+        steps = all_steps(run(recipe, finished, benchmark, "eval.every=1", "eval.patience=1"))
+        assert steps["held_out_score"].to_list() == [score, score]
+
+
+def test_a_group_that_is_topped_up_is_ranked_as_a_whole():
+    def group(*own):
+        return group_of(
+            [Trajectory(Problem("p", [1])).with_grade(Grade(Verdict.WRONG, None, score=one)) for one in own]
+        )
+
+    assert group(0.8, 0.8).joined(group(0.1, 0.2)).successes == [True, True, False, False]
+    assert group(0.0, 0.0).joined(group(0.5, 0.5)).mixed
+
+
+def test_rewards_that_differ_only_by_rounding_are_equal():
+    terms = ({"verifier": 0.1, "reward/a": 0.2}, {"verifier": 0.3, "reward/a": 0.0})
+    group = group_of([Trajectory(Problem("p", [1]), rewards=own, scores={"a": 1.0}) for own in terms])
+    assert group.rewards == [0.3, 0.3] and not group.mixed

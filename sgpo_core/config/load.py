@@ -76,9 +76,11 @@ def _parse_override(override: str) -> dict[str, Any]:
         value = tomllib.loads(f"value = {text}")["value"]
     except ValueError:
         value = text
+    is_one_source = key == "data.train" and not isinstance(value, list | dict)
+    is_text = is_one_source or (field and field.annotation in (str, str | None))
     if text in ("none", "null") and type(None) in types:
         value = None
-    elif field and field.annotation in (str, str | None) and not isinstance(value, str):
+    elif is_text and not isinstance(value, str):
         value = text  # A folder may well be called 2026.
     first, *rest = key.split(".")
     for part in reversed(rest):

@@ -236,7 +236,7 @@ def test_single_stages_name_the_command_that_makes_their_input(recipe, tmp_path)
         ("model=./nowhere", "./nowhere is not a folder"),
         ("data.train=nowhere.jsonl", "nowhere.jsonl"),
         ("data.eval=nowhere.jsonl", "nowhere.jsonl"),
-        ('sampling.stop=["12"]', "single tokens"),
+        ('sampling.stop=[""]', "sampling.stop"),
         ("reward.verifier=nowhere.py:judge", "nowhere.py"),
         ("resources.gpus=[63]", "GPU 63"),
     ],

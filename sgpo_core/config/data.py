@@ -12,7 +12,7 @@ from sgpo_core.config.section import Section
 GYM = "gym:"
 
 
-def _as_tuple(value: Any) -> Any:
+def as_tuple(value: Any) -> Any:
     return (value,) if isinstance(value, str | Mapping) else value
 
 
@@ -31,7 +31,7 @@ def _conditions(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_tuple)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_tuple)]
 
 
 class Reading(Section):
@@ -118,11 +118,11 @@ class EvalSource(ProblemSource):
 class DataSettings(Reading):
     """The training problems and the benchmarks. The reading options here apply to `train`."""
 
-    train: Text | Annotated[tuple[Text | WeightedSource, ...], BeforeValidator(_as_tuple), Field(min_length=1)] = (
+    train: Text | Annotated[tuple[Text | WeightedSource, ...], BeforeValidator(as_tuple), Field(min_length=1)] = (
         "builtin:arithmetic"
     )
     """A file, a folder, a glob, a data set (`owner/name`), `builtin:NAME` or `gym:TASK`; or a list of sources."""
-    eval: Annotated[tuple[Text | ProblemSource, ...], BeforeValidator(_as_tuple)] = ("builtin:arithmetic-test",)
+    eval: Annotated[tuple[Text | ProblemSource, ...], BeforeValidator(as_tuple)] = ("builtin:arithmetic-test",)
     """The benchmarks: each a path, a table with `path` and its own options, or `holdout:SHARE` of `train`."""
     limit: int | None = Field(default=None, ge=1)
     """Train on a seeded subset of this many problems of each source. A larger limit only adds problems."""

@@ -35,8 +35,10 @@ def load_settings(recipe: str | None, overrides: Sequence[str] = ()) -> Settings
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        problems = {_dotted(detail): _explain(detail) for detail in reversed(error.errors())}
-        raise InputError("\n".join(reversed(problems.values()))) from None
+        problems = {_dotted(detail["loc"]): _explain(detail) for detail in reversed(error.errors())}
+        # A union also fails as each of its other members, which says nothing of the fault within it.
+        deepest = (text for key, text in problems.items() if not any(own.startswith(f"{key}.") for own in problems))
+        raise InputError("\n".join(reversed(list(deepest)))) from None
 
 
 def setting_fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -96,20 +98,22 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def _dotted(detail: ErrorDetails) -> str:
+def _dotted(place: Sequence[int | str]) -> str:
     """Without the names that pydantic gives the members of a union."""
-    return ".".join(str(part) for part in detail["loc"] if re.fullmatch(r"[a-z_0-9]+", str(part)) and part != "str")
+    return ".".join(str(part) for part in place if re.fullmatch(r"[a-z_0-9]+", str(part)) and part != "str")
 
 
 def _explain(detail: ErrorDetails) -> str:
-    key = _dotted(detail)
+    key = _dotted(detail["loc"])
     if detail["type"] == "extra_forbidden":
-        key, value = ".".join(map(str, detail["loc"])), detail["input"]
+        *within, name = detail["loc"]
+        key, value = f"{_dotted(within)}.{name}".lstrip("."), detail["input"]
         while isinstance(value, dict) and len(value) == 1:
             [(part, value)] = value.items()
             key += f".{part}"
-        known = [name for name, _ in setting_fields()]
-        nearest = [name for name in known if name.endswith(f".{key}")] or get_close_matches(key, known, 1, 0)
+        known = [own for own, _ in setting_fields()]
+        last = name if any(isinstance(part, int) for part in within) else key
+        nearest = [own for own in known if own.endswith(f".{last}")] or get_close_matches(key, known, 1, 0)
         return f"Unknown setting {key}. Did you mean {nearest[0]}?"
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "value_error":

@@ -1,9 +1,10 @@
 """How completions are graded and rewarded."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
+from sgpo_core.config.data import Texts, as_tuple
 from sgpo_core.config.judge import JudgeSettings
 from sgpo_core.config.section import Section
 
@@ -58,7 +59,7 @@ class AddedFunction(Section):
     function: str
     weight: float = 1.0
     name: str | None = Field(default=None, pattern=r"^[\w.-]+$")
-    sources: tuple[str, ...] = ()
+    sources: Texts = ()
     """The names of the training sources that it applies to. With none, it applies to all."""
 
     @property
@@ -81,7 +82,7 @@ class RewardSettings(VerifierSettings):
 
     verifier_weight: float = Field(default=1.0, ge=0)
     """The weight of the verifier's score in training."""
-    functions: tuple[AddedFunction, ...] = ()
+    functions: Annotated[tuple[AddedFunction, ...], BeforeValidator(as_tuple)] = ()
     """Further rewards in training: tables of a `function`, and optionally its `weight`, `name` and `sources`."""
     model: str | None = Field(default=None, min_length=1)
     """A reward model, as a folder or a hub name: a sequence classifier with one or two labels."""

@@ -1,5 +1,6 @@
 """Grades completions: at once where exact rules decide, and otherwise in worker processes or by a judge."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 MAX_DEFAULT_WORKERS = 8
 REMEMBERED_ANSWERS = 2**16
+_LONGEST_VOTE = 200
 
 
 class Grader:
@@ -71,7 +73,9 @@ class Grader:
             return _done(Grade(Verdict.of(letters == gold_letters(attempt.gold)), letters) if letters else missing)
         answer = final_answer(text, self.settings.extract, attempt.problem)
         if self.verifier.gives_numbers:
-            return self._graded(self.scores([attempt])[0], normal_form(answer) if answer else None)
+            # Where a task marks no answer, equal texts vote together.
+            whole = _voting_form(text) if self.reads_rows else None
+            return self._graded(self.scores([attempt])[0], normal_form(answer) if answer else whole)
         if self.settings.verifier == "gym":
             if not (answer := _tagged(reply_of(text, attempt.problem)) or answer):
                 return _done(missing)
@@ -146,6 +150,12 @@ def _grade(score: Score, answer: str | None, wrong: float, right: float) -> Grad
     if score >= right:
         return Grade(Verdict.RIGHT, answer, score=score)
     return Grade(Verdict.WRONG, answer, score=score, partial_credit=max(share, 0.0))
+
+
+def _voting_form(text: str) -> str:
+    """A long text goes by its hash, so that the grades stay small."""
+    text = text.strip()
+    return text if len(text) <= _LONGEST_VOTE else hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _tagged(reply: str) -> str | None:

@@ -18,6 +18,8 @@ from sgpo_core.rollout.server_client import COMPLETIONS, ServerClient
 # The server would otherwise fill these in from the model's own defaults.
 _NO_MODEL_DEFAULTS = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _AS_TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+# A server takes no more. Any others are looked for once it has answered.
+_MOST_STOPS = 4
 _AS_WE_DECODE = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
 
@@ -38,7 +40,7 @@ class ServerQueue(SampleQueue):
                 raise InputError(f"{self._client.where} fits {self._context} tokens. Give it --max-model-len {needed}.")
             body = {"model": self.model, "prompt": list(request.prompt)} | _NO_MODEL_DEFAULTS | _AS_TOKEN_IDS
             if decoding.stop_strings:
-                body |= {"stop": list(decoding.stop_strings.strings)} | _AS_WE_DECODE
+                body |= {"stop": list(decoding.stop_strings.strings[:_MOST_STOPS])} | _AS_WE_DECODE
             groups[number] = [
                 self._start(body | options, partial(self._rollout, number, index, decoding, self.version))
                 for index, options in enumerate(vllm_options(request, decoding))

@@ -42,4 +42,6 @@ def test_countdown_pays_for_the_target_and_for_the_format(tmp_path):
 def test_extraction_pays_for_each_field(tmp_path):
     answers = ['{"a": 1, "b": "x"} Done.', '{"a": 1, "b": "y"}', '{"a": 1, "b": "x", "c": 0, "d": 0}', '{"a": 1', "7"]
     rows = [{"answer": {"a": 1, "b": "x"}, "completion": text} for text in answers]
-    assert graded("extraction", rows, tmp_path)["scores"] == [1, 0.5, 0.5, 0, 0]
+    result = graded("extraction", rows + rows[:1], tmp_path)
+    assert result["scores"] == [1, 0.5, 0.5, 0, 0, 1]
+    assert len(set(result["answers"])) == 5 and result["answers"][0] == result["answers"][-1]

@@ -243,8 +243,11 @@ def test_benchmarks_that_share_problems_keep_their_own_verifiers(recipe, tmp_pat
     [
         ('data.train=[{path="a", prompt.templat="x"}]', "a: prompt.templat: a source has no such setting"),
         ('data.train=[{path="a", reward.verifier="judge"}]', "needs reward.judge.url"),
-        ('data.train=[{path="a", weight=0}]', "weight"),
-        ('data.train=[{path="a", verifier="choice"}]', "verifier"),
+        ('data.train=[{path="a", weight=0}]', r"^Bad setting data\.train\.0\.weight = 0: [^\n]*$"),
+        (
+            'data.train=[{path="a", verifier="choice"}]',
+            r"^Unknown setting data\.train\.0\.verifier\. Did you mean reward\.ver",
+        ),
         ('reward.functions=["a.py:f", "b.py:f"]', "are called 'f'"),
         ('reward.functions=["judge"]', "needs reward.judge.url"),
         ("reward.score_range=[1, 0]", "lower score first"),

@@ -15,7 +15,7 @@ _OURS = ("question", "messages", "prompt_ids", "prefill", "gold", "ground_truth"
 def row_of(attempt: Attempt) -> tuple[Arguments, Any, bool]:
     """Every column, the gold as the file holds it, and whether the file holds a chat."""
     record = json.loads(attempt.origin.record or "{}")
-    columns = dict.fromkeys(attempt.origin.names) | record.get("columns", json.loads(attempt.columns))
+    columns = dict.fromkeys(attempt.origin.names) | (record["columns"] if record else json.loads(attempt.columns))
     return columns, record.get("gold", attempt.gold or None), record.get("is_chat", False)
 
 
@@ -58,7 +58,8 @@ def is_chat(attempt: Attempt) -> bool:
 def for_trl(attempts: Sequence[Attempt], as_chat: bool) -> tuple[Arguments, Arguments]:
     """All that it may name, as lists, and that part of it which TRL itself would pass."""
     rows = [by_name(attempt) for attempt in attempts]
-    offered: Arguments = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    names = dict.fromkeys(name for row in rows for name in row)
+    offered: Arguments = {name: [row.get(name) for row in rows] for name in names}
     texts = offered["completion"]
     trls = {
         "prompts": [list(each.origin.messages) if as_chat else each.problem for each in attempts],

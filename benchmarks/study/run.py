@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from arithmetic import TASKS
-from runs import Run
+from runs import Run, merged
 from scipy.special import stdtrit
 
 from sgpo_core.evaluation.comparison import flops_to_reach
@@ -56,6 +56,18 @@ class Study:
         half = f"train.max_flops={self._budget() / 2}"
         runs = {name: self._test("frugal", (*own, half), not own) for name, own in ABLATIONS.items()}
         self._show({"dapo": self._test("dapo", ()), "frugal": self._test("frugal", (half,))} | runs)
+
+    def objectives(self, names):
+        """Kim's weights of a right and a wrong answer, on uniform groups of 8 and at their tuned rate."""
+        name, others = "grpo, G = 8", ("masked_grpo", "pos_neg", "rft")
+        rate, length = f"train.lr={self._tuned(name)[0]}", self._length(name)
+        shared = (*self._settings("test"), *STRATEGIES[name], *length, rate)
+        runs = {own: self._seeds((*shared, f"train.objective={own}")) for own in others}
+        self._show({"dapo": self._test(name, ())} | runs)
+
+    def merge(self, names):
+        """Tuning on bare results makes the base model stop writing its totals."""
+        print(self._pool.submit(merged, self._folder, self._settings("test")).result())
 
     def schedules(self, names):
         """Lock-step against both schedules at a staleness of 8, with and without M2PO's clipping."""
@@ -141,7 +153,8 @@ def _mean_at(curves, flops):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=[*TASKS, "quickstart"])
-    parser.add_argument("parts", nargs="+", choices=["strategies", "ablations", "schedules", "confirm"])
+    parts = ["strategies", "ablations", "objectives", "merge", "schedules", "confirm"]
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--folder", type=Path, default=Path("build/study"))
     parser.add_argument("--only", nargs="+", default=list(STRATEGIES), choices=STRATEGIES, metavar="STRATEGY")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())

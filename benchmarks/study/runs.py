@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+from sgpo_core.commands.merge import run_merge
 from sgpo_core.commands.report import record_of
 from sgpo_core.config.load import load_settings
 from sgpo_core.rl.strategies.frugal import LikeliestRight
@@ -27,6 +28,19 @@ def first_right(self, group):
 
 
 LIKELIEST = LikeliestRight.to_train_on
+
+
+def merged(folder, settings):
+    """The search, and the scores of the base model, of its tuning on the training golds, and of their merge."""
+
+    def pipeline(*more):
+        return Pipeline(load_settings("demo", [*settings, *more]), Store(folder / "store"), Quiet())
+
+    tuning = pipeline(f"sft.before={folder / 'train.jsonl'}", "sft.lr=1e-4", "sft.batch_pairs=16")
+    with tuning.workspace.opened("train"):
+        tuned = tuning.start().folder()
+    result = run_merge(pipeline(f"merge.tuned={tuned}", r"merge.trace='^\d+\|'"))
+    return result["merge"], {own["policy"]: (own["avg"], own["mean_tokens"]) for own in result["scores"]}
 
 
 @dataclass(frozen=True)

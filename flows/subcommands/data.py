@@ -13,6 +13,7 @@ from sgpo_core.problems.chat import Chat
 from sgpo_core.problems.loading import AcceptsGolds, EqualGolds
 from sgpo_core.problems.prompts.instructions import has_instruction
 from sgpo_core.report.tables import Table
+from sgpo_core.rewards.code.grader import with_tests
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.verifier import Verifier
 
@@ -25,6 +26,7 @@ def data(arguments: Namespace) -> Output:
     [source] = (data := settings.data.model_copy(update={"train": arguments.file})).train_sources()
     with Grader(Verifier.find(settings.verifier_for(source))) as grader:
         needs = Needs(settings.prompt_for(source), gold=not grader.reads_rows)
+        needs = with_tests(needs, grader.settings) if grader.verifier.runs_programs else needs
         result = inspect(data, needs, grader.accepts_golds, grader.equal_golds)
     return result, shown(result)
 

@@ -14,9 +14,12 @@ from sgpo_core.config.load import load_settings
 from sgpo_core.config.reward import AddedFunction, RewardSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.cells import as_inline
+from sgpo_core.problems.cleaning.suites import require_suite
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.formats.text import decoded, lines
+from sgpo_core.problems.problem_set import Needs, Unusable
 from sgpo_core.report.tables import Table
+from sgpo_core.rewards.code.grader import with_tests
 from sgpo_core.rewards.grade import Attempt, Failure, Origin, Verdict
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.health import Health
@@ -42,7 +45,7 @@ def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
     with Grader(Verifier.find(settings)) as grader:
         if warning := grader.verify_setup():
             TerminalEvents().say(f"reward.verifier: {warning}")
-        rows = _read(Path(file).expanduser(), needs_gold=not grader.reads_rows)
+        rows = _read(Path(file).expanduser(), _needs(grader))
         grades = grader.grade(attempt for _, attempt, _ in rows)
         # Some failures are a result to show. Nothing but errors is a broken verifier.
         if {grade.verdict for grade in grades} - {Verdict.CUT_OFF, Verdict.NO_ANSWER} == {Verdict.ERROR}:
@@ -59,7 +62,7 @@ def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
         },
         "first_error": next((grade.error for grade in grades if grade.error), None),
     }
-    if grader.verifier.gives_numbers:
+    if grader.verifier.gives_numbers or grader.verifier.runs_programs:
         result["scores"] = [grade.score for grade in grades]
     if settings.functions:
         result["functions"] = {
@@ -106,7 +109,14 @@ def shown(result: dict[str, Any]) -> Iterator[Shown]:
                 yield f"{what}: lines {', '.join(map(str, numbers[:SHOWN_LINES]))}{more}"
 
 
-def _read(path: Path, needs_gold: bool) -> list[tuple[int, Attempt, bool | None]]:
+def _needs(grader: Grader) -> Needs:
+    if grader.settings.verifier == "environment":
+        raise InputError("An environment scores its own episodes, so `sgpo grade` cannot ask it about a text.")
+    needs = Needs(gold=not grader.reads_rows)
+    return with_tests(needs, grader.settings) if grader.verifier.runs_programs else needs
+
+
+def _read(path: Path, needs: Needs) -> list[tuple[int, Attempt, bool | None]]:
     """Each row's line number, attempt and label."""
     rows = []
     try:
@@ -114,8 +124,8 @@ def _read(path: Path, needs_gold: bool) -> list[tuple[int, Attempt, bool | None]
             for number, line in enumerate(lines(text), start=1):
                 try:
                     if line.strip():
-                        rows.append((number, *_row(line, Origin(source=path.stem, place=f"line {number}"), needs_gold)))
-                except (ValueError, RecursionError) as error:
+                        rows.append((number, *_row(line, Origin(source=path.stem, place=f"line {number}"), needs)))
+                except (ValueError, RecursionError, Unusable) as error:
                     cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
                     raise InputError(f"{path}, line {number}: {cause}") from error
     except Malformed as error:
@@ -127,7 +137,7 @@ def _read(path: Path, needs_gold: bool) -> list[tuple[int, Attempt, bool | None]
     return rows
 
 
-def _row(line: str, origin: Origin, needs_gold: bool) -> tuple[Attempt, bool | None]:
+def _row(line: str, origin: Origin, needs: Needs) -> tuple[Attempt, bool | None]:
     row = json.loads(line.removeprefix("\ufeff"), parse_float=_Number)
     if not isinstance(row, dict):
         raise ValueError('expected an object with "answer" and "completion"')
@@ -135,11 +145,13 @@ def _row(line: str, origin: Origin, needs_gold: bool) -> tuple[Attempt, bool | N
     try:
         gold = _gold(answer)
     except ValueError:
-        if needs_gold:
+        if needs.gold:
             raise
         gold = as_inline(answer)
     if not isinstance(completion, str):
         raise ValueError('"completion" is missing or is not a string')
+    if needs.tests:
+        require_suite(whole, needs)
     finished, label = _flag(row, "finished"), _flag(row, "correct")
     # A user's function finds the problem among the columns too.
     columns, problem = json.dumps(row), _problem(_take(row, "problem"))

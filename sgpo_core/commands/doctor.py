@@ -13,8 +13,10 @@ from packaging.requirements import Requirement
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.commands.smoke import smoke_test
+from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.preflight import check_before_loading
 from sgpo_core.stages.states import state_bytes
@@ -35,6 +37,7 @@ def examine(settings: Settings, store: Store, events: Events, smoke: bool) -> It
                 ("versions", (), _versions),
                 ("devices", (), lambda: str(pipeline.workspace.workers.choose())),
                 ("model", (), lambda: _model(pipeline)),
+                *([("sandbox", (), lambda: _sandbox(settings))] if _sandboxed(settings) else []),
                 ("verifier", (), lambda: _verifier(pipeline)),
                 ("data", ("model", "verifier"), lambda: _data(pipeline)),
                 ("memory", ("data", "devices"), lambda: _memory(settings, store)),
@@ -71,6 +74,19 @@ def _model(pipeline: Pipeline) -> str:
     check_before_loading(pipeline.settings, pipeline.workspace.files, pipeline.workspace.events.say)
     (model := pipeline.specs.model).with_weights()
     return f"{model.name}: {model.shape.parameters:,} parameters, a context of {model.context}"
+
+
+def _sandboxed(settings: Settings) -> list[VerifierSettings]:
+    verifiers = map(settings.verifier_for, (*settings.data.train_sources(), *settings.data.eval_sources()))
+    return [verifier for verifier in dict.fromkeys(verifiers) if verifier.verifier == "code"]
+
+
+def _sandbox(settings: Settings) -> str:
+    for verifier in (verifiers := _sandboxed(settings)):
+        require_sandbox(verifier)
+    if all(verifier.sandbox.isolate for verifier in verifiers):
+        return "a trial program ran, and reached neither our files nor the network"
+    return "programs run with no isolation, since reward.sandbox.isolate is false"
 
 
 def _verifier(pipeline: Pipeline) -> str:

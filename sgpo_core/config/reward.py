@@ -4,13 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
+from sgpo_core.config.code import CodeSettings, SandboxSettings
 from sgpo_core.config.data import Texts, as_tuple
 from sgpo_core.config.judge import JudgeSettings
 from sgpo_core.config.section import Section
 
 Extraction = Literal["boxed", "marked", "lenient"]
 RULE_VERIFIERS = ("math", "choice")
-BUILT_IN_VERIFIERS = (*RULE_VERIFIERS, "judge", "gym")
+BUILT_IN_VERIFIERS = (*RULE_VERIFIERS, "code", "judge", "gym", "environment")
 
 
 def _require_function(named: str, built_in: tuple[str, ...]) -> str:
@@ -23,7 +24,7 @@ def _require_function(named: str, built_in: tuple[str, ...]) -> str:
 
 class VerifierSettings(Section):
     verifier: str = "math"
-    """Who judges: "math", "choice", "judge", "gym", or your own "module:function" or "file.py:function"."""
+    """Who judges: "math", "choice", "code", "judge", "gym", "environment", or your own "file.py:function"."""
     score_range: tuple[float, float] = (0.0, 1.0)
     """The scores of a wholly wrong and of a right answer, where your function or a judge gives a number."""
     chat: bool | None = None
@@ -33,12 +34,17 @@ class VerifierSettings(Section):
     grade_cut_off: bool = False
     """Whether a completion that ran into the token limit may still earn a reward."""
     timeout_seconds: float = Field(default=5.0, gt=0, le=3600)
-    """Time allowed for one comparison, after which its worker is killed."""
+    """Time allowed for one comparison, or the processor time for one run of a program."""
     memory_mb: int = Field(default=1024, ge=64, le=2**20)
-    """Memory that a grading worker may take beyond what it needs to start, in MiB (enforced on Linux)."""
+    """Memory for a program, or for a grading worker beyond what it needs to start, in MiB (enforced on Linux)."""
     max_failure_share: float = Field(default=0.05, ge=0, le=1)
     """A stage stops when more than this share of its answers end in a time-out or an error."""
     judge: JudgeSettings = JudgeSettings()
+    code: CodeSettings = CodeSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+
+    def sandbox_identity(self) -> dict[str, Any]:
+        return self.sandbox.identity() | self.model_dump(include={"timeout_seconds", "memory_mb"})
 
     @field_validator("verifier")
     @classmethod

@@ -36,6 +36,10 @@ def _explaining(where: str) -> Iterator[None]:
         raise ValueError(f"{'.'.join([where, *map(str, first['loc'])])}: {cause}") from None
 
 
+def _are_tables(*values: object) -> bool:
+    return all(isinstance(value, dict) for value in values)
+
+
 class SamplingSettings(Section):
     max_tokens: PositiveInt = 1024
     """The longest answer, in profiling and training."""
@@ -254,9 +258,10 @@ class Settings(Section):
     def verifier_for(self, source: ProblemSource) -> VerifierSettings:
         shared = self.reward.verifier_only().model_dump()
         own = {"verifier": "gym"} if source.path.startswith(GYM) and not self.reward.changed("verifier") else {}
-        judge = source.reward.get("judge", {})
-        judge = shared["judge"] | judge if isinstance(judge, dict) else judge
-        return VerifierSettings(**shared | own | source.reward | {"judge": judge})
+        tables = {
+            name: shared[name] | given for name, given in source.reward.items() if _are_tables(given, shared.get(name))
+        }
+        return VerifierSettings(**shared | own | source.reward | tables)
 
     @model_validator(mode="after")
     def _sources_and_functions_make_sense(self) -> Self:

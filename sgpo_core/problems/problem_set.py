@@ -3,7 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
@@ -43,6 +43,10 @@ class Needs:
     gold: bool = True
     whole_rows: bool = False
     """Adds the column `record`: JSON with the row's `columns` and its `gold` as the file holds them, and `is_chat`."""
+    tests: Literal["any", "streams"] | None = None
+    """Those that a row must have, in place of a gold. Only Python can be tested by assertions."""
+    reference: bool = False
+    """Whether it must also have a solution."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,16 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
+class Failure:
+    message: str
+    timed_out: bool = False
+
+
+Score = float | Failure | None
+"""What a function or a judge made of an attempt. None says that the problem is not its task."""
+
+
+@dataclass(frozen=True, slots=True)
 class Attempt:
     completion: str
     gold: str
@@ -41,6 +51,8 @@ class Attempt:
     tokens: Sequence[int] = ()
     steps_taken: int = 0
     """By the learner, where an added function is asked."""
+    outcome: Score = None
+    """Of an episode: its environment's own reward, or why it failed."""
 
     @property
     def whole_answer(self) -> str:
@@ -51,16 +63,6 @@ class Attempt:
         question = " ".join(self.problem.split())
         shown = [self.origin.place, question and repr(question if len(question) <= 80 else f"{question[:79]}…")]
         return ", ".join(filter(None, shown)) or f"the gold {self.gold[:80]!r}"
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    message: str
-    timed_out: bool = False
-
-
-Score = float | Failure | None
-"""What a function or a judge made of an attempt. None says that the problem is not its task."""
 
 
 class Verdict(StrEnum):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from sgpo_core.cores import usable_cores
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
+from sgpo_core.rewards.code.grader import CodeGrader
 from sgpo_core.rewards.grade import DIGITS, Attempt, Failure, Grade, Origin, Score, Verdict
 from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer, reply_of
@@ -30,6 +31,7 @@ class Grader:
         """`verdicts` is the folder that keeps a judge's."""
         self.verifier, self.settings = verifier, verifier.settings
         self._pool = Pool(verifier, workers or min(usable_cores(), MAX_DEFAULT_WORKERS))
+        self._code = CodeGrader(self.settings, workers or usable_cores()) if verifier.runs_programs else None
         # Remembering futures, not grades, also covers repeats that come while the first is still being judged.
         self._compare_once = lru_cache(REMEMBERED_ANSWERS)(self._compare)
         self._judge: Judge | None = None
@@ -39,6 +41,7 @@ class Grader:
 
             self._judge = judge.Judge(self.settings.judge, verdicts)
         self._range = self.settings.score_range if verifier.gives_numbers else (0.0, 1.0)
+        self._lowest = self._code.lowest if self._code else self._range[0]
 
     def __enter__(self) -> Self:
         return self
@@ -49,6 +52,8 @@ class Grader:
     def close(self) -> None:
         """Kills the workers. Futures that are still open are cancelled or fail."""
         self._pool.close()
+        if self._code:
+            self._code.close()
         if self._judge:
             self._judge.close()
 
@@ -56,6 +61,8 @@ class Grader:
         """Raises InputError if the user's function cannot be loaded. Returns what they should know of it."""
         if self._judge:
             self._judge.require_key()
+        if self._code:
+            self._code.verify_setup()
         return self._pool.traits().get("warning") if self.verifier.function else None
 
     @property
@@ -65,8 +72,12 @@ class Grader:
 
     def submit(self, attempt: Attempt) -> Future[Grade]:
         """Never waits for a worker, and may be called from any thread. Equal answers share one future."""
+        if isinstance(attempt.outcome, Failure) or self.settings.verifier == "environment":
+            return _done(_grade(attempt.outcome, _voting_form(attempt.completion), *self._range))
         if not attempt.finished and not self.settings.grade_cut_off:
-            return _done(Grade(Verdict.CUT_OFF, None, score=self._range[0]))
+            return _done(Grade(Verdict.CUT_OFF, None, score=self._lowest))
+        if self._code:
+            return self._code.submit(attempt)
         missing, text = Grade(Verdict.NO_ANSWER if attempt.finished else Verdict.CUT_OFF, None), attempt.whole_answer
         if self.settings.verifier == "choice":
             letters = chosen_letters(text, self.settings.extract, attempt.problem)

@@ -44,7 +44,11 @@ class Verifier:
 
     @property
     def gives_numbers(self) -> bool:
-        return self.function is not None or self.settings.verifier == "judge"
+        return self.function is not None or self.settings.verifier in ("judge", "environment")
+
+    @property
+    def runs_programs(self) -> bool:
+        return self.settings.verifier == "code"
 
     @property
     def rules(self) -> int:
@@ -54,11 +58,13 @@ class Verifier:
         """For keys."""
         settings = self.settings
         identity = {"rules": self.rules, **settings.model_dump(include={"verifier", "extract", "grade_cut_off"})}
-        if settings.verifier not in ("choice", "judge"):
+        if settings.verifier not in ("choice", "judge", "environment"):
             # Raising a limit must regrade the answers that ran into it.
             identity |= settings.model_dump(include={"timeout_seconds", "memory_mb"})
         if settings.verifier == "math":
             identity["math_verify"] = version("math-verify")
+        if self.runs_programs:
+            identity |= {"code": settings.code.model_dump(), "sandbox": settings.sandbox.identity()}
         if settings.verifier == "gym":
             identity["reasoning_gym"] = gym.installed_version()
         if settings.verifier == "judge":

@@ -70,6 +70,7 @@ class ProblemsStage(ReadingStage):
             # The verifier only checks the golds here, and a user's function accepts them all.
             "golds": [verifier.settings.verifier, verifier.rules] if verifier.has_rules else unchecked,
             **({"whole_rows": True} if self.needs.whole_rows else {}),
+            **({"tests": [self.needs.tests, self.needs.reference]} if self.needs.tests else {}),
         }
 
     def inputs(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.config.strategies import Strategy
 from sgpo_core.errors import InputError
 from sgpo_core.problems import Needs
+from sgpo_core.rewards.code.grader import with_tests
 from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.stages.grades import AnswersStage
 from sgpo_core.stages.model_source import ModelSource
@@ -55,7 +56,11 @@ class Specs:
             reads_rows = self.workspace.grader(self.verifier(source)).reads_rows
         is_trained_on = isinstance(source, TrainSource) and not source.is_holdout
         whole_rows = reads_rows or (is_trained_on and bool(self.settings.reward.functions))
-        return Needs(self.settings.prompt_for(source), not reads_rows, whole_rows)
+        needs, own = (
+            Needs(self.settings.prompt_for(source), not reads_rows, whole_rows),
+            self.settings.verifier_for(source),
+        )
+        return with_tests(needs, own) if own.verifier == "code" else needs
 
     @property
     def users_strategy(self) -> UsersStrategy | None:

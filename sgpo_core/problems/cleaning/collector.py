@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems.cells import as_inline, as_json, as_text, is_content, lookup, plain_name
+from sgpo_core.problems.cells import as_inline, as_json, as_text, is_content, jsonable, lookup, plain_name
 from sgpo_core.problems.chat import Chat, is_templated
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
 from sgpo_core.problems.cleaning.choices import Options
@@ -17,6 +17,7 @@ from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, st
 from sgpo_core.problems.cleaning.messages import messages_in, tidied
 from sgpo_core.problems.cleaning.questions import Question
 from sgpo_core.problems.cleaning.selection import Selection
+from sgpo_core.problems.cleaning.suites import require_suite
 from sgpo_core.problems.cleaning.templates import layout_for, question_for, with_template
 from sgpo_core.problems.cleaning.unused import is_picture, unused_parts
 from sgpo_core.problems.columns import Layout, holds_working, layout_of, top_columns
@@ -124,7 +125,7 @@ class Collector:
             if text.casefold().rstrip(":") in _TOTALS:
                 raise Unusable("a spreadsheet's row of totals")
             self._require_text(values, layout)
-            options = options_in(values, layout, question)
+            options = None if self.needs.tests else options_in(values, layout, question)
             text = options.after(text) if options else text
             gold, gold_column = self._gold(values, layout, question, options, request)
         except Unusable as error:
@@ -149,6 +150,9 @@ class Collector:
         self, values: Values, layout: Layout, question: Question, options: Options | None, request: Request
     ) -> tuple[str, str]:
         """With its column. Where none is needed, a cell that gives no clean gold is taken as it is."""
+        if self.needs.tests:
+            require_suite(jsonable(values), self.needs)
+            return "", ""
         try:
             return gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
         except Unusable:

@@ -1,0 +1,79 @@
+"""Grades programs side by side."""
+
+import hashlib
+import json
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.errors import InputError
+from sgpo_core.problems.cleaning.suites import Suite, suite_of
+from sgpo_core.problems.problem_set import Needs
+from sgpo_core.rewards.code.extract import completed, program_in
+from sgpo_core.rewards.code.sandbox import Sandbox, SandboxError, require_sandbox
+from sgpo_core.rewards.code.speed import NOT_COMPILED, speed_reward
+from sgpo_core.rewards.code.testing import missing_command, run_tests
+from sgpo_core.rewards.grade import DIGITS, Attempt, Grade, Verdict
+
+
+@lru_cache(maxsize=64)
+def _suite(record: str) -> Suite:
+    return suite_of(json.loads(record)["columns"])
+
+
+def with_tests(needs: Needs, settings: VerifierSettings) -> Needs:
+    return replace(needs, tests="streams" if settings.code.run else "any", reference=settings.code.score == "speed")
+
+
+class CodeGrader:
+    def __init__(self, settings: VerifierSettings, workers: int) -> None:
+        self._settings, self._threads = settings, ThreadPoolExecutor(workers, "sgpo-code")
+        self._tests_sandboxes: dict[int, Sandbox] = {}
+        """One for each thread. They run no program, so they can serve many."""
+        self.lowest = NOT_COMPILED if settings.code.score == "speed" else 0.0
+
+    def verify_setup(self) -> None:
+        require_sandbox(self._settings)
+        if why := missing_command(self._settings):
+            raise InputError(
+                f"reward.code's command does not start in the sandbox ({why}). "
+                "If it is installed outside /usr, add its folder to reward.sandbox.folders."
+            )
+
+    def submit(self, attempt: Attempt) -> Future[Grade]:
+        return self._threads.submit(self._grade, attempt)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while self._tests_sandboxes:
+            self._tests_sandboxes.popitem()[1].close()
+
+    def _grade(self, attempt: Attempt) -> Grade:
+        try:
+            suite = _suite(attempt.origin.record)
+            if not (program := program_in(attempt.whole_answer, suite, self._settings.code.file)):
+                return Grade(Verdict.NO_ANSWER if attempt.finished else Verdict.CUT_OFF, None, score=self.lowest)
+            return self._run(program, suite)
+        except SandboxError as error:
+            if sandbox := self._tests_sandboxes.pop(threading.get_ident(), None):
+                sandbox.close()
+            return Grade(Verdict.ERROR, None, f"No program could be tested on {attempt.described}: {error}.")
+
+    def _run(self, program: str, suite: Suite) -> Grade:
+        run = partial(run_tests, suite=suite, settings=self._settings, tests_sandbox=self._tests_sandbox)
+        # Equal programs vote together.
+        answer = hashlib.sha256(program.strip().encode(errors="replace")).hexdigest()[:16]
+        if self._settings.code.score == "speed":
+            reward = speed_reward(partial(run, program), partial(run, completed(suite.reference, suite)))
+            return Grade(Verdict.of(reward > 0), answer, score=reward)
+        if (result := run(program)).is_right or self._settings.code.score == "all":
+            return Grade(Verdict.of(result.is_right), answer, score=float(result.is_right))
+        share = round(result.passed / result.tests, DIGITS)
+        return Grade(Verdict.WRONG, answer, score=share, partial_credit=share)
+
+    def _tests_sandbox(self) -> Sandbox:
+        if (thread := threading.get_ident()) not in self._tests_sandboxes:
+            self._tests_sandboxes[thread] = Sandbox(self._settings)
+        return self._tests_sandboxes[thread]

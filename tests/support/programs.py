@@ -1,0 +1,17 @@
+"""Grades one program."""
+
+import json
+
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.rewards.grade import Attempt, Origin
+from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.verifier import Verifier
+
+C = {"file": "main.c", "compile": "gcc -o main main.c", "run": "./main"}
+
+
+def graded(answer, row, verify=False, **settings):
+    with Grader(Verifier(VerifierSettings(verifier="code", **settings)), workers=1) as grader:
+        if verify:
+            grader.verify_setup()
+        return grader.submit(Attempt(answer, "", origin=Origin(record=json.dumps({"columns": row})))).result()

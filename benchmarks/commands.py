@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from common import model_folder
 
-from sgpo_core.config.settings import PlanSettings
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.curriculum.plan import sgpo_plan
 
 

@@ -42,11 +42,14 @@ class UserFunction:
         return self._digest() == self.digest
 
     def load(self) -> Any:
+        return getattr(self.load_module(), self.name)
+
+    def load_module(self) -> object:
         """Runs the user's module."""
         if self.is_unchanged():
-            function = getattr(self._import(), self.name)
+            module = self._import()
             if self.is_unchanged():
-                return function
+                return module
         raise RuntimeError("its source changed during the run")
 
     @classmethod

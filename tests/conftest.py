@@ -68,6 +68,14 @@ def recipe(once):
 
 
 @pytest.fixture(scope="session")
+def caller(once):
+    """The folder of a tiny model that calls tools, with its tools and its recipe."""
+    from support.episodes import save_caller
+
+    return once("caller", save_caller)
+
+
+@pytest.fixture(scope="session")
 def _finished_store(once, recipe):
     from support.runs import run
 

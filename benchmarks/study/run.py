@@ -49,12 +49,12 @@ class Study:
         self._task = task
 
     def strategies(self, names):
-        self._show({name: self._test(name, ()) for name in dict.fromkeys(["dapo", *names])})
+        self._show({name: self._test(name, ()) for name in dict.fromkeys(["dapo", *names]) if name in STRATEGIES})
 
     def ablations(self, names):
         """Of `frugal`, at its tuned rate and for half of its budget."""
         half = f"train.max_flops={self._budget() / 2}"
-        runs = {name: self._test("frugal", (*own, half), not own) for name, own in ABLATIONS.items()}
+        runs = {name: self._test("frugal", (*own, half), not own) for name, own in ABLATIONS.items() if name in names}
         self._show({"dapo": self._test("dapo", ()), "frugal": self._test("frugal", (half,))} | runs)
 
     def objectives(self, names):
@@ -156,7 +156,8 @@ if __name__ == "__main__":
     parts = ["strategies", "ablations", "objectives", "merge", "schedules", "confirm"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--folder", type=Path, default=Path("build/study"))
-    parser.add_argument("--only", nargs="+", default=list(STRATEGIES), choices=STRATEGIES, metavar="STRATEGY")
+    names = [*STRATEGIES, *ABLATIONS]
+    parser.add_argument("--only", nargs="+", default=names, choices=names, metavar="STRATEGY or ABLATION")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"

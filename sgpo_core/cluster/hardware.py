@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from sgpo_core.cluster.layout import Layout, Server, host_device_name
 from sgpo_core.config.resources import ResourceSettings
-from sgpo_core.config.settings import TrainSettings
+from sgpo_core.config.train import TrainSettings
 from sgpo_core.errors import InputError
 from sgpo_core.training.options import MemoryOptions
 

@@ -7,6 +7,7 @@ from sgpo_core.commands.trial import try_rewards
 from sgpo_core.errors import InputError
 from sgpo_core.problems import training_by_name
 from sgpo_core.report.trackers import require_trackers
+from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.preflight import check_before_training
 
@@ -14,6 +15,7 @@ from sgpo_core.stages.preflight import check_before_training
 def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
     settings, workspace = pipeline.settings, pipeline.workspace
     load_rewards(pipeline, trains)
+    load_environment(pipeline)
     workspace.before_sampling(partial(try_rewards, pipeline, trains))
     require_trackers(settings.log)
     if trains:
@@ -32,6 +34,14 @@ def load_rewards(pipeline: Pipeline, trains: bool) -> None:
     for verifier in dict.fromkeys((*verifiers, *functions.values())):
         if warning := workspace.grader(verifier).verify_setup():
             workspace.events.say(f"{verifier.setting}: {warning}")
+
+
+def load_environment(pipeline: Pipeline) -> None:
+    spec = pipeline.specs.environment
+    if spec.runs_programs:
+        require_sandbox(spec.sandbox)
+    for named in (*spec.settings.controllers, *spec.settings.eval_controllers):
+        spec.controller(named)
 
 
 def rehearse_strategy(pipeline: Pipeline) -> None:

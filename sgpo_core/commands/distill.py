@@ -5,7 +5,9 @@ from typing import Any
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.summary import ledger
 from sgpo_core.config.reward import RewardSettings
-from sgpo_core.config.settings import Settings, TrainSettings
+from sgpo_core.config.settings import Settings
+from sgpo_core.config.train import TrainSettings
+from sgpo_core.errors import InputError
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import AnswersStage, read_score
 from sgpo_core.stages.user_files import UserFiles
@@ -13,6 +15,10 @@ from sgpo_core.stages.user_files import UserFiles
 
 def run_distillation(teacher: Pipeline) -> dict[str, Any]:
     """Returns the `--json` object. The student gets the devices once the teacher has left them."""
+    if teacher.settings.environment.has_episodes:
+        raise InputError(
+            "A student learns single answers, which would lack an episode's other turns. Unset `environment`."
+        )
     first, trained = teacher.workspace, teacher.settings.distill.teacher == "trained"
     settings = _student_settings(teacher.settings, first.files)
     student = Pipeline(settings, first.store, first.events, teacher.executor, first.files)

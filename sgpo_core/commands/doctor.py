@@ -78,7 +78,8 @@ def _model(pipeline: Pipeline) -> str:
 
 def _sandboxed(settings: Settings) -> list[VerifierSettings]:
     verifiers = map(settings.verifier_for, (*settings.data.train_sources(), *settings.data.eval_sources()))
-    return [verifier for verifier in dict.fromkeys(verifiers) if verifier.verifier == "code"]
+    tool = [settings.reward.verifier_only()] if "python" in settings.environment.tools else []
+    return [*(verifier for verifier in dict.fromkeys(verifiers) if verifier.verifier == "code"), *tool]
 
 
 def _sandbox(settings: Settings) -> str:
@@ -92,7 +93,7 @@ def _sandbox(settings: Settings) -> str:
 def _verifier(pipeline: Pipeline) -> str:
     check_before_work(pipeline, trains=True)
     settings = pipeline.settings
-    verifiers = (settings.verifier_for(source).verifier for source in settings.data.train_sources())
+    verifiers = (pipeline.specs.verifier(source).settings.verifier for source in settings.data.train_sources())
     return ", ".join(dict.fromkeys([*verifiers, *(added.function for added in settings.reward.functions)]))
 
 

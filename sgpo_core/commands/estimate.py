@@ -11,8 +11,9 @@ import polars as pl
 
 from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.config.data import ProblemSource
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.config.reward import RULE_VERIFIERS
-from sgpo_core.config.settings import PlanSettings, Settings
+from sgpo_core.config.settings import Settings
 from sgpo_core.cost.calibration import calibrate_cpu, calibrate_gpu
 from sgpo_core.cost.cluster import PRESET_NOTE, Cluster, local_cpu, local_gpus, preset_cluster
 from sgpo_core.cost.configs import find_architecture
@@ -133,6 +134,10 @@ def _evidence(pipeline: Pipeline, notes: list[str]) -> Evidence:
         _size(pipeline, source, pipeline.benchmarks.get(name), settings.eval.limit, _HUB_BENCHMARK, notes)
         for name, source in benchmarks_by_name(settings.data).items()
     ]
+    if settings.environment.has_episodes:
+        notes.append(
+            "The estimate takes an episode for one answer, so it leaves out further prompts and the tools' time."
+        )
     sources = settings.data.train_sources()
     if any(source.weight != 1 for source in sources):
         notes.append("The sources' weights are left out: each problem counts once in an epoch.")

@@ -1,16 +1,17 @@
-"""Tries users' reward functions and judges on a few of the model's own answers, before any long work."""
+"""Tries users' reward functions, judges and episodes on a few of the model's own answers, before any long work."""
 
 from collections import defaultdict
 from contextlib import closing
 
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.grade import Failure, Verdict
-from sgpo_core.rl.environment import OneAnswer
-from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
-from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.rl.environment import Job
+from sgpo_core.rl.roll_out import as_room_allows, roll_out
+from sgpo_core.rl.trajectory import EpisodeRecord, Trajectory
 from sgpo_core.rollout.sampler import sample_seeds
 from sgpo_core.stages.added_functions import AddedFunctions
 from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.environments import environment_for
 from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.problems import ProblemsStage
 from sgpo_core.stages.subset import Problems
@@ -26,16 +27,13 @@ def try_rewards(pipeline: Pipeline, trains: bool) -> None:
         (stage, problems, problems.frame.filter(source=source)["problem_id"].head(_PROBLEMS))
         for problems in sets
         for source, stage in problems.sources.items()
-        if stage.verifier.gives_numbers or (functions and problems is pipeline.train_problems)
+        if stage.verifier.gives_numbers or problems.environment() or (functions and problems is pipeline.train_problems)
     ]
-    jobs = {
-        Job(problems.problem(name), sample_seeds(0, "trial", 0, name, range(_SAMPLES))): stage
-        for stage, problems, names in chosen
-        for name in names
-    }
-    groups, trained_on = _sampled(pipeline, list(jobs), sets) if jobs else {}, []
-    for stage, problems, _ in chosen:
-        own = [groups[job] for job in jobs if jobs[job] is stage]
+    trained_on = []
+    for stage, problems, names in chosen:
+        jobs = [Job(problems.problem(name), sample_seeds(0, "trial", 0, name, range(_SAMPLES))) for name in names]
+        own = _sampled(pipeline, jobs, problems)
+        _check_episodes(pipeline, stage, [each.episode for group in own for each in group if each.episode])
         if stage.verifier.gives_numbers:
             _check_verifier(pipeline, stage, [each for group in own for each in group])
         trained_on += own if problems is pipeline.train_problems else []
@@ -48,10 +46,10 @@ def try_rewards(pipeline: Pipeline, trains: bool) -> None:
             pipeline.workspace.events.say(f"{verifier.label} returned None for all {len(scores)} answers of a trial.")
 
 
-def _sampled(pipeline: Pipeline, jobs: list[Job], sets: list[Problems]) -> dict[Job, list[Trajectory]]:
+def _sampled(pipeline: Pipeline, jobs: list[Job], problems: Problems) -> list[list[Trajectory]]:
     workers, base, sampling = pipeline.workspace.workers, pipeline.specs.base(), pipeline.settings.sampling
     workers.have_weights(base.key, base.files)
-    environment = OneAnswer(base.model.tokenizer, Grading(pipeline.workspace, *sets).submit)
+    environment = environment_for(Grading(pipeline.workspace, problems), sampling.stop, problems)
     # A benchmark's prompts leave room for its own limit only.
     max_tokens = min(sampling.max_tokens, pipeline.settings.eval_max_tokens)
     decoding = base.model.decoding(max_tokens, sampling.stop, sampling.temperature)
@@ -59,7 +57,17 @@ def _sampled(pipeline: Pipeline, jobs: list[Job], sets: list[Problems]) -> dict[
     with closing(roll_out(as_room_allows(jobs), environment, workers.engines.queue, decoding)) as answered:
         for job, trajectory in answered:
             groups[job].append(trajectory)
-    return groups
+    return [groups[job] for job in jobs]
+
+
+def _check_episodes(pipeline: Pipeline, stage: ProblemsStage, episodes: list[EpisodeRecord]) -> None:
+    failures = [own.outcome.message for own in episodes if isinstance(own.outcome, Failure)]
+    _refuse(failures, stage.verifier.settings.max_failure_share * len(episodes))
+    errors, calls = [error for own in episodes for error in own.tool_errors], sum(own.tool_calls for own in episodes)
+    if errors and len(errors) == calls:
+        pipeline.workspace.events.say(
+            f"All {calls} calls of tools in a trial failed. The model was told: {errors[0][:300]}"
+        )
 
 
 def _check_verifier(pipeline: Pipeline, stage: ProblemsStage, answers: list[Trajectory]) -> None:

@@ -14,7 +14,7 @@ RULE_VERIFIERS = ("math", "choice")
 BUILT_IN_VERIFIERS = (*RULE_VERIFIERS, "code", "judge", "gym", "environment")
 
 
-def _require_function(named: str, built_in: tuple[str, ...]) -> str:
+def require_function(named: str, built_in: tuple[str, ...]) -> str:
     source, _, function = named.rpartition(":")
     if named in built_in or (source and function.isidentifier()):
         return named
@@ -49,7 +49,7 @@ class VerifierSettings(Section):
     @field_validator("verifier")
     @classmethod
     def _names_a_verifier(cls, verifier: str) -> str:
-        return _require_function(verifier, BUILT_IN_VERIFIERS)
+        return require_function(verifier, BUILT_IN_VERIFIERS)
 
     @model_validator(mode="after")
     def _can_score(self) -> Self:
@@ -80,7 +80,7 @@ class AddedFunction(Section):
     @field_validator("function")
     @classmethod
     def _names_a_function(cls, function: str) -> str:
-        return _require_function(function, ("judge",))
+        return require_function(function, ("judge",))
 
 
 class RewardSettings(VerifierSettings):

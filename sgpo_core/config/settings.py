@@ -1,28 +1,23 @@
 """Everything that a recipe can set."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
-from typing import Literal, Self
+from typing import Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from sgpo_core.config.data import GYM, DataSettings, ProblemSource, Texts
+from sgpo_core.config.environment import EnvironmentSettings
 from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.merge import MergeSettings
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.config.prompt import GYM_TEMPLATE, PromptSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import RewardSettings, VerifierSettings
 from sgpo_core.config.section import Section
-from sgpo_core.config.strategies import STRATEGIES, USERS_CLASS, Strategy
+from sgpo_core.config.strategies import STRATEGIES
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
-
-ObjectiveName = Literal[
-    "dapo", "grpo", "dr_grpo", "rloo", "gspo", "cispo", "m2po", "rft", "masked_grpo", "pos_neg", "ppo"
-]
-BASELINE_FREE = ("ppo", "rft", "pos_neg")
-"""The objectives that do not compare a rollout with the rest of its group."""
+from sgpo_core.config.train import BASELINE_FREE, TrainSettings
 
 
 @contextmanager
@@ -56,155 +51,6 @@ class ProfileSettings(Section):
     """Apart from `seed`, so that runs with different seeds share a profile."""
 
 
-class PlanSettings(Section):
-    strategy: str = "sgpo"
-    """`sgpo`, `frugal`, `grpo`, `dapo`, `adaptive`, `knapsack`, `greso`, or your own `file.py:name`."""
-    group_size: PositiveInt = 8
-    """Rollouts per problem, where no table decides it. By default 4 for `frugal`, and up to 32 for `adaptive`."""
-    table: str | None = Field(default=None, min_length=1)
-    """A difficulty table of your own, to plan from instead of a profile."""
-    alpha: float = Field(default=0.1, ge=0, le=1)
-    """The share of the unsolved problems that joins every phase."""
-    threshold: float = Field(default=0.75, gt=0, le=1)
-    """Problems with a higher pass rate are trivial, and dropped."""
-    epochs: PositiveInt = 1
-    """Passes over the plan."""
-    redraw_unsolved: bool = False
-    """Draw the unsolved problems anew for each phase, instead of once."""
-    curriculum: bool = True
-    """Ablation: false shuffles the phases into one."""
-    adaptive_groups: bool = True
-    """Ablation: false gives every problem `group_size` rollouts."""
-    filter: bool = True
-    """Ablation: false keeps every trivial problem (G = 2) and every unsolved one (G = 8)."""
-    reprofile: bool = False
-    """Ablation: profile again with the trained policy before each later epoch."""
-    max_rounds: PositiveInt = 10
-    """The most batches that `dapo` and `greso` sample for one step."""
-    cooling: float = Field(default=0.7, gt=0, le=1)
-    """`frugal`: it samples at this share of `sampling.temperature`."""
-    profiled: NonNegativeInt = 32
-    """`frugal`: the first so many problems are profiled, and trained on from those cached samples."""
-
-    @field_validator("strategy")
-    @classmethod
-    def _is_a_strategy(cls, name: str) -> str:
-        if name not in STRATEGIES and not re.fullmatch(r".+:[^\W\d]\w*", name):
-            raise ValueError(
-                f"plan.strategy = {name!r} is neither file.py:name nor one of {', '.join(map(repr, STRATEGIES))}"
-            )
-        return name
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_the_strategys_defaults(cls, given: object) -> object:
-        if isinstance(given, dict) and (strategy := STRATEGIES.get(str(given.get("strategy")))):
-            return {"group_size": strategy.group_size, **given}
-        return given
-
-    @property
-    def method(self) -> Strategy:
-        """A user's strategy counts as uniform here, since only its code says whether it plans from a table."""
-        return STRATEGIES.get(self.strategy, USERS_CLASS)
-
-    @property
-    def name(self) -> str:
-        """The strategy's, without a folder, since reports get published."""
-        return PurePath(self.strategy).name
-
-    @property
-    def is_users(self) -> bool:
-        return self.strategy not in STRATEGIES
-
-    @property
-    def profiles(self) -> bool:
-        return self.method.profiles
-
-
-class TrainSettings(Section):
-    objective: ObjectiveName = "dapo"
-    """The loss."""
-    lr: float = Field(default=1e-6, gt=0)
-    """AdamW's learning rate."""
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls over the run, until the plan or a budget ends."""
-    min_lr_ratio: float = Field(default=0.0, ge=0, lt=1)
-    """The share of the rate that a falling schedule ends at."""
-    batch_prompts: PositiveInt = 64
-    """Problems per step."""
-    max_steps: PositiveInt | None = None
-    """Stop after this many steps in all."""
-    max_flops: float | None = Field(default=None, gt=0)
-    """Stop once profiling and training have executed this many FLOPs."""
-    max_hours: float | None = Field(default=None, gt=0)
-    """Stop once profiling and the training steps have taken this long."""
-    max_staleness: NonNegativeInt = 0
-    """How many updates a rollout's policy may lack. Above 0, several steps are sampled at once."""
-    continuous: bool = False
-    """Keep sampling through the updates, within `train.max_staleness`, and train on the groups that finish first."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the learning rate rises linearly."""
-    weight_decay: float = Field(default=0.0, ge=0)
-    """AdamW's weight decay."""
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    """The gradient is scaled down to this norm."""
-    clip_low: float | None = Field(default=None, gt=0, le=1)
-    """How far the ratio may fall below 1. Unset: the objective's own."""
-    clip_high: float | None = Field(default=None, gt=0)
-    """How far the ratio may rise above 1. Unset: the objective's own."""
-    second_moment: float | None = Field(default=None, gt=0)
-    """`m2po`: the mean squared log-ratio to the sampler above which it clips. Unset: 0.04."""
-    importance_cap: float = Field(default=2.0, ge=1)
-    """The largest weight for a token that the learner finds likelier than the sampler did."""
-    updates_per_batch: PositiveInt = 1
-    """Passes over each batch of rollouts. Clipping acts from the second optimizer step on."""
-    mini_batches: PositiveInt = 1
-    """Parts into which a pass splits the batch's groups, with one optimizer step for each."""
-    kl: float = Field(default=0.0, ge=0)
-    """Weight of the KL term to the starting policy, which is loaded only if this is above 0."""
-    entropy: float = Field(default=0.0, ge=0)
-    """Weight of the entropy bonus."""
-    lora_rank: PositiveInt | None = None
-    """Train LoRA adapters of this rank instead of all weights."""
-    lora_alpha: float = Field(default=32.0, gt=0)
-    """LoRA's scale is this over the rank."""
-    critic: str | None = None
-    """`ppo`: a separate model, with the policy's tokenizer, to start the critic from. Unset: a head on the policy."""
-    critic_lr: float | None = Field(default=None, gt=0)
-    """`ppo`: the learning rate of the value head and a separate critic. Unset: ten times `train.lr`."""
-    gae_lambda: float = Field(default=0.95, ge=0, le=1)
-    """`ppo`: the decay of generalised advantage estimation."""
-    value_weight: float = Field(default=0.5, gt=0)
-    """`ppo`: the weight of the value loss."""
-    value_clip: float = Field(default=0.2, gt=0)
-    """`ppo`: how far a value may move within one batch."""
-
-    @property
-    def least_group_size(self) -> int:
-        return 1 if self.objective in BASELINE_FREE else 2
-
-    @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        unused = self.changed("critic", "critic_lr", "gae_lambda", "value_weight", "value_clip")
-        if self.objective != "ppo" and unused:
-            raise ValueError(f'train.{unused[0]} only applies to train.objective="ppo"')
-        if self.objective == "rft" and (unused := self.changed("clip_low", "clip_high")):
-            raise ValueError(f'train.{unused[0]} does not apply to train.objective="rft", which has no ratio')
-        if self.objective == "m2po" and (unused := self.changed("clip_low", "clip_high")):
-            raise ValueError(f'train.{unused[0]} does not apply to train.objective="m2po"; set train.second_moment')
-        if self.objective != "m2po" and self.second_moment:
-            raise ValueError('train.second_moment only applies to train.objective="m2po"')
-        if self.continuous and not self.max_staleness:
-            raise ValueError("train.continuous needs train.max_staleness above 0, such as 8")
-        if self.min_lr_ratio and self.lr_schedule == "constant":
-            raise ValueError('train.min_lr_ratio needs train.lr_schedule="linear" or "cosine"')
-        if self.mini_batches > self.batch_prompts:
-            raise ValueError("train.mini_batches cannot be more than train.batch_prompts, since groups stay whole")
-        if self.lora_rank is None and self.changed("lora_alpha"):
-            raise ValueError("train.lora_alpha needs train.lora_rank")
-        return self
-
-
 class EvalSettings(Section):
     samples: PositiveInt = 16
     """Samples per problem: the k of avg@k."""
@@ -235,6 +81,7 @@ class Settings(Section):
     prompt: PromptSettings = PromptSettings()
     sampling: SamplingSettings = SamplingSettings()
     reward: RewardSettings = RewardSettings()
+    environment: EnvironmentSettings = EnvironmentSettings()
     profile: ProfileSettings = ProfileSettings()
     plan: PlanSettings = PlanSettings()
     train: TrainSettings = TrainSettings()
@@ -269,6 +116,8 @@ class Settings(Section):
             for section, settings_for in (("prompt", self.prompt_for), ("reward", self.verifier_for)):
                 with _explaining(f"{source.path}: {section}"):
                     settings_for(source)
+            if self.prompt_for(source).prefill and (self.environment.controllers or self.environment.eval_controllers):
+                raise ValueError("prompt.prefill would begin every role's reply, so it cannot go with controllers")
         for added in self.reward.functions:
             with _explaining("reward.functions"):
                 self.reward.as_verifier(added)

@@ -3,7 +3,9 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sgpo_core.config.settings import BASELINE_FREE, PlanSettings, Settings
+from sgpo_core.config.plan import PlanSettings
+from sgpo_core.config.settings import Settings
+from sgpo_core.config.train import BASELINE_FREE
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.cost.forecast import Forecast, forecast
 from sgpo_core.cost.layout import Parallelism, obstacles, overrides, recipe_layout

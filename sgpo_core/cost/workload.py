@@ -8,7 +8,8 @@ from math import ceil, log2, prod
 import numpy as np
 import polars as pl
 
-from sgpo_core.config.settings import PlanSettings, Settings
+from sgpo_core.config.plan import PlanSettings
+from sgpo_core.config.settings import Settings
 from sgpo_core.config.strategies import smallest_group
 from sgpo_core.cost.architecture import Architecture
 from sgpo_core.cost.lengths import Lengths

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import polars.selectors as cs
 
-from sgpo_core.config.settings import PlanSettings
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.evaluation.scores import PARTIAL
 
 GROUP_SIZES = (2, 4, 8)

@@ -1,5 +1,6 @@
 """From a source to its clean, distinct problems."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -52,7 +53,9 @@ def load_problems(
     found = _as_set(collector, problems, dropped)
     if not (isinstance(source, TrainSource) and source.holdout):
         return found
-    kept = problems.filter(held_out(problems, source.holdout, seed) == source.is_holdout)
+    kept = problems.filter(
+        held_out(problems, source.holdout, seed, by_text=not collector.needs.is_the_row) == source.is_holdout
+    )
     if source.is_holdout:
         # The rows that were dropped belong to the training source, which reports them.
         return replace(found, problems=kept, dropped=dropped.clear(), read=len(kept), filtered=0, notes=(), warnings=())
@@ -113,7 +116,8 @@ def _cleaned(
     rows, dropped = collector.candidates()
     rows, dropped = drop(rows, dropped, rows["problem"] == "", "empty problem")
     rows = rows.with_columns(
-        problem_id=_ids(rows), gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String)
+        problem_id=_row_ids(rows) if collector.needs.is_the_row else _ids(rows),
+        gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String),
     ).unique(["problem_id", "gold"], keep="first", maintain_order=True)
     rows = _without_equal_golds(rows, equal_golds) if equal_golds else rows
     conflicts = rows["problem_id"].is_duplicated()
@@ -148,6 +152,11 @@ def _ids(rows: pl.DataFrame) -> pl.Series:
     texts = zip(rows["problem"], rows["history"], ids.is_duplicated(), strict=True)
     spaces = (_spacing(text, Chat.load(chat)) if repeated else "" for text, chat, repeated in texts)
     return _told_apart(ids, pl.Series(spaces, dtype=pl.String))
+
+
+def _row_ids(rows: pl.DataFrame) -> pl.Series:
+    records = (json.dumps(json.loads(record)["columns"], sort_keys=True).encode() for record in rows["record"])
+    return pl.Series([problem_id(record.hex()) for record in records], dtype=pl.String)
 
 
 def _told_apart(ids: pl.Series, more: pl.Series) -> pl.Series:

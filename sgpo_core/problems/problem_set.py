@@ -47,6 +47,8 @@ class Needs:
     """Those that a row must have, in place of a gold. Only Python can be tested by assertions."""
     reference: bool = False
     """Whether it must also have a solution."""
+    is_the_row: bool = False
+    """Whether a problem is its whole row, since an environment makes something else of each. Texts may then repeat."""
 
 
 @dataclass(frozen=True)

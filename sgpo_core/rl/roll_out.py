@@ -1,17 +1,17 @@
 """The one way from problems to scored trajectories, for profiling, training, evaluation and distillation."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from queue import SimpleQueue
-from typing import Any
 
-from sgpo_core.rewards.grade import Grade
-from sgpo_core.rl.environment import Environment
-from sgpo_core.rl.trajectory import Problem, Trajectory
+from sgpo_core.rl.environment import Environment, Job
+from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.rl.turns import Turns
 from sgpo_core.rollout.sample_queue import SampleQueue
-from sgpo_core.rollout.sampler import Decoding, Request, Rollout, derive_seed
+from sgpo_core.rollout.sampler import Decoding
 
 # This many samples, in shares of its slots, wait in the sampler, so that a slot is taken as soon as it is free.
 _RESERVE = 0.25
@@ -19,19 +19,11 @@ _RESERVE = 0.25
 _MOST_UNANSWERED = 8192
 
 
-@dataclass(frozen=True, eq=False)
-class Job:
-    """One episode on the problem for each seed."""
-
-    problem: Problem
-    seeds: Sequence[int]
-
-
 Feed = Callable[[int], Sequence[Job]]
 """Is told how many more samples would keep the sampler full, and returns the jobs to start now."""
 
-Events = SimpleQueue[tuple[Job, Trajectory, Future[Any]] | None]
-"""Turns and replies as they end. Another thread may put None, to have the feed asked again."""
+Events = SimpleQueue[Future[Trajectory] | Callable[[], None] | None]
+"""Episodes and turns as they end. Another thread may put None, to have the feed asked again."""
 
 
 def roll_out(
@@ -41,48 +33,45 @@ def roll_out(
 
     The environment works on a turn while the others still decode.
     """
-    inbox, sampling, unanswered = events or SimpleQueue(), set[Future[Rollout]](), 0
+    inbox, numbers = events or SimpleQueue(), count()
+    turns, playing = Turns(queue, decoding, inbox.put), dict[Future[Trajectory], tuple[int, Job]]()
+    # For each job's number, the episodes that have yet to ask for their first turn.
+    opening = Counter[int]()
 
-    def expect(job: Job, trajectory: Trajectory, future: Future[Any]) -> None:
-        future.add_done_callback(partial(_post, inbox, job, trajectory))
+    def start(job: Job) -> None:
+        opening[number := next(numbers)] = len(job.seeds)
+        for episode in environment.play(job, partial(turns.ask, number), decoding):
+            playing[episode] = number, job
+            episode.add_done_callback(inbox.put)
 
-    def start(jobs: Sequence[Job]) -> None:
-        requests = [Request(job.problem.prompt, job.seeds, job.problem.expected_tokens) for job in jobs]
-        for job, turns in zip(jobs, queue.submit(requests, decoding), strict=True):
-            sampling.update(turns)
-            for index, turn in enumerate(turns):
-                expect(job, Trajectory(job.problem, index), turn)
+    def send_turns() -> None:
+        nonlocal opening
+        environment.settle()
+        opening -= Counter(turns.send())
 
     try:
         while True:
             if inbox.empty():
-                room = int(queue.slots * (1 + _RESERVE)) - len(sampling) if unanswered < _MOST_UNANSWERED else 0
-                if jobs := feed(room):
-                    start(jobs)
-                if not (sampling or unanswered):
+                send_turns()
+                room = int(queue.slots * (1 + _RESERVE)) - len(turns) - opening.total()
+                for job in (jobs := feed(room if len(playing) - len(turns) < _MOST_UNANSWERED else 0)):
+                    start(job)
+                if jobs:
+                    send_turns()
+                if not playing:
                     return
                 while inbox.empty() and queue.decode():
                     pass
-            if (event := inbox.get()) is None:
-                continue
-            job, trajectory, future = event
-            if isinstance(result := future.result(), Rollout):
-                sampling.remove(future)
-                trajectory = trajectory.with_turn(result, _text(result, environment, decoding))
-                unanswered += 1
-                expect(job, trajectory, environment.step(trajectory))
-                continue
-            unanswered -= 1
-            if isinstance(result, Grade):
-                yield job, trajectory.with_grade(result)
-            else:
-                trajectory = trajectory.with_observation(result)
-                [[turn]] = queue.submit([_next_turn(job, trajectory)], decoding)
-                sampling.add(turn)
-                expect(job, trajectory, turn)
+            if isinstance(event := inbox.get(), Future):
+                number, job = playing.pop(event)
+                del opening[number]
+                yield job, event.result()
+            elif event:
+                event()
     finally:
-        for turn in sampling:
-            turn.cancel()
+        turns.cancel()
+        for episode in playing:
+            episode.cancel()
 
 
 def as_room_allows(jobs: Iterable[Job]) -> Feed:
@@ -97,19 +86,3 @@ def as_room_allows(jobs: Iterable[Job]) -> Feed:
         return started
 
     return feed
-
-
-def _post(inbox: Events, job: Job, trajectory: Trajectory, future: Future[Any]) -> None:
-    inbox.put((job, trajectory, future))
-
-
-def _text(turn: Rollout, environment: Environment, decoding: Decoding) -> str:
-    stops = decoding.stop_strings if turn.finished and turn.tokens[-1] not in decoding.stop_ids else None
-    written = turn.tokens[:-1] if turn.finished and not stops else turn.tokens
-    text = str(environment.tokenizer.decode(written, clean_up_tokenization_spaces=False))
-    return stops.cut(text) if stops else text
-
-
-def _next_turn(job: Job, trajectory: Trajectory) -> Request:
-    seed = derive_seed(job.seeds[trajectory.index], len(trajectory.tokens))
-    return Request([*job.problem.prompt, *trajectory.tokens], [seed])

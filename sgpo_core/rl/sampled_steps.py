@@ -11,8 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from sgpo_core.rl.backlog import Backlog, Drawn
-from sgpo_core.rl.environment import Environment
-from sgpo_core.rl.roll_out import Events, Job, roll_out
+from sgpo_core.rl.environment import Environment, Job
+from sgpo_core.rl.roll_out import Events, roll_out
 from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem, Trajectory, group_of

@@ -1,8 +1,10 @@
 """One episode on one problem, and the training data that a group of them gives."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
+from itertools import pairwise
 from math import fsum
 from operator import add
 
@@ -24,8 +26,34 @@ class Problem:
     """Of an answer, where a profile tells."""
     origin: Origin = field(default_factory=Origin)
 
-    def attempt(self, text: str, finished: bool, tokens: Sequence[int] = ()) -> Attempt:
-        return Attempt(text, self.gold, finished, self.columns, self.question, self.origin, tokens)
+    def attempt(
+        self, text: str, finished: bool, tokens: Sequence[int] = (), episode: "EpisodeRecord | None" = None
+    ) -> Attempt:
+        outcome = episode.outcome if episode else None
+        return Attempt(text, self.gold, finished, self.columns, self.question, self.origin, tokens, outcome=outcome)
+
+
+@dataclass(frozen=True)
+class EpisodeRecord:
+    """What tools, an environment or a controller add to a trajectory."""
+
+    transcript: str
+    turns: int
+    tool_calls: int
+    tool_errors: Sequence[str]
+    """The replies to calls that were malformed, or that raised."""
+    outcome: Score
+    """The environment's own reward, or why the episode failed."""
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def load(cls, text: str) -> "EpisodeRecord":
+        fields = json.loads(text)
+        return cls(
+            **fields | ({"outcome": Failure(**fields["outcome"])} if isinstance(fields["outcome"], dict) else {})
+        )
 
 
 @dataclass(frozen=True)
@@ -41,10 +69,13 @@ class Trajectory:
     """The sampler's, and 0 for a token that the policy did not write."""
     versions: tuple[int, ...] = ()
     """For each token, how many training steps the policy had taken."""
+    starts: tuple[int, ...] = ()
+    """Where in `tokens` a new context begins, as when a controller calls the policy in another role."""
     text: str = ""
-    """Of the policy's last turn, without its stop token."""
+    """The final answer, without its stop token."""
     finished: bool = False
-    """False if the last turn ran into the token limit."""
+    """False if it ran into a limit on tokens or turns."""
+    episode: EpisodeRecord | None = None
     work: Work = field(default_factory=Work)
     grade: Grade = field(default_factory=lambda: Grade(Verdict.NO_ANSWER, None))
     rewards: Mapping[str, float] = field(default_factory=dict)
@@ -85,30 +116,44 @@ class Trajectory:
 
     @property
     def attempt(self) -> Attempt:
-        return self.problem.attempt(self.text, self.finished, self.tokens)
+        return self.problem.attempt(self.text, self.finished, self.tokens, self.episode)
 
     @property
     def length(self) -> int:
         """The tokens that the policy wrote."""
         return sum(self.mask)
 
+    @property
+    def longest(self) -> int:
+        """The most that it wrote in one context, which is what the token limit applies to."""
+        return max(sum(self.mask[start:end]) for start, end in pairwise([0, *self.starts, len(self.mask)]))
+
     def with_turn(self, turn: Rollout, text: str) -> "Trajectory":
-        longer = self._extended(turn.tokens, True, turn.logprobs, turn.versions)
+        longer = self._extended(turn.tokens, [True] * len(turn.tokens), turn.logprobs, turn.versions)
         return replace(longer, text=text, finished=turn.finished, work=self.work + turn.work)
 
     def with_observation(self, tokens: Sequence[int]) -> "Trajectory":
-        return self._extended(tokens, False, [0.0] * len(tokens), self.versions[-1:] * len(tokens))
+        return self._extended(tokens, [False] * len(tokens), [0.0] * len(tokens), self.versions[-1:] * len(tokens))
+
+    def with_context(self, other: "Trajectory") -> "Trajectory":
+        """Followed by one that has a prompt of its own."""
+        own, prompt = self, other.problem.prompt
+        if self.tokens or list(prompt) != list(self.problem.prompt):
+            own = self._extended(prompt, [False] * len(prompt), [0.0] * len(prompt), other.versions[:1] * len(prompt))
+            own = replace(own, starts=(*self.starts, len(self.tokens)))
+        longer = own._extended(other.tokens, other.mask, other.logprobs, other.versions)
+        return replace(longer, work=self.work + other.work)
 
     def with_grade(self, grade: Grade) -> "Trajectory":
         return replace(self, grade=grade, rewards={"verifier": grade.reward}, scores={})
 
     def _extended(
-        self, tokens: Sequence[int], written: bool, logprobs: Sequence[float], versions: Sequence[int]
+        self, tokens: Sequence[int], mask: Sequence[bool], logprobs: Sequence[float], versions: Sequence[int]
     ) -> "Trajectory":
         return replace(
             self,
             tokens=(*self.tokens, *tokens),
-            mask=self.mask + (written,) * len(tokens),
+            mask=(*self.mask, *mask),
             logprobs=(*self.logprobs, *logprobs),
             versions=(*self.versions, *versions),
         )
@@ -120,7 +165,10 @@ def group_of(trajectories: Sequence[Trajectory]) -> Group:
     return Group(
         problem.id,
         problem.prompt,
-        [Completion(each.tokens, each.logprobs, None if all(each.mask) else each.mask) for each in trajectories],
+        [
+            Completion(each.tokens, each.logprobs, None if all(each.mask) else each.mask, each.starts)
+            for each in trajectories
+        ],
         [each.reward for each in trajectories],
         [each.rewarded and each.right for each in trajectories],
         frozenset(place for place, each in enumerate(trajectories) if not each.rewarded),

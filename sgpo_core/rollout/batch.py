@@ -27,6 +27,7 @@ class _Sample:
     index: int
     prompt: Sequence[int]
     numbers: NDArray[np.float32]
+    """One for each token that it may draw."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
@@ -42,7 +43,7 @@ class DecodeBatch:
         self._waiting: deque[tuple[int, Request, range]] = deque()
         """Each request's number, and the indices of its samples that have not started."""
         self._unfinished: Counter[int] = Counter()
-        self._longest_prompt = 0
+        self._longest = 0
         self._cache = KVCache(model, spared_bytes)
         self._rows: list[_Row] = []
 
@@ -54,7 +55,7 @@ class DecodeBatch:
         for number, request in requests.items():
             self._waiting.append((number, request, range(len(request.seeds))))
             self._unfinished[number] = len(request.seeds)
-            self._longest_prompt = max(self._longest_prompt, len(request.prompt))
+            self._longest = max(self._longest, len(request.prompt) + request.limit(self._decoding))
 
     def abort(self, requests: Collection[int]) -> None:
         """Their rows leave after the next step."""
@@ -72,12 +73,13 @@ class DecodeBatch:
         if not self._waiting:
             return []
         # Every sample reserves a slot, since all of a row's samples may part ways.
-        cache, taken, max_tokens = self._cache, sum(map(len, self._rows)), self._decoding.max_tokens
-        cache.grow(min(self._max_samples, self._unfinished.total()), self._longest_prompt + max_tokens, taken)
+        cache, taken = self._cache, sum(map(len, self._rows))
+        cache.grow(min(self._max_samples, self._unfinished.total()), self._longest, taken)
         rows: list[_Row] = []
         free, tokens = cache.slots - taken, 0
         while self._waiting and tokens < _PREFILL_TOKENS:
             number, request, indices = self._waiting[0]
+            max_tokens = request.limit(self._decoding)
             # A group starts together, so that its prompt is computed once.
             if free < min(len(indices), cache.slots) or len(request.prompt) + max_tokens > cache.length:
                 break
@@ -126,7 +128,7 @@ class DecodeBatch:
         for slot, row in enumerate(self._rows):
             for s in row if row[0].request in self._unfinished else ():
                 stopped = self._decoding.ends_at_last(s.tokens)
-                if stopped or len(s.tokens) == self._decoding.max_tokens:
+                if stopped or len(s.tokens) == len(s.numbers):
                     ended.append(Rollout(s.request, s.index, s.tokens, s.logprobs, stopped, s.versions, s.work))
                 else:
                     branches[slot, s.tokens[-1]].append(s)

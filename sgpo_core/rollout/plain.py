@@ -16,7 +16,7 @@ class _SeededDraw(LogitsProcessor):
     """Draws as the packed path does, and leaves greedy search no other choice."""
 
     def __init__(self, request: Request, decoding: Decoding, device: torch.device) -> None:
-        numbers = np.stack([uniforms(seed, decoding.max_tokens) for seed in request.seeds])
+        numbers = np.stack([uniforms(seed, request.limit(decoding)) for seed in request.seeds])
         self._numbers, self._decoding = torch.from_numpy(numbers).to(device), decoding
         self.logprobs: list[Tensor] = []
 
@@ -51,7 +51,7 @@ def generate_group(model: Any, number: int, request: Request, decoding: Decoding
             attention_mask=torch.ones_like(prompts),
             logits_processor=LogitsProcessorList([seeded]),
             stopping_criteria=StoppingCriteriaList([ends]),
-            max_new_tokens=decoding.max_tokens,
+            max_new_tokens=request.limit(decoding),
             eos_token_id=list(decoding.stop_ids) or None,
             pad_token_id=next(iter(decoding.stop_ids), 0),
         )

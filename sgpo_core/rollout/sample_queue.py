@@ -1,7 +1,7 @@
 """What `roll_out` samples on: a queue that takes requests at any time, and gives each rollout as it ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
@@ -68,20 +68,6 @@ class LocalQueue(SampleQueue):
         if future.cancelled():
             self._open.pop((number, index), None)
             self._sampler.abort([number])
-
-
-class StoredQueue(SampleQueue):
-    """It answers each prompt with the samples that were drawn for it earlier."""
-
-    def __init__(self, stored: Mapping[tuple[int, ...], Sequence[Rollout]]) -> None:
-        self._stored, self.slots, self.usage = stored, 1, Usage()
-
-    def submit(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Future[Rollout]]]:
-        groups = [[Future[Rollout]() for _ in request.seeds] for request in requests]
-        for request, group in zip(requests, groups, strict=True):
-            for future, rollout in zip(group, self._stored[tuple(request.prompt)], strict=True):
-                future.set_result(rollout)
-        return groups
 
 
 def sample_all(queue: SampleQueue, requests: Sequence[Request], decoding: Decoding) -> list[list[Rollout]]:

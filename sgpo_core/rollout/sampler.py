@@ -33,6 +33,11 @@ class Request:
     """One for each sample of the group."""
     expected_tokens: float = 0
     """Of one answer, where a profile tells. It decides only when and where the request starts."""
+    max_tokens: int | None = None
+    """For a later turn, which has only what the earlier ones left."""
+
+    def limit(self, decoding: Decoding) -> int:
+        return self.max_tokens or decoding.max_tokens
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ def longest_first(requests: Mapping[int, Request]) -> dict[int, Request]:
 
 def vllm_options(request: Request, decoding: Decoding) -> Iterator[dict[str, Any]]:
     """For each sample. With n > 1, vLLM would seed a group seed, seed + 1, and so on."""
-    options = {"temperature": decoding.temperature, "top_p": decoding.top_p, "max_tokens": decoding.max_tokens}
+    options = {"temperature": decoding.temperature, "top_p": decoding.top_p, "max_tokens": request.limit(decoding)}
     # Our stop ids are the only ones, as in the torch sampler.
     stops = {"stop_token_ids": list(decoding.stop_ids), "ignore_eos": True}
     for seed in request.seeds:

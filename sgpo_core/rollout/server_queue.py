@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from time import perf_counter
@@ -36,13 +37,14 @@ class ServerQueue(SampleQueue):
     def submit(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Future[Rollout]]]:
         numbered, groups = {next(self._numbers): request for request in requests}, {}
         for number, request in longest_first(numbered).items():
-            if (needed := len(request.prompt) + decoding.max_tokens) > self._context:
+            own = replace(decoding, max_tokens=request.limit(decoding))
+            if (needed := len(request.prompt) + own.max_tokens) > self._context:
                 raise InputError(f"{self._client.where} fits {self._context} tokens. Give it --max-model-len {needed}.")
             body = {"model": self.model, "prompt": list(request.prompt)} | _NO_MODEL_DEFAULTS | _AS_TOKEN_IDS
             if decoding.stop_strings:
                 body |= {"stop": list(decoding.stop_strings.strings[:_MOST_STOPS])} | _AS_WE_DECODE
             groups[number] = [
-                self._start(body | options, partial(self._rollout, number, index, decoding, self.version))
+                self._start(body | options, partial(self._rollout, number, index, own, self.version))
                 for index, options in enumerate(vllm_options(request, decoding))
             ]
         return [groups[number] for number in numbered]

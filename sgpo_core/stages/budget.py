@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any
 
-from sgpo_core.config.settings import TrainSettings
+from sgpo_core.config.train import TrainSettings
 from sgpo_core.cost.ledger import total
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.verifier import FIRST_RULES

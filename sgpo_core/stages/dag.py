@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.cluster.group import WorkerGroup
+from sgpo_core.config.environment import name_of
 from sgpo_core.config.settings import Settings
 from sgpo_core.problems import benchmarks_by_name, training_by_name
 from sgpo_core.stages.budget import Budget, EarlyStopping
@@ -84,13 +85,17 @@ class Pipeline:
             for name, source in sources.items():
                 name = f"problems-train-{name}" if len(sources) > 1 else "problems-train"
                 parts.append(self.execute(self.specs.problems(name, source, benchmark=False)))
-            self.train_problems = Problems(parts, self.settings.data.limit)
+            self.train_problems = Problems(parts, self.settings.data.limit, None, self.settings.environment.controllers)
         return self.train_problems
 
     def read_benchmarks(self, prefix: str = "problems-eval") -> dict[str, Problems]:
+        environment = self.settings.environment
+        controllers = environment.eval_controllers or environment.controllers
         for name, source in () if self.benchmarks else benchmarks_by_name(self.settings.data).items():
             stage = self.specs.problems(f"{prefix}-{name}", source, benchmark=True)
-            self.benchmarks[name] = Problems([self.execute(stage)], self.settings.eval.limit)
+            problems = Problems([self.execute(stage)], self.settings.eval.limit)
+            under = {f"{name}-{name_of(own)}": replace(problems, controllers=(own,)) for own in controllers}
+            self.benchmarks |= under if len(under) > 1 else {name: replace(problems, controllers=controllers)}
         return self.benchmarks
 
     @cached_property
@@ -178,7 +183,9 @@ class Pipeline:
 
     def _held_out(self) -> list[Outcome[ProblemsStage]]:
         """The benchmarks whose problems may not be trained on."""
-        return [] if self.settings.data.keep_overlap else [each.parts[0] for each in self.read_benchmarks().values()]
+        if self.settings.data.keep_overlap:
+            return []
+        return list({each.parts[0].stage.name: each.parts[0] for each in self.read_benchmarks().values()}.values())
 
     def _read_pairs(self, when: str) -> Outcome[PairsStage] | None:
         if when not in self._pairs and (source := self.settings.sft.source(when)):
@@ -246,7 +253,8 @@ class Pipeline:
         benchmarks, stages = self.read_benchmarks(), {}
         for name, problems in benchmarks.items():
             stage = self.specs.samples(f"evaluate-{label}-{name}-samples", "evaluate", problems, policy, ("evaluate",))
-            stages[name] = replace(stage, beside=[other for other in benchmarks.values() if other is not problems])
+            alike = (other for other in benchmarks.values() if other.controllers == problems.controllers)
+            stages[name] = replace(stage, beside=[other for other in alike if other is not problems])
         return stages
 
     def _is_evaluated(self, step: int) -> bool:

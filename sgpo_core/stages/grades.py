@@ -13,6 +13,7 @@ from sgpo_core.curriculum.difficulty import difficulty_table
 from sgpo_core.errors import InputError
 from sgpo_core.evaluation.scores import PARTIAL, score
 from sgpo_core.rewards.grade import Grade
+from sgpo_core.rl.trajectory import EpisodeRecord
 from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Outcome, Stage
@@ -45,7 +46,8 @@ class GradesStage(Stage):
         samples, parts, done, beyond = self.samples.stage, [], 0, 0
         grading, known = Grading(self.workspace, samples.problems), lru_cache(1)(lambda _: samples.grades(shard))
         kept = ("problem_id", "index", "finished", "tokens", "prompt_tokens")
-        for shard, part in samples.read(*kept, "text", *(["token_ids"] if samples.problems.reads_rows else [])):
+        more = ["token_ids"] * samples.problems.reads_rows + ["episode"] * bool(samples.problems.environment())
+        for shard, part in samples.read(*kept, "text", *more):
             grades = self._grade(part, known(shard.name), grading)
             grading.check(samples.problems, graded_problems := list(zip(part["problem_id"], grades, strict=True)))
             beyond += sum(self._is_beyond_range(*each) for each in graded_problems)
@@ -77,10 +79,11 @@ class GradesStage(Stage):
         if known:
             return [known[row] for row in part.select("problem_id", "index").rows()]
         problems = {name: self.samples.stage.problems.problem(name) for name in part["problem_id"].unique()}
-        futures = [
-            grading.submit(problems[row["problem_id"]].attempt(row["text"], row["finished"], row.get("token_ids", ())))
-            for row in part.to_dicts()
-        ]
+        futures = []
+        for row in part.to_dicts():
+            answer = row["text"], row["finished"], row.get("token_ids", ())
+            episode = EpisodeRecord.load(row["episode"]) if "episode" in row else None
+            futures.append(grading.submit(problems[row["problem_id"]].attempt(*answer, episode)))
         return [future.result() for future in futures]
 
     def _is_beyond_range(self, problem_id: str, grade: Grade) -> bool:

@@ -16,8 +16,8 @@ from sgpo_core.config.merge import MergeSettings
 from sgpo_core.config.settings import SamplingSettings
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.grade import Attempt, Grade, Verdict
-from sgpo_core.rl.environment import OneAnswer
-from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
+from sgpo_core.rl.environment import Job, OneAnswer
+from sgpo_core.rl.roll_out import as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.rollout.sampler import sample_seeds
 from sgpo_core.stages.model_source import ModelSource

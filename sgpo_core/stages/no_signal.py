@@ -3,7 +3,7 @@
 import polars as pl
 
 from sgpo_core.config.reward import RewardSettings
-from sgpo_core.config.settings import TrainSettings
+from sgpo_core.config.train import TrainSettings
 
 
 def why_no_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSettings) -> str | None:

@@ -10,6 +10,7 @@ import polars as pl
 
 from sgpo_core.config.data import Source
 from sgpo_core.config.prompt import PromptSettings
+from sgpo_core.episodes.spec import EnvironmentSpec
 from sgpo_core.errors import InputError
 from sgpo_core.problems import ProblemSet, find_overlap, fingerprint, load_pairs, problem_set, with_prompts
 from sgpo_core.problems.problem_set import drop
@@ -68,6 +69,11 @@ class PairsStage(ReadingStage):
 class FilePairsStage(PairsStage):
     source: Source
     held_out: Sequence[Outcome[ProblemsStage]]
+    environment: EnvironmentSpec
+    """Its tools are in the prompts."""
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | ({"tools": tools} if (tools := self.environment.prompt_identity()) else {})
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
@@ -87,7 +93,7 @@ class FilePairsStage(PairsStage):
         pairs, dropped = drop(found.problems, found.dropped, leaked, "in a benchmark")
         note = f"The answers are in {', '.join(found.columns['answer'])}."
         found = replace(found, problems=pairs, dropped=dropped, notes=(*found.notes, note))
-        return with_prompts(found, self.model.tokenizer, self.prompt, self.max_prompt_tokens)
+        return with_prompts(found, self.model.tokenizer, self.prompt, self.max_prompt_tokens, self.environment.schemas)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,19 +11,20 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.config.reward import AddedFunction, RewardSettings
-from sgpo_core.config.settings import SamplingSettings, TrainSettings
+from sgpo_core.config.settings import SamplingSettings
 from sgpo_core.config.strategies import Strategy
+from sgpo_core.config.train import TrainSettings
 from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING, Cost
 from sgpo_core.rewards.verifier import FIRST_RULES, Verifier
-from sgpo_core.rl.environment import OneAnswer
+from sgpo_core.rl.environment import Replay
 from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem
-from sgpo_core.rollout.sample_queue import StoredQueue
 from sgpo_core.stages.added_functions import AddedFunctions
 from sgpo_core.stages.budget import Budget
+from sgpo_core.stages.environments import environment_for
 from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.no_signal import why_no_signal
@@ -108,6 +109,7 @@ class PhaseStage(TrainingStage):
             **({"plan": plan} if plan else {}),
             **({"span": list(self.span)} if decays else {}),
             **({"eval": stopping.identity(verifiers)} if stopping else {}),
+            **self.problems.environment(),
             **self.numerics,
         }
 
@@ -132,10 +134,14 @@ class PhaseStage(TrainingStage):
     def collector(self, source: FixedPlan | None = None) -> Collector:
         """It may be called from another thread, where nothing may start engines or graders."""
         model, sampling, engines = self.start.model, self.sampling, self.workspace.running_workers().engines
-        environment = OneAnswer(model.tokenizer, Grading(self.workspace, self.problems).submit)
+        grading = Grading(self.workspace, self.problems)
+        environment = (
+            Replay(self.stored.stage.trajectories(), grading.submit)
+            if self.stored
+            else environment_for(grading, sampling.stop, self.problems)
+        )
         temperature = source.temperature(sampling.temperature) if source else sampling.temperature
         decoding = model.decoding(sampling.max_tokens, sampling.stop, temperature)
-        queue = StoredQueue(self.stored.stage.rollouts()) if self.stored else engines.queue
         functions = AddedFunctions(self.workspace, self.functions)
         shaper = Shaper(
             self.reward, sampling.max_tokens, self.problems, functions, self.reward_model, engines.reward_scores
@@ -145,7 +151,7 @@ class PhaseStage(TrainingStage):
         def problem(problem_id: str) -> Problem:
             return replace(self.problems.problem(problem_id), expected_tokens=lengths.get(problem_id, 0))
 
-        return Collector(problem, environment, queue, decoding, self.seed, shaper)
+        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper)
 
     def options(self) -> UpdateOptions:
         """Also fetches the weights that the learner loads."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.config.settings import PlanSettings
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.curriculum.difficulty import REQUIRED, advice, histogram
 from sgpo_core.curriculum.plan import Plan, given_plan, make_plan, weighted, with_profiled_start
 from sgpo_core.errors import InputError

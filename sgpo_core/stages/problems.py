@@ -8,6 +8,7 @@ from typing import Any, Self
 import polars as pl
 
 from sgpo_core.config.data import ProblemSource
+from sgpo_core.episodes.spec import EnvironmentSpec
 from sgpo_core.errors import InputError
 from sgpo_core.problems import Needs, fingerprint, load_problems, with_prompts
 from sgpo_core.rewards.verifier import Verifier
@@ -61,6 +62,7 @@ class ProblemsStage(ReadingStage):
     max_prompt_tokens: int
     answer_limit: str
     """The setting that left the prompt this room, for messages."""
+    environment: EnvironmentSpec
 
     def settings(self) -> dict[str, Any]:
         verifier, unchecked = self.verifier, "unchecked" if self.needs.gold else "optional"
@@ -71,6 +73,7 @@ class ProblemsStage(ReadingStage):
             "golds": [verifier.settings.verifier, verifier.rules] if verifier.has_rules else unchecked,
             **({"whole_rows": True} if self.needs.whole_rows else {}),
             **({"tests": [self.needs.tests, self.needs.reference]} if self.needs.tests else {}),
+            **({"tools": tools} if (tools := self.environment.prompt_identity()) else {}),
         }
 
     def inputs(self) -> dict[str, Any]:
@@ -79,9 +82,9 @@ class ProblemsStage(ReadingStage):
     def build(self, folder: Path) -> dict[str, Any]:
         grader = self.workspace.grader(self.verifier)
         read = load_problems(self.source, self.seed, grader.accepts_golds, grader.equal_golds, self.needs)
-        tokenizer = self.model.tokenizer
+        tokenizer, tools = self.model.tokenizer, self.environment.schemas
         try:
-            found = with_prompts(read, tokenizer, self.needs.prompt, self.max_prompt_tokens)
+            found = with_prompts(read, tokenizer, self.needs.prompt, self.max_prompt_tokens, tools)
         except InputError as error:
             limits = f"The context is {self.model.context} tokens, and {self.answer_limit}."
             raise InputError(f"{self.source.path}: {error} {limits}") from None

@@ -1,6 +1,5 @@
 """The stage that draws samples and keeps them, in shards that are found again problem by problem."""
 
-from collections import defaultdict
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -16,13 +15,22 @@ import pyarrow.parquet as pq
 from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import PAPER_SAMPLING, Cost, total
 from sgpo_core.rewards.grade import Grade
-from sgpo_core.rl.environment import OneAnswer
-from sgpo_core.rl.roll_out import Job, as_room_allows, roll_out
+from sgpo_core.rl.environment import Job
+from sgpo_core.rl.roll_out import as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
-from sgpo_core.rollout.sampler import Rollout, sample_seeds
+from sgpo_core.rollout.sampler import sample_seeds
+from sgpo_core.stages.environments import environment_for
 from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.policy import Policy
-from sgpo_core.stages.shards import ROW_GROUP, SAMPLES, ShardWriter, read_shard_grades
+from sgpo_core.stages.shards import (
+    EPISODE,
+    ROW_GROUP,
+    SAMPLES,
+    TRAJECTORY,
+    ShardWriter,
+    read_shard_grades,
+    stored_trajectory,
+)
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.subset import Problems
 from sgpo_core.store.artifact import Artifact
@@ -60,7 +68,11 @@ class SamplesStage(Stage):
         return [*self.problems.parts, *self.policy.after]
 
     def settings(self) -> dict[str, Any]:
-        return {self.purpose: asdict(self.sampling), "stop": sorted(self.stop), **self.numerics}
+        return {
+            self.purpose: asdict(self.sampling),
+            "stop": sorted(self.stop),
+            **self.numerics,
+        } | self.problems.environment()
 
     def inputs(self) -> dict[str, Any]:
         own = {"policy": self.policy.key, "prompts": table_digest(self.problems.frame, "prompt_key")}
@@ -109,14 +121,16 @@ class SamplesStage(Stage):
         parts = self.read("problem_id", "index", "text")
         return pl.concat(chosen.join(part, on=["problem_id", "index"]) for _, part in parts)
 
-    def rollouts(self) -> dict[tuple[int, ...], list[Rollout]]:
-        """By their prompts. Only the sum of a sample's log-probs is stored, so its tokens share that evenly."""
-        rows = pl.concat(part for _, part in self.read("problem_id", "index", "token_ids", "logprob", "finished"))
-        stored: dict[tuple[int, ...], dict[int, Rollout]] = defaultdict(dict)
-        for problem_id, index, tokens, logprob, finished in rows.sort("problem_id", "index").iter_rows():
-            rollout = Rollout(0, index, tokens, [logprob / len(tokens)] * len(tokens), finished, [0] * len(tokens))
-            stored[tuple(self.problems.problem(problem_id).prompt)][index] = rollout
-        return {prompt: list(group.values()) for prompt, group in stored.items()}
+    def trajectories(self) -> dict[str, list[Trajectory]]:
+        """By their problem's id, and ungraded."""
+        columns = (*TRAJECTORY, *(EPISODE if self.problems.environment() else ()))
+        rows = pl.concat(part for _, part in self.read("problem_id", *columns)).sort("problem_id", "index")
+        groups = rows.unique(["problem_id", "index"], keep="first", maintain_order=True).partition_by("problem_id")
+        problems = (self.problems.problem(group["problem_id"][0]) for group in groups)
+        return {
+            problem.id: [stored_trajectory(problem, row) for row in group.to_dicts()]
+            for problem, group in zip(problems, groups, strict=True)
+        }
 
     def grades(self, shard: Artifact) -> dict[tuple[str, int], Grade]:
         """By problem and index, if this run drew the shard."""
@@ -156,8 +170,15 @@ class SamplesStage(Stage):
                 shard.add(trajectory, self.policy.model.shape.flops(trajectory.work), before - since)
                 workspace.events.progress(self.name, stored + count // own.samples, wanted)
                 if shard.complete:
-                    self._publish(shard)
-                    grading.check(shard.problems, ((own, grade) for (own, _), grade in shard.grades.items()))
+                    self._finish(shard, grading)
+
+    def _finish(self, shard: ShardWriter, grading: Grading) -> None:
+        """A verifier's failure spoils no sample, so those are stored first. A failed episode would stay failed."""
+        if not shard.has_failed_episodes:
+            self._publish(shard)
+        grading.check(shard.problems, ((own, grade) for (own, _), grade in shard.grades.items()))
+        if shard.has_failed_episodes:
+            self._publish(shard)
 
     def _jobs(
         self, missing: list[tuple[Problems, pl.DataFrame]], shards: MutableMapping[Job, ShardWriter]
@@ -173,7 +194,7 @@ class SamplesStage(Stage):
 
     def _roll_out(self, jobs: Iterator[Job], grading: Grading) -> Generator[tuple[Job, Trajectory], None, None]:
         workspace, own, model = self.workspace, self.sampling, self.policy.model
-        environment = OneAnswer(model.tokenizer, grading.submit)
+        environment = environment_for(grading, self.stop, self.problems, *self.beside)
         decoding = model.decoding(own.max_tokens, self.stop, own.temperature, own.top_p)
         return roll_out(as_room_allows(jobs), environment, workspace.workers.engines.queue, decoding)
 

@@ -9,8 +9,8 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sgpo_core.rewards.grade import Grade, Verdict
-from sgpo_core.rl.trajectory import Trajectory
+from sgpo_core.rewards.grade import Failure, Grade, Verdict
+from sgpo_core.rl.trajectory import EpisodeRecord, Problem, Trajectory
 from sgpo_core.stages.subset import Problems
 
 SAMPLES, ROW_GROUP = "samples.parquet", 512
@@ -27,8 +27,13 @@ _SCHEMA = pa.schema(
         # Shards of the first release lack these.
         "token_ids": pa.list_(pa.int32()),
         "logprob": pa.float64(),
+        # Only episodes fill these.
+        "mask": pa.list_(pa.bool_()),
+        "starts": pa.list_(pa.int32()),
+        "episode": pa.string(),
     }
 )
+TRAJECTORY, EPISODE = ("index", "text", "finished", "token_ids", "logprob"), ("mask", "starts", "episode")
 
 
 class ShardWriter:
@@ -38,7 +43,7 @@ class ShardWriter:
         self.problems, self.rows, self.folder, self._expected = problems, rows, folder, len(rows) * samples
         self.prompt_keys: dict[str, str] = dict(rows.select("problem_id", "prompt_key").rows())
         self.grades: dict[tuple[str, int], Grade] = {}
-        self.seconds = 0.0
+        self.seconds, self.has_failed_episodes = 0.0, False
         self._unwritten: list[dict[str, Any]] = []
         self._file = pq.ParquetWriter(folder / SAMPLES, _SCHEMA, compression="zstd")
 
@@ -63,6 +68,9 @@ class ShardWriter:
                 "logprob": fsum(trajectory.logprobs),
             }
         )
+        if episode := trajectory.episode:
+            self._unwritten[-1] |= {"mask": trajectory.mask, "starts": trajectory.starts, "episode": episode.dump()}
+            self.has_failed_episodes |= isinstance(episode.outcome, Failure)
         if self.complete or len(self._unwritten) == ROW_GROUP:
             self._file.write_table(pa.Table.from_pylist(self._unwritten, _SCHEMA))
             self._unwritten = []
@@ -72,6 +80,15 @@ class ShardWriter:
     def write_grades(self, file: Path) -> None:
         graded = [(*sample, *astuple(grade)) for sample, grade in self.grades.items()]
         pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(file)
+
+
+def stored_trajectory(problem: Problem, row: dict[str, Any]) -> Trajectory:
+    """Only the sum of a sample's log-probs is stored, so its tokens share that evenly."""
+    tokens = tuple(row["token_ids"])
+    mask = tuple(row.get("mask") or [True] * len(tokens))
+    share, episode = row["logprob"] / sum(mask), row.get("episode") and EpisodeRecord.load(row["episode"])
+    own = tuple(share * written for written in mask), (0,) * len(tokens), tuple(row.get("starts", ()))
+    return Trajectory(problem, row["index"], tokens, mask, *own, row["text"], row["finished"], episode)
 
 
 def read_shard_grades(file: Path) -> dict[tuple[str, int], Grade]:

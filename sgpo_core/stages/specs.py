@@ -12,6 +12,7 @@ from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import AddedFunction
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.strategies import Strategy
+from sgpo_core.episodes.spec import EnvironmentSpec
 from sgpo_core.errors import InputError
 from sgpo_core.problems import Needs
 from sgpo_core.rewards.code.grader import with_tests
@@ -41,8 +42,22 @@ class Specs:
     def model(self) -> ModelSource:
         return self.workspace.files.model(self.settings)
 
+    @property
+    def environment(self) -> EnvironmentSpec:
+        return self.workspace.files.environment(self.settings)
+
     def verifier(self, source: ProblemSource) -> Verifier:
-        return self.workspace.files.verifier(self.settings.verifier_for(source))
+        own, is_chosen = self.settings.verifier_for(source), self.settings.verifier_for(source).changed("verifier")
+        if self.environment.gives_reward:
+            if is_chosen and own.verifier != "environment":
+                raise InputError(
+                    f"The environment's get_reward is the verifier, so unset reward.verifier = {own.verifier}. "
+                    "Further rewards go in reward.functions."
+                )
+            own = own.model_copy(update={"verifier": "environment"})
+        elif own.verifier == "environment":
+            raise InputError('reward.verifier = "environment" needs an environment.factory with a `get_reward`.')
+        return self.workspace.files.verifier(own)
 
     @property
     def added_functions(self) -> dict[AddedFunction, Verifier]:
@@ -56,10 +71,8 @@ class Specs:
             reads_rows = self.workspace.grader(self.verifier(source)).reads_rows
         is_trained_on = isinstance(source, TrainSource) and not source.is_holdout
         whole_rows = reads_rows or (is_trained_on and bool(self.settings.reward.functions))
-        needs, own = (
-            Needs(self.settings.prompt_for(source), not reads_rows, whole_rows),
-            self.settings.verifier_for(source),
-        )
+        is_the_row, own = bool(self.settings.environment.factory), self.settings.verifier_for(source)
+        needs = Needs(self.settings.prompt_for(source), not reads_rows, whole_rows or is_the_row, is_the_row=is_the_row)
         return with_tests(needs, own) if own.verifier == "code" else needs
 
     @property
@@ -92,7 +105,7 @@ class Specs:
         max_tokens = settings.eval_max_tokens if benchmark else settings.sampling.max_tokens
         room = self.model.prompt_room(max_tokens, setting, settings.data.max_prompt_tokens)
         spec = source, settings.data.seed, self.needs(source), self.model, self.verifier(source), room
-        return ProblemsStage(self.workspace, name, *spec, f"{setting} = {max_tokens}")
+        return ProblemsStage(self.workspace, name, *spec, f"{setting} = {max_tokens}", self.environment)
 
     def samples(
         self, name: str, purpose: str, problems: Problems, policy: Policy, commands: tuple[str, ...]
@@ -145,7 +158,9 @@ class Specs:
             if when == "before"
             else PromptSettings(template="{problem}", template_args=self.settings.prompt.template_args)
         )
-        return FilePairsStage(self.workspace, f"problems-pairs-{when}", *self._pairs(prompt), source, held_out)
+        environment = self.environment if when == "before" else EnvironmentSpec()
+        spec = *self._pairs(prompt), source, held_out, environment
+        return FilePairsStage(self.workspace, f"problems-pairs-{when}", *spec)
 
     def student_pairs(self, answers: Outcome[AnswersStage]) -> StudentPairsStage:
         prompt = answers.stage.samples.stage.problems.parts[0].stage.needs.prompt

@@ -68,6 +68,7 @@ class StepLog:
             "length": cost.tokens / cost.rollouts,
             "cut_offs": fmean(not each.finished for each in drawn),
             "grading_failures": sum(map(_has_failure, drawn)),
+            **_episode_means(drawn),
             "staleness": max(step.staleness),
             "mean_staleness": step.number - 1 - fmean(v for each in drawn for v in compress(each.versions, each.mask)),
             "decode_passes": step.decode_passes,
@@ -83,7 +84,7 @@ class StepLog:
         }
         self.rollouts += [
             {"step": step.number, "problem_id": each.problem.id, "reward": each.reward, "finished": each.finished}
-            | {"text": each.text}
+            | {"text": each.episode.transcript if each.episode else each.text}
             for each in groups[mixed.index(max(mixed))][:_KEPT_ROLLOUTS]
         ]
         self.step, self.source = step.number, step.source_state
@@ -124,6 +125,11 @@ def _mean(values: Iterable[object]) -> float | None:
     """Of those that are numbers."""
     numbers = [value for value in values if isinstance(value, float)]
     return fmean(numbers) if numbers else None
+
+
+def _episode_means(drawn: list[Trajectory]) -> dict[str, float]:
+    counts = [(own.turns, own.tool_calls, len(own.tool_errors)) for each in drawn if (own := each.episode)]
+    return dict(zip(("turns", "tool_calls", "tool_errors"), map(fmean, zip(*counts, strict=True)), strict=False))
 
 
 def _has_failure(trajectory: Trajectory) -> bool:

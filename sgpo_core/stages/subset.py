@@ -26,6 +26,7 @@ class Problems:
     limit: int | None
     only: Callable[[], pl.Series] | None = None
     """The ids of a part of that subset. A dry run may not know them."""
+    controllers: tuple[str, ...] = ()
 
     @cached_property
     def sources(self) -> dict[str, ProblemsStage]:
@@ -54,6 +55,10 @@ class Problems:
         """Whether a verifier may ask for anything of a row or an answer."""
         return not all(stage.needs.gold for stage in self.sources.values())
 
+    def environment(self) -> dict[str, Any]:
+        """For keys. It is empty for one question with one answer."""
+        return self.parts[0].stage.environment.identity(self.controllers)
+
     def verifiers(self, **overrides: Any) -> dict[str, Any]:
         """For keys."""
         identities = {name: stage.verifier.identity() | overrides for name, stage in self.sources.items()}
@@ -75,13 +80,14 @@ class Problems:
         row = self.row(problem_id)
         stage, record = self.sources[row["source"]], row.get("record")
         prompt, place = stage.needs.prompt, f"{row['file'] or stage.source.path}, row {row['row']}"
-        whole = (
-            (record, self._names, messages_for(row["problem"], row["history"], prompt), row["prompt_ids"])
-            if record
-            else ()
-        )
+        messages = messages_for(row["problem"], row["history"], prompt) if record or self._has_episodes else ()
+        whole = (record, self._names, messages, row["prompt_ids"]) if messages else ()
         origin = Origin(stage.name, row["source"], place, prefill_for(row["history"], prompt), *whole)
         return Problem(problem_id, row["prompt_ids"], row["problem"], row["answer"], row["columns"], origin=origin)
+
+    @cached_property
+    def _has_episodes(self) -> bool:
+        return bool(self.environment())
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -110,9 +116,16 @@ class OverlapStage(Stage):
         return {
             "problems": table_digest(self.train.frame, "problem_id"),
             "benchmarks": sorted(benchmark.facts["texts"] for benchmark in self.benchmarks),
-        }
+        } | (
+            {"rows": sorted(own.stage.key for own in self.benchmarks)}
+            if self.train.parts[0].stage.needs.is_the_row
+            else {}
+        )
 
     def build(self, folder: Path) -> dict[str, Any]:
+        if self.train.parts[0].stage.needs.is_the_row:
+            held_out = set(Problems(self.benchmarks, None).whole["problem_id"])
+            return {"problem_ids": sorted(held_out.intersection(self.train.frame["problem_id"]))}
         texts = [text for benchmark in self.benchmarks for text in all_texts(benchmark.artifact.path)]
         return {"problem_ids": sorted(find_overlap(self.train.frame, texts))}
 

@@ -101,6 +101,15 @@ class Workspace:
             trial()
         return self.workers
 
+    @property
+    def context(self) -> int:
+        """The longest prompt with its answer that the sampler takes."""
+        settings, model = self._settings, self.files.model(self._settings)
+        return max(
+            model.prompt_room(tokens, "the answer limit", settings.data.max_prompt_tokens) + tokens
+            for tokens in (settings.sampling.max_tokens, settings.eval_max_tokens)
+        )
+
     def base_folder(self) -> str:
         """A server has its own copy of the weights, so sampling on one downloads none."""
         model = self.files.model(self._settings)
@@ -140,10 +149,6 @@ class Workspace:
         check_before_loading(settings, self.files, self.events.say)
         if self._require_fit:
             self._require_fit()
-        longest = max(
-            model.prompt_room(tokens, "the answer limit", settings.data.max_prompt_tokens) + tokens
-            for tokens in (settings.sampling.max_tokens, settings.eval_max_tokens)
-        )
         lora_rank = max(settings.train.lora_rank or 0, settings.sft.lora_rank or 0) or None
         name = model.repository or ""
-        return Base(self.base_folder(), longest, settings.trust_remote_code, name, lora_rank, model.kv_heads)
+        return Base(self.base_folder(), self.context, settings.trust_remote_code, name, lora_rank, model.kv_heads)

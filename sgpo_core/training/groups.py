@@ -1,7 +1,8 @@
 """What goes into a learner, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from math import inf
 
 from sgpo_core.cost.work import Work
@@ -15,6 +16,19 @@ class Completion:
     """The sampler's, one for each token. Empty where the text was given rather than sampled."""
     mask: Sequence[bool] | None = None
     """Which tokens the policy wrote; None is all. The others, such as a tool's, are context only."""
+    starts: Sequence[int] = ()
+    """Where in `tokens` a new context begins, with a prompt of its own. It sees nothing of what came before."""
+
+    def contexts(self, prompt: Sequence[int]) -> Iterator[tuple[Sequence[int], "Completion"]]:
+        """Each with its prompt."""
+        if not (self.starts and self.mask):
+            yield prompt, self
+            return
+        for number, (start, end) in enumerate(pairwise([0, *self.starts, len(self.tokens)])):
+            if start < end:
+                own = slice(self.mask.index(True, start), end)
+                part = Completion(self.tokens[own], self.logprobs[own], self.mask[own])
+                yield self.tokens[start : own.start] if number else prompt, part
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,11 @@ def examples_with_signal(groups: Sequence[Group], options: UpdateOptions) -> lis
         for rollout, reward, advantage in zip(group.rollouts, group.rewards, advantages, strict=True):
             length = len(_masked(rollout.tokens, rollout.mask))
             if length and (advantage or all_have_gradient):
-                sampled, weight = _masked(rollout.logprobs, rollout.mask), objective.normalisation(length, step)
-                examples.append(Example(group.prompt, rollout.tokens, sampled, reward, advantage, weight, rollout.mask))
+                weight = objective.normalisation(length, step)
+                examples += [
+                    Example(prompt, own.tokens, _masked(own.logprobs, own.mask), reward, advantage, weight, own.mask)
+                    for prompt, own in rollout.contexts(group.prompt)
+                ]
     return examples
 
 

@@ -258,6 +258,6 @@ def test_a_run_trains_on_programs_and_names_the_rows_without_tests(recipe, tmp_p
 @pytest.mark.skipif(not MBPP.exists(), reason="needs ../shared/data")
 def test_mbpps_references_pass():
     rows = [json.loads(line) for line in MBPP.read_text().splitlines()]
-    assert {
-        graded(row["canonical_solution"], row).verdict for row in [*rows[::25], rows[63], rows[532], rows[965]]
-    } == {Verdict.RIGHT}
+    # The tests of MBPP/601 use a class that its reference hides. The last rows are oddly indented, or pass types.
+    chosen = [*rows[::25], rows[63], rows[532], rows[965]]
+    assert [row["task_id"] for row in chosen if not graded(row["canonical_solution"], row).reward] == ["MBPP/601"]

@@ -29,7 +29,9 @@ WATCHED = {
 }
 PPO, GRPO, SFT = "train.objective=ppo", "plan.strategy=grpo", "sft.after=PAIRS"
 FRUGAL = "plan.strategy=frugal"
+TOOL, PYTHON, VOTE = "environment.tools=calculator", "environment.tools=python", "environment.controllers=vote"
 SERVER = "resources.server=http://127.0.0.1:9"
+CODE = (GRPO, "data.train=CODE", "data.eval=[]", "reward.verifier=code", "reward.code.run=a")
 JUDGED = ('reward.functions=["judge"]', "reward.judge={url='http://127.0.0.1:9', model='m', rubric='{completion}'}")
 PART_OF_A_VERDICT = ("model=n", "rubric={completion}?", "columns=['a']", "scale=2", "reasons=false", "options={seed=1}")
 NO_PART_OF_A_VERDICT = ("url=http://127.0.0.1:8", "key_variable=KEY", "concurrency=1", "retries=1", "timeout_seconds=1")
@@ -37,7 +39,7 @@ NO_PART_OF_A_VERDICT = ("url=http://127.0.0.1:8", "key_variable=KEY", "concurren
 CHANGES = {
     "problems profile table plan train base": [
         "model=OTHER", "prompt.template=?{problem}", "prompt.system=1", "sampling.max_tokens=4",
-        'prompt.examples=[{problem="?1", answer="1"}]', "prompt.prefill=1",
+        'prompt.examples=[{problem="?1", answer="1"}]', "prompt.prefill=1", TOOL, "environment.factory=GAME",
     ],
     "problems profile table plan train": [
         "data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}',
@@ -53,7 +55,10 @@ CHANGES = {
     ],
     "profile table plan train base": [
         "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
-        'resources.vllm={load_format="dummy"}', "sft.before=PAIRS",
+        'resources.vllm={load_format="dummy"}', "sft.before=PAIRS", VOTE, (VOTE, "environment.votes=2"),
+        (TOOL, "environment.max_turns=2"), (TOOL, "environment.max_tool_tokens=9"),
+        (TOOL, "environment.tool_timeout_seconds=9"),
+        *((PYTHON, f"reward.sandbox.{own}") for own in ("processes=2", "file_mb=1", "output_mb=1", "packages=[]")),
     ],
     "profile table plan": ["plan.table=TABLE"],
     "problems table train": ["reward.verifier=JUDGE"],
@@ -82,11 +87,12 @@ CHANGES = {
         ("reward.functions=FUNCTIONS", "reward.chat=true"), ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
         *((*JUDGED, f"reward.judge.{own}") for own in PART_OF_A_VERDICT),
         "reward.overlong_tokens=1", ("reward.overlong_tokens=1", "reward.overlong_weight=2"),
+        *((*CODE, f"reward.code.{own}") for own in ("score=share", "file=a.c", "compile=cc", "run=b")),
         "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),
     ],
     "base": [
         "data.eval=LATER", "eval.samples=4", "eval.limit=5", "eval.max_tokens=5", "eval.temperature=0.5",
-        "eval.top_p=0.5", "eval.seed=1",
+        "eval.top_p=0.5", "eval.seed=1", "environment.eval_controllers=vote",
     ],
     "sft": [SFT, (SFT, "sft.lr=0.1"), (SFT, "sft.epochs=2"), (SFT, "sft.batch_pairs=2"), (SFT, "sft.lora_rank=2")],
     # These decide whether and where something is computed, or how fast. At most the rounding differs.
@@ -99,6 +105,8 @@ CHANGES = {
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
         "resources.shard_problems=9", "resources.grading_workers=1", "resources.check_memory=false",
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
+        *((PYTHON, f"reward.sandbox.{own}") for own in ("folders=/usr", "command=python", "isolate=false")),
+        "environment.max_turns=2", "environment.controllers=direct",
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "log.tensorboard=logs", "log.wandb=p",
         ("log.wandb=p", "log.wandb_entity=e"), ("log.wandb=p", "log.wandb_offline=true"),
@@ -115,6 +123,8 @@ def keys(recipe, _finished_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     store = Store(shutil.copytree(_finished_store, folder / "store"))
     (folder / "judge.py").write_text("def judge(completion, gold):\n    return completion == gold\n")
+    (folder / "game.py").write_text("class Game:\n    def reset(self): ...\n")
+    (folder / "code.jsonl").write_text('{"problem": "?1", "tests": [{"input": "", "output": "1"}]}')
     for name in ("leak", "later"):
         (folder / name).mkdir()
     files = {
@@ -123,6 +133,8 @@ def keys(recipe, _finished_store, tmp_path_factory):
         "LEAK": save_problems(folder / "leak" / "test.jsonl", range(100, 500, 11)),
         "LATER": save_problems(folder / "later" / "test.jsonl", range(106, 1000, 33)),
         "TABLE": next(store.root.glob("profile/*/difficulty.parquet")),
+        "GAME": f"{folder / 'game.py'}:Game",
+        "CODE": folder / "code.jsonl",
         "JUDGE": f"{folder / 'judge.py'}:judge",
         "FUNCTIONS": f"['{folder / 'judge.py'}:judge']",
     }

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sgpo_core.config.settings import PlanSettings
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.curriculum.difficulty import advice
 from sgpo_core.curriculum.plan import sgpo_plan, uniform_plan
 from sgpo_core.errors import InputError

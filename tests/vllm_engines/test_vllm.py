@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
+from support.episodes import check_log_probs
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_logprobs, plain_model
 from support.ranks import engines_for, sample_on, saved
 from support.runs import made, run, scores, sgpo_json, stage_path, wait_until
@@ -23,6 +24,11 @@ from support.tiny import ARCHITECTURES, EOS, save_model
 
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
 pytestmark = pytest.mark.usefixtures("ray")
+
+
+def test_the_learners_log_probs_are_vllms_over_several_turns(caller, tmp_path):
+    with engines_for(caller / "model", tmp_path, sampler="vllm") as engines:
+        check_log_probs(engines, caller)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,8 @@ class Collector:
         return usable, rows.drop_nulls("reason").select(DROPPED.names())
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
-        return layout_for(self.needs.prompt, layout_of(names, self.source), names)
+        layout = layout_for(self.needs.prompt, layout_of(names, self.source), names)
+        return replace(layout, used=names, compared=names) if self.needs.is_the_row else layout
 
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
         layout = self._layout(tuple(values))
@@ -177,7 +178,8 @@ class Collector:
             self.columns[role] |= dict.fromkeys(names)
         used = {*asked, *layout.problem, *layout.answer, *choices, *self.source.where}
         said = "\n".join([*(message["content"] for message in question.chat.before), question.text])
-        self.unused |= dict.fromkeys(unused_parts(values, set(map(plain_name, used)), said))
+        if not self.needs.is_the_row:
+            self.unused |= dict.fromkeys(unused_parts(values, set(map(plain_name, used)), said))
         if is_templated(question.text):
             self.notes.append(
                 "Problems that are in a chat template already are used as written, without the prompt settings."

@@ -34,9 +34,10 @@ def families(texts: Sequence[str]) -> NDArray[np.int32]:
     return labels
 
 
-def held_out(problems: pl.DataFrame, share: float, seed: int) -> pl.Series:
+def held_out(problems: pl.DataFrame, share: float, seed: int, by_text: bool = True) -> pl.Series:
     """Which problems are held out: whole families in a seeded order, each that still fits into the share."""
-    labelled = problems.select("problem_id", family=pl.Series(families(problems["problem"].to_list())))
+    labels = pl.Series(families(problems["problem"].to_list())) if by_text else problems["problem_id"]
+    labelled = problems.select("problem_id", family=labels)
     sizes = labelled.group_by("family").agg(pl.len(), pl.min("problem_id")).rows()
     wanted = room = round(share * len(problems))
     chosen = []

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Chat, Message, is_templated
 from sgpo_core.problems.problem_set import ProblemSet, drop
 from sgpo_core.problems.prompts.instructions import has_instruction, without_instruction
+from sgpo_core.problems.prompts.tools import describing, shows_tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,22 +53,34 @@ def prefill_for(history: str | None, prompt: PromptSettings) -> str:
 
 
 def with_prompts(
-    problem_set: ProblemSet, tokenizer: "PreTrainedTokenizerBase", prompt: PromptSettings, max_prompt_tokens: int
+    problem_set: ProblemSet,
+    tokenizer: "PreTrainedTokenizerBase",
+    prompt: PromptSettings,
+    max_prompt_tokens: int,
+    callable_tools: Sequence[Any] = (),
 ) -> ProblemSet:
-    """Add `prompt` and `prompt_ids`, and drop the problems whose prompt is too long. Dropping all is an InputError."""
+    """Add `prompt` and `prompt_ids`, and drop the problems whose prompt is too long. Dropping all is an InputError.
+
+    The schemas of `callable_tools` replace a row's own.
+    """
+    are_described = bool(callable_tools) and not shows_tools(tokenizer, callable_tools, prompt.template_args)
     problems = problem_set.problems
     histories = problems.get_column("history", default=pl.repeat(None, len(problems), eager=True))
     texts, warnings = [], dict.fromkeys(problem_set.warnings)
     for name in (name for name in prompt.template_args if name not in str(tokenizer.chat_template)):
         warnings[f"prompt.template_args.{name} has no effect, since the model's chat template never reads it."] = None
     for problem, history in zip(problems["problem"], histories, strict=True):
-        messages, tools = messages_for(problem, history, prompt), Chat.load(history).tools
-        texts.append(_render(messages, tools, tokenizer, prompt.template_args, as_written=is_templated(problem)))
+        messages, tools = messages_for(problem, history, prompt), list(callable_tools) or Chat.load(history).tools
+        if callable_tools and is_templated(problem):
+            warnings["Problems that are in a chat template already are not told of the environment's tools."] = None
+        elif are_described:
+            messages, tools = describing(messages, tools), []
+        texts.append(render(messages, tools, tokenizer, prompt.template_args, as_written=is_templated(problem)))
         warnings |= dict.fromkeys(_mismatches(problem, messages, tools, texts[-1], tokenizer))
     ids = pl.Series([], dtype=pl.List(pl.Int32))
     for start in range(0, len(texts), _BATCH):
         as_written = map(is_templated, problems["problem"][start : start + _BATCH])
-        ids.append(pl.Series(_encode(texts[start : start + _BATCH], as_written, tokenizer), dtype=pl.List(pl.Int32)))
+        ids.append(pl.Series(encode(texts[start : start + _BATCH], as_written, tokenizer), dtype=pl.List(pl.Int32)))
     problems = problems.with_columns(prompt=pl.Series(texts, dtype=pl.String), prompt_ids=ids)
     problems, dropped = drop(problems, problem_set.dropped, ids.list.len() > max_prompt_tokens, "prompt too long")
     if texts and problems.is_empty():
@@ -78,13 +91,13 @@ def with_prompts(
     return replace(problem_set, problems=problems, dropped=dropped, warnings=tuple(warnings))
 
 
-def _render(
+def render(
     messages: list[Message],
     tools: list[Any],
     tokenizer: "PreTrainedTokenizerBase",
     variables: dict[str, Any],
     *,
-    as_written: bool,
+    as_written: bool = False,
 ) -> str:
     prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
     if as_written:
@@ -123,7 +136,7 @@ def _mismatches(
         yield f"The problems are in another model's chat template: this model does not know {marker[0]}."
 
 
-def _encode(texts: list[str], as_written: Iterable[bool], tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:
+def encode(texts: list[str], as_written: Iterable[bool], tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:
     encoded: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     # A chat template writes its own special tokens. Other prompts get the BOS that the tokenizer would add,
     # unless they spell it out, and never the EOS that some tokenizers append.

@@ -20,6 +20,7 @@ from sgpo_core.rewards.code.isolation import REMEDY, isolation
 
 # The supervisor enforces a program's limits. This much later, it has failed itself.
 _GRACE_SECONDS = 60
+_BUILD_LIMITS = {"seconds": 60, "memory": 4 * 2**30, "processes": 64}
 _PROBE = """
 import os, socket
 print("files" * any(map(os.path.exists, {paths!r})))
@@ -108,10 +109,12 @@ class Sandbox:
     def run_python(self, program: str, stdin: str = "") -> Ended:
         return Ended(**self._ask({"start": self._job({"__main__": program}, stdin=stdin)}))
 
-    def run_command(
-        self, command: str, stdin: str = "", files: Mapping[str, str] | None = None, **limits: float
-    ) -> Ended:
-        job = self._job({}, command=command, stdin=stdin, files=files or {}, limits=self._limits | limits)
+    def run_command(self, command: str, stdin: str = "") -> Ended:
+        return Ended(**self._ask({"start": self._job({}, command=command, stdin=stdin)}))
+
+    def build(self, command: str, file: str, source: str) -> Ended:
+        """Saves the file, and runs the command under a compiler's limits."""
+        job = self._job({}, command=command, files={file: source}, limits=self._limits | _BUILD_LIMITS)
         return Ended(**self._ask({"start": job}))
 
     def converse(self, modules: Mapping[str, str], line: str, **limits: float) -> str | Ended:
@@ -126,7 +129,7 @@ class Sandbox:
         return Ended(**self._ask({}))
 
     def _job(self, modules: Mapping[str, str], **own: Any) -> dict[str, Any]:
-        job = {"command": None, "stdin": "", "files": {}, "limits": self._limits} | own
+        job: dict[str, Any] = {"command": None, "stdin": "", "files": {}, "limits": self._limits} | own
         self._seconds = job["limits"]["seconds"]
         return job | {"modules": modules, "path": self._isolation.packages}
 

@@ -12,7 +12,6 @@ from sgpo_core.rewards.code.sandbox import Ended, Sandbox, SandboxError, modules
 
 # After this many, the tests that are left count as failed.
 _MOST_TIME_OUTS = 2
-_BUILD_LIMITS = {"seconds": 60, "memory": 4 * 2**30, "processes": 64}
 _TESTS_SECONDS = 60
 _NOT_FOUND = 127
 _DECIMAL = re.compile(r"-?\d+\.\d+(?:[eE][-+]?\d+)?")
@@ -59,7 +58,7 @@ def missing_command(settings: VerifierSettings) -> str | None:
     if not (command := code.compile or code.run):
         return None
     with Sandbox(settings) as sandbox:
-        ended = sandbox.run_command(command, files={code.file: ""}, **_BUILD_LIMITS)
+        ended = sandbox.build(command, code.file, "")
     return ended.stderr.strip() if ended.status in (_NOT_FOUND - 1, _NOT_FOUND) else None
 
 
@@ -83,7 +82,7 @@ def _same_word(word: str, expected: str) -> bool:
 def _build(program: str, sandbox: Sandbox, settings: VerifierSettings) -> bool:
     code = settings.code
     if code.run:
-        return sandbox.run_command(code.compile or "true", files={code.file: program}, **_BUILD_LIMITS).ok
+        return sandbox.build(code.compile or "true", code.file, program).ok
     # Only this score tells a syntax error from a failed test.
     return code.score != "speed" or sandbox.run_python(f"compile({program!r}, 'main.py', 'exec')").ok
 

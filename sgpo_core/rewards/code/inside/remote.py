@@ -49,8 +49,8 @@ class Program:
     def _described(self, value: Any) -> Any:
         if isinstance(value, Remote):
             return value.__dict__["handle"]
-        if getattr(builtins, getattr(value, "__name__", ""), None) is value:
-            return {"builtin": value.__name__}
+        if getattr(builtins, name := getattr(value, "__name__", ""), None) is value:
+            return {"builtin": name}
         if callable(value) or not hasattr(value, "__dict__"):
             raise Unsendable(f"a {type(value).__name__}")
         return {"class": type(value).__name__, "attributes": packed(vars(value), self._described)}

@@ -117,7 +117,7 @@ class Supervisor:
         started = watched = time.monotonic()
         if line is None:
             self._channel.close()
-        listening = [] if line is None else [self._channel]
+        listening: list[Any] = [] if line is None else [self._channel]
         while True:
             readable, writable, _ = select.select([self._requests, *listening], listening if unsent else [], [], pause)
             if self._requests in readable:

@@ -1,0 +1,1 @@
+"""Episodes of several turns: tools, users' environments and controllers."""

@@ -1,0 +1,138 @@
+"""Between messages and tokens, by the model's chat template. What the policy wrote is never tokenised again."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from sgpo_core.episodes.call_formats import FORMATS, TAGGED_JSON
+from sgpo_core.episodes.tools import BadCall
+from sgpo_core.errors import InputError
+from sgpo_core.problems.chat import Message
+from sgpo_core.problems.prompts.render import encode, render
+from sgpo_core.problems.prompts.tools import as_users_message, describing, shows_tools
+
+# Stand-ins that every template passes through unchanged.
+_TURN, _LITERAL = "sgpo0turn0", "sgpo0literal{}z"
+_LITERALS = re.compile(_LITERAL.format(r"(\d+)"))
+_QUESTION = {"role": "user", "content": "sgpo0question0"}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: Any
+
+
+class ChatFormat:
+    def __init__(
+        self, tokenizer: Any, tools: Sequence[Any], variables: dict[str, Any], stop_ids: Sequence[int]
+    ) -> None:
+        self.tokenizer, self._tools, self._variables = tokenizer, list(tools), variables
+        self._stops = re.compile("|".join(re.escape(tokenizer.decode([token])) for token in stop_ids))
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._special = sorted(special, key=lambda token: (-len(token), token))
+        self._any_special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self._is_native = bool(tools) and shows_tools(tokenizer, tools, variables)
+        self._shows_calls = self._is_native and _TURN in self._exchange([(tools[0]["function"]["name"], "")], True)
+        self._format = self._find_format() if self._shows_calls else TAGGED_JSON
+
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
+        own = [each | {"content": self._as_literals(each.get("content"))} for each in messages]
+        own = describing(own, self._tools) if self._tools and not self._is_native else own
+        return self._tokens(self._render(own), is_whole=True)
+
+    def calls_in(self, text: str) -> list[Call]:
+        """Those outside its thinking. Raises BadCall."""
+        return self._parse(text.rpartition("</think>")[2], self._format) if self._tools else []
+
+    def results(self, results: Sequence[tuple[str, str]], turn_has_ended: bool) -> list[int]:
+        """All between a turn and the next, for each tool's name and result.
+
+        It is cut from a made-up exchange, so a template that rewrites earlier turns changes nothing.
+        """
+        own = [(name, self._as_literals(result)) for name, result in results]
+        after = self._exchange(own, self._shows_calls).partition(_TURN)[2]
+        if not (end := self._stops.search(after)):
+            return self._tokens(after)
+        # Some tokenizers put a space before a text, but not after a special token.
+        return self._tokens(after[end.start() :])[turn_has_ended:]
+
+    def shortened(self, text: str, most_tokens: int) -> str:
+        """Its end stays too, since that is where a program's error or result is."""
+        reach, half = 100 * most_tokens, most_tokens // 2
+        text = text.encode(errors="replace").decode()
+        tokens = self._plain(text if len(text) <= 2 * reach else text[:reach] + text[-reach:])
+        if len(tokens) <= most_tokens and len(text) <= 2 * reach:
+            return text
+        return " [...] ".join(self.tokenizer.decode(part) for part in (tokens[:half], tokens[-half:]))
+
+    def _exchange(self, results: Sequence[tuple[str, str]], as_calls: bool) -> str:
+        turn: Message = {"role": "assistant", "content": _TURN}
+        if not self._is_native:
+            return self._render([_QUESTION, turn, as_users_message([result for _, result in results])])
+        ids = [f"call{number:05}" for number in range(len(results))]
+        calls = [
+            {"type": "function", "id": own, "function": {"name": name, "arguments": {"text": _TURN * (own == ids[0])}}}
+            for own, (name, _) in zip(ids, results, strict=True)
+        ]
+        replies = [
+            {"role": "tool", "tool_call_id": own, "name": name, "content": result}
+            for own, (name, result) in zip(ids, results, strict=True)
+        ]
+        return self._render([_QUESTION, turn | {"content": "", "tool_calls": calls} if as_calls else turn, *replies])
+
+    def _find_format(self) -> dict[str, Any]:
+        """The one that reads back a call as the template writes it."""
+        name = self._tools[0]["function"]["name"]
+        before, _, after = self._exchange([(name, "")], True).partition(_TURN)
+        if not (end := self._stops.search(after)):
+            raise InputError(
+                f"No stop token follows a call in the model's chat template ({after[:60]!r}). Add it to sampling.stop."
+            )
+        written = before.rpartition(_QUESTION["content"])[2] + _TURN + after[: end.start()]
+        for own in (*FORMATS, *filter(None, [getattr(self.tokenizer, "response_template", None)])):
+            with suppress(BadCall):
+                if self._parse(written, own) == [Call(name, {"text": _TURN})]:
+                    return dict(own)
+        raise InputError(
+            f"sgpo cannot read this model's calls of tools, which look like {written.replace(_TURN, '…')[-120:]!r}. "
+            "Describe them as `response_template` in its tokenizer_config.json."
+        )
+
+    def _parse(self, text: str, template: dict[str, Any]) -> list[Call]:
+        try:
+            found = self.tokenizer.parse_response(text, template, prefix="").get("tool_calls") or []
+            calls = [own["function"] for own in found]
+            return [Call(str(own["name"]), _as_object(own.get("arguments", {}))) for own in calls]
+        except (KeyError, TypeError, AttributeError):
+            raise BadCall("a call needs a name and its arguments") from None
+        except (ValueError, RecursionError) as error:
+            raise BadCall(f"the call is malformed ({getattr(error.__cause__, 'msg', 'it cannot be read')})") from None
+
+    def _render(self, messages: list[Message]) -> str:
+        return render(messages, self._tools if self._is_native else [], self.tokenizer, self._variables)
+
+    def _as_literals(self, text: Any) -> Any:
+        """Text that only looks like a special token must not end a turn, or begin one."""
+        if not isinstance(text, str):
+            return text
+        return self._any_special.sub(lambda found: _LITERAL.format(self._special.index(found[0])), text)
+
+    def _tokens(self, text: str, is_whole: bool = False) -> list[int]:
+        first, *rest = _LITERALS.split(text)
+        tokens = encode([first], [False], self.tokenizer)[0] if is_whole else self._marked_up(first)
+        for number, following in zip(rest[::2], rest[1::2], strict=True):
+            tokens += self._plain("".join(self._special[int(number) :][:1])) + self._marked_up(following)
+        return tokens
+
+    def _marked_up(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _plain(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+
+def _as_object(arguments: Any) -> Any:
+    """Some models write them as JSON within JSON."""
+    return json.loads(arguments) if isinstance(arguments, str) else arguments

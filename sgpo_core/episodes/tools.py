@@ -1,0 +1,76 @@
+"""A Python function as a tool: the schema that the model is shown, and the check of its arguments."""
+
+import inspect
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, cast, get_type_hints
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from sgpo_core.errors import InputError
+
+_NOT_TOOLS = ("reset", "get_reward")
+Function = Callable[..., Any]
+
+
+class BadCall(Exception):
+    """Its message is for the model."""
+
+
+def schema_of(name: str, function: Function) -> dict[str, Any]:
+    """As transformers and TRL write it. They need type hints and a docstring with `Args:`, and we do not."""
+    from transformers.utils.chat_template_utils import (
+        DocstringParsingException,
+        TypeHintParsingException,
+        get_json_schema,
+    )
+
+    try:
+        schema = get_json_schema(function)["function"]
+    except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError):
+        try:
+            parameters = TypeAdapter(cast(Any, function)).json_schema()
+        except (PydanticUserError, NameError) as error:
+            raise InputError(f"The tool {name} takes something that JSON cannot hold: {error}") from None
+        schema = {"description": inspect.getdoc(function) or "", "parameters": parameters}
+    return {"type": "function", "function": {"name": name} | schema | {"name": name}}
+
+
+def methods_of(environment: object) -> dict[str, Function]:
+    """Those that are tools."""
+    public = (name for name in dir(environment) if not name.startswith("_") and name not in _NOT_TOOLS)
+    own = (name for name in public if inspect.isroutine(inspect.getattr_static(environment, name, None)))
+    return {name: method for name in own if inspect.ismethod(method := getattr(environment, name))}
+
+
+def checked(function: Function, arguments: Any) -> inspect.BoundArguments:
+    """Each argument becomes the type that its hint names, since some formats write all of them as text."""
+    if not isinstance(arguments, dict):
+        raise BadCall("the arguments must be an object, with a name for each")
+    try:
+        bound = inspect.signature(function).bind(**arguments)
+    except TypeError as error:
+        raise BadCall(str(error)) from None
+    for name, kind in _types(getattr(function, "__func__", function)).items():
+        if name in arguments:
+            bound.arguments[name] = _converted(name, arguments[name], kind)
+    return bound
+
+
+@lru_cache(maxsize=1024)
+def _types(function: Function) -> dict[str, TypeAdapter[Any]]:
+    hints = get_type_hints(function) if inspect.isfunction(function) else {}
+    config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    # Within a tuple, since pydantic takes no config for a bare model.
+    return {name: TypeAdapter(tuple[hint], config=config) for name, hint in hints.items() if name != "return"}  # type: ignore[valid-type]
+
+
+def _converted(name: str, value: Any, kind: TypeAdapter[Any]) -> Any:
+    try:
+        return kind.validate_python([value])[0]
+    except ValidationError as error:
+        try:
+            return kind.validate_python([json.loads(value)])[0]
+        except (ValueError, TypeError, RecursionError):
+            raise BadCall(f"{name}: {error.errors()[0]['msg']}") from None

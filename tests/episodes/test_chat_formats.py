@@ -1,0 +1,77 @@
+"""Published chat templates, as TRL carries them: their calls are read, and their results are written."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from sgpo_core.episodes.chat_format import Call, ChatFormat
+from sgpo_core.episodes.tools import checked, schema_of
+from sgpo_core.errors import InputError
+
+TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+QUESTION = [{"role": "user", "content": "Run it."}]
+ARGUMENTS = {"code": 'def f():\n    return {"a": "b"}', "times": 3}
+END = "<|im_end|>"
+STOPS = {
+    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder", "nemotron_3_nano"], END),
+    **{"llama3_1": "<|eot_id|>", "glm4moe": "<|observation|>", "glm4_7": "<|observation|>", "gptoss": "<|call|>"},
+    **{"gemma4": "<|tool_response>", "mistral_medium_3_5": "</s>"},
+}
+
+
+def run(code: str, times: int):
+    """Runs code.
+
+    Args:
+        code: What to run
+        times: How often
+    """
+
+
+TOOLS = [schema_of("run", run)]
+
+
+def chat_for(name, stop):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = name and (TEMPLATES / f"{name}.jinja").read_text()
+    own = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=stop, bos_token="<s>", chat_template=template)
+    return ChatFormat(own, TOOLS, {}, [own.eos_token_id])
+
+
+@pytest.mark.parametrize(("name", "stop"), STOPS.items())
+def test_a_call_is_read_and_its_result_is_written_as_the_template_does(name, stop):
+    chat = chat_for(name, stop)
+    call = {"type": "function", "id": "call00000", "function": {"name": "run", "arguments": ARGUMENTS}}
+    result = {"role": "tool", "name": "run", "tool_call_id": "call00000", "content": 'a "b"\nc'}
+    whole = chat.tokenizer.decode(
+        chat.prompt([*QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+    )
+    observation = chat.tokenizer.decode(chat.results([("run", result["content"])], turn_has_ended=True))
+    assert whole.endswith(stop + observation)
+    assert chat.tokenizer.decode(chat.results([("run", result["content"])], turn_has_ended=False)) == stop + observation
+    [read] = chat.calls_in(whole.partition("Run it.")[2].removesuffix(stop + observation))
+    assert (read.name, checked(run, read.arguments).arguments) == ("run", ARGUMENTS)
+    assert chat.calls_in("The answer is {7}.") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "stop"), [("smollm2", END), ("gemma3", "<end_of_turn>"), ("phi3", "<|end|>"), (None, END)]
+)
+def test_a_template_without_tools_gets_them_in_plain_messages(name, stop):
+    chat = chat_for(name, stop)
+    assert "How often" in chat.tokenizer.decode(chat.prompt(QUESTION))
+    assert chat.calls_in('<tool_call>{"name": "run", "arguments": {}}</tool_call>') == [Call("run", {})]
+    observation = chat.tokenizer.decode(chat.results([("run", "7")], turn_has_ended=True))
+    assert "<tool_response>7</tool_response>" in observation and not observation.startswith(stop)
+
+
+def test_a_format_that_cannot_be_used_is_refused():
+    with pytest.raises(InputError, match="response_template"):
+        chat_for("lfm2_2_5", END)
+    with pytest.raises(InputError, match=r"Add it to sampling\.stop"):
+        chat_for("qwen3", "<|endoftext|>")

@@ -50,7 +50,7 @@ class Reading(Section):
     encoding: Text | None = None
     """The encoding of text files, such as `cp1251` or `gbk`. UTF-8, UTF-16 and Windows-1252 need none."""
     where: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)
-    """Keep the rows whose columns have these values, as in `{"details.level" = "L3", domain = ["Biology"]}`."""
+    """Keep the rows with these values, as in `{"details.level" = "L3", domain = ["Biology"], id = "11..510"}`."""
     include: Text | None = None
     """Keep only the problems that match this regular expression."""
     exclude: Text | None = None

@@ -55,10 +55,7 @@ CHANGES = {
     ],
     "profile table plan train base": [
         "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
-        'resources.vllm={load_format="dummy"}', "sft.before=PAIRS", VOTE, (VOTE, "environment.votes=2"),
-        (TOOL, "environment.max_turns=2"), (TOOL, "environment.max_tool_tokens=9"),
-        (TOOL, "environment.tool_timeout_seconds=9"),
-        *((PYTHON, f"reward.sandbox.{own}") for own in ("processes=2", "file_mb=1", "output_mb=1", "packages=[]")),
+        'resources.vllm={load_format="dummy"}', "sft.before=PAIRS", VOTE,
     ],
     "profile table plan": ["plan.table=TABLE"],
     "problems table train": ["reward.verifier=JUDGE"],
@@ -90,6 +87,12 @@ CHANGES = {
         *((*CODE, f"reward.code.{own}") for own in ("score=share", "file=a.c", "compile=cc", "run=b")),
         "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),
     ],
+    "train base": [
+        (GRPO, VOTE, "environment.votes=2"),
+        *((GRPO, TOOL, f"environment.{own}") for own in ("max_turns=2", "max_tool_tokens=9", "tool_timeout_seconds=9")),
+        *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("processes=2", "file_mb=1", "output_mb=1")),
+        (GRPO, PYTHON, "reward.sandbox.packages=[]"),
+    ],
     "base": [
         "data.eval=LATER", "eval.samples=4", "eval.limit=5", "eval.max_tokens=5", "eval.temperature=0.5",
         "eval.top_p=0.5", "eval.seed=1", "environment.eval_controllers=vote",
@@ -105,7 +108,7 @@ CHANGES = {
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
         "resources.shard_problems=9", "resources.grading_workers=1", "resources.check_memory=false",
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
-        *((PYTHON, f"reward.sandbox.{own}") for own in ("folders=/usr", "command=python", "isolate=false")),
+        *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("folders=/usr", "command=python", "isolate=false")),
         "environment.max_turns=2", "environment.controllers=direct",
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "log.tensorboard=logs", "log.wandb=p",

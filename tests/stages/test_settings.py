@@ -69,7 +69,8 @@ def test_built_in_recipes_fit_4096_positions(name):
     settings = load_settings(name)
     assert settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024) <= 4096
     assert (
-        name in ("demo", "quickstart", "svamp") or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"
+        name in ("demo", "quickstart", "svamp", "mbpp")
+        or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"
     )
 
 

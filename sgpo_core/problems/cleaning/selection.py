@@ -1,5 +1,6 @@
 """The filters and the stripping that a source's settings ask for."""
 
+import re
 from typing import Any
 
 import polars as pl
@@ -11,6 +12,14 @@ from sgpo_core.problems.formats.rows import Values
 from sgpo_core.problems.prompts.instructions import unwrapped
 
 _EXAMPLES = 12
+_RANGE = re.compile(r"(?P<prefix>\D*)(?P<first>\d{1,18})\.\.(?P<last>\d{1,18})")
+
+
+def _is_among(text: str, wanted: set[str], ranges: list[re.Match[str]]) -> bool:
+    numbers = ((re.fullmatch(rf"{re.escape(own['prefix'])}(\d{{1,18}})", text), own) for own in ranges)
+    return text in wanted or any(
+        found and int(own["first"]) <= int(found[1]) <= int(own["last"]) for found, own in numbers
+    )
 
 
 class Selection:
@@ -20,6 +29,7 @@ class Selection:
         self.source = source
         self.patterns = () if isinstance(source.strip, bool) else source.strip
         self.wanted = {column: {each.casefold() for each in values} for column, values in source.where.items()}
+        self.ranges = {column: list(filter(None, map(_RANGE.fullmatch, own))) for column, own in self.wanted.items()}
         self.examples: dict[str, set[str]] = {column: set() for column in source.where}
         for pattern in filter(None, (source.include, source.exclude, *self.patterns)):
             try:
@@ -36,7 +46,7 @@ class Selection:
             texts = [as_text(each) for each in (value if isinstance(value, list) else [value])]
             if len(self.examples[column]) < _EXAMPLES:
                 self.examples[column].update(text[:40] for text in texts if text)
-            verdicts.append(any(text.casefold() in wanted for text in texts))
+            verdicts.append(any(_is_among(text.casefold(), wanted, self.ranges[column]) for text in texts))
         return all(verdicts)
 
     def explain(self) -> str:

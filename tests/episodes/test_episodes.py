@@ -22,6 +22,7 @@ from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.training.packing import examples_with_signal
 from support.episodes import chat_tokenizer, playing
+from support.programs import needs_sandbox
 
 TOKENIZER = chat_tokenizer()
 
@@ -117,6 +118,7 @@ def test_turns_results_and_the_whole_length_have_limits():
     assert len(trajectory.tokens) == limit
 
 
+@needs_sandbox
 def test_the_python_tool_runs_in_the_sandbox():
     programs = ["print(1)\n6 * 7", "x = 1", "x", f"open({__file__!r})", "print('a' * 2**25)"]
     trajectory, _ = play(*(call("python", code=code) for code in programs), "7", tools="python", max_tool_tokens=120)

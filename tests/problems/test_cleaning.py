@@ -51,6 +51,13 @@ def test_filters(save, load, pairs):
         load(file, include="(")
 
 
+def test_a_range_keeps_the_numbers_after_its_prefix(save, pairs):
+    names = ["T/9", "T/10", "t/100", "T/101", "U/50", "50", "T/10..100"]
+    file = save([{"question": f"q{name}", "answer": 1, "id": name} for name in names])
+    assert [text[1:] for text, _ in pairs(file, where={"id": "T/10..100"})] == ["T/10", "t/100", "T/10..100"]
+    assert pairs(file, where={"id": "1..50"}) == [("q50", "1")]
+
+
 def test_the_paper_s_training_set(public_sets, load):
     found = load(public_sets / "dapo_math_17k.parquet", strip=True, exclude=r"\p{Han}")
     assert (found.read, found.problems.height, found.reasons) == (17_917, 13_997, {"conflicting golds": 22})

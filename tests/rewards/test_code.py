@@ -12,9 +12,10 @@ from sgpo.flows.subcommands.grade import grade_file
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.grade import Verdict
-from support.programs import C, graded
+from support.programs import C, graded, needs_sandbox
 from support.runs import all_steps, made, run, sgpo_json
 
+pytestmark = needs_sandbox
 MBPP = Path(__file__).parents[3] / "shared/data/problems/mbpp.jsonl"
 CHECK = (
     "def check(candidate):\n    assert candidate(2) == 4\n    assert candidate(3) == 6\n    assert candidate(0) == 0\n"

@@ -17,9 +17,10 @@ from sgpo_core.rewards.code.isolation import isolation
 from sgpo_core.rewards.code.sandbox import Sandbox, require_sandbox
 from sgpo_core.rewards.grade import Verdict
 from sgpo_core.store.store import Store
-from support.programs import graded
+from support.programs import graded, needs_sandbox
 from support.runs import Heard, alive, run, wait_until
 
+pytestmark = needs_sandbox
 SMALL = {"timeout_seconds": 1, "memory_mb": 128, "sandbox": {"processes": 4, "file_mb": 2, "output_mb": 1}}
 PRINTS_ONE = {"tests": [{"input": "", "output": "1"}]}
 

@@ -1,12 +1,16 @@
 """Grades one program."""
 
 import json
+from shutil import which
+
+import pytest
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.rewards.grade import Attempt, Origin
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.verifier import Verifier
 
+needs_sandbox = pytest.mark.skipif(not (which("bwrap") and which("gcc")), reason="needs bubblewrap and gcc")
 C = {"file": "main.c", "compile": "gcc -o main main.c", "run": "./main"}
 
 

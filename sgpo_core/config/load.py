@@ -4,7 +4,6 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from sgpo_core.config.section import Section
 from sgpo_core.config.settings import Settings
+from sgpo_core.config.suggestions import explain_unknown
 from sgpo_core.errors import InputError
 
 _RECIPES = files("sgpo_core.recipes")
@@ -25,11 +25,22 @@ def builtin_recipes() -> list[str]:
     return sorted(file.name.removesuffix(".toml") for file in _RECIPES.iterdir() if file.name.endswith(".toml"))
 
 
-def load_settings(recipe: str | None, overrides: Sequence[str] = ()) -> Settings:
+def load_settings(recipe: str | Settings | None, overrides: Sequence[str] = ()) -> Settings:
     """With no recipe, the overrides apply to the plain defaults."""
-    values = {} if recipe is None else _read_recipe(recipe, Path(), ())
+    if isinstance(recipe, Settings):
+        values = recipe.model_dump(exclude_unset=True)
+    else:
+        values = {} if recipe is None else _read_recipe(recipe, Path(), ())
+    return settings_from(with_overrides(values, overrides))
+
+
+def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
-        values = _merge(values, _parse_override(override))
+        values = merged(values, _parse_override(override))
+    return values
+
+
+def settings_from(values: Mapping[str, Any]) -> Settings:
     if _SECRET.search(repr(values)):
         raise InputError("A setting holds a token or a password, which would be saved. Set HF_TOKEN instead.")
     try:
@@ -63,7 +74,7 @@ def _read_recipe(recipe: str, folder: Path, seen: tuple[Path, ...]) -> dict[str,
         raise InputError(f"Cannot read the recipe {path} as TOML: {error}") from None
     if "extends" not in values:
         return values
-    return _merge(_read_recipe(str(values.pop("extends")), path.parent, (*seen, path.resolve())), values)
+    return merged(_read_recipe(str(values.pop("extends")), path.parent, (*seen, path.resolve())), values)
 
 
 def _parse_override(override: str) -> dict[str, Any]:
@@ -90,12 +101,12 @@ def _parse_override(override: str) -> dict[str, Any]:
     return {first: value}
 
 
-def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(base)
     for key, value in changes.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value) if both_tables else value
-    return merged
+        both_tables = isinstance(value, dict) and isinstance(values.get(key), dict)
+        values[key] = merged(values[key], value) if both_tables else value
+    return values
 
 
 def _dotted(place: Sequence[int | str]) -> str:
@@ -104,17 +115,13 @@ def _dotted(place: Sequence[int | str]) -> str:
 
 
 def _explain(detail: ErrorDetails) -> str:
-    key = _dotted(detail["loc"])
+    key, known = _dotted(detail["loc"]), [own for own, _ in setting_fields()]
     if detail["type"] == "extra_forbidden":
         *within, name = detail["loc"]
-        key, value = f"{_dotted(within)}.{name}".lstrip("."), detail["input"]
-        while isinstance(value, dict) and len(value) == 1:
-            [(part, value)] = value.items()
-            key += f".{part}"
-        known = [own for own, _ in setting_fields()]
-        last = name if any(isinstance(part, int) for part in within) else key
-        nearest = [own for own in known if own.endswith(f".{last}")] or get_close_matches(key, known, 1, 0)
-        return f"Unknown setting {key}. Did you mean {nearest[0]}?"
+        return "\n".join(explain_unknown(f"{_dotted(within)}.{name}".lstrip("."), detail["input"], known))
+    if key == "model" and isinstance(table := detail["input"], dict) and table:
+        # Here it is a name, where other trainers have a section.
+        return "\n".join(line for name in table for line in explain_unknown(f"model.{name}", table[name], known))
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "value_error":
         return f"Bad settings: {message}." if not key or key in message else f"Bad setting {key}: {message}."

@@ -2,17 +2,29 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.cost.architecture import Architecture, read_architecture
-from sgpo_core.cost.published import MODELS
+from sgpo_core.cost.published import MODELS, POSITIONS
 from sgpo_core.errors import DownloadError, InputError
 
 _TIMEOUT_SECONDS = 5
 
 
 def find_architecture(model: str, trust_remote_code: bool, assumptions: list[str]) -> Architecture:
-    """From a folder, the hub's cache, the published figures, or the hub, in that order."""
+    config, folder = find_config(model)
+    if folder is None:
+        assumptions.append(f"The config.json of {model} is not on this disk, so its published sizes are used.")
+        return read_architecture(config)
+    architecture = read_architecture(config, str(folder), trust_remote_code)
+    if packing_obstacle(config):
+        assumptions.append(f"sgpo pads the batches of {model}, which takes more time and memory than is counted here.")
+    return architecture
+
+
+def find_config(model: str) -> tuple[dict[str, Any], Path | None]:
+    """From a folder, the hub's cache, the published figures, or the hub, in that order. Also gives its folder."""
     folder = Path(model).expanduser()
     repository, _, revision = model.partition("@")
     if folder.is_dir():
@@ -22,20 +34,15 @@ def find_architecture(model: str, trust_remote_code: bool, assumptions: list[str
     elif cached := _cached(repository, revision):
         file = cached
     elif repository in MODELS:
-        assumptions.append(f"The config.json of {repository} is not on this disk, so its published sizes are used.")
-        return read_architecture(MODELS[repository])
+        return MODELS[repository] | {"max_position_embeddings": POSITIONS[repository]}, None
     else:
         file = _download(repository, revision)
     try:
-        config = dict(json.loads(file.read_bytes()))
+        return dict(json.loads(file.read_bytes())), file.parent
     except FileNotFoundError:
         raise InputError(f"The model folder {folder} has no config.json.") from None
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {file} as a JSON object: {error}") from None
-    architecture = read_architecture(config, str(file.parent), trust_remote_code)
-    if packing_obstacle(config):
-        assumptions.append(f"sgpo pads the batches of {model}, which takes more time and memory than is counted here.")
-    return architecture
 
 
 def _cached(repository: str, revision: str) -> Path | None:

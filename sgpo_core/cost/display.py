@@ -18,10 +18,12 @@ def estimate_tables(estimate: dict[str, Any]) -> list[Table]:
 def recommendation(estimate: dict[str, Any]) -> list[str]:
     """What to do, for an estimate that ranked the layouts."""
     if best := estimate["best"]:
+        refused = [] if estimate["fits"] else ["The recipe's own layout does not fit."]
         settings = " ".join(f"--set {setting}" for setting in best["settings"]) or "The recipe needs no change."
         layout, nodes = best["layout"], estimate["cluster"]["nodes"]
         found = f"Best that sgpo runs: {layout['schedule']}, {layout['name']}, about {_duration(best['seconds'])}."
-        return [found, settings, *([f"Start it with torchrun on each of the {nodes} nodes."] if nodes > 1 else [])]
+        launch = [f"Start it with torchrun on each of the {nodes} nodes."] if nodes > 1 else []
+        return [*refused, found, settings, *launch]
     if shortfall := estimate.get("shortfall"):
         short = (
             f"No layout that sgpo runs fits. The leanest is {_bytes(shortfall['bytes'])} short on each device, "
@@ -42,16 +44,18 @@ def _summary(estimate: dict[str, Any]) -> Table:
         ("parameters", f"{estimate['parameters']:,}"),
         ("hardware", f"{cluster['devices']:,} × {device['name']}{nodes}"),
         ("the recipe's layout", f"{estimate['layout']['schedule']}: {estimate['layout']['name']}"),
-        ("time", _duration(estimate["seconds"]) + hours),
+        ("time", _duration(estimate["seconds"]) + hours if estimate["fits"] else "none, since it does not fit"),
         ("peak memory per device", f"{_bytes(estimate['peak_memory'])} of {_bytes(device['memory'])}: {verdict}"),
-        ("bottleneck", f"{worst['part']} ({worst['share']:.0%} of the time), mostly {worst['cause']}"),
     ]
+    if estimate["fits"]:
+        rows.append(("bottleneck", f"{worst['part']} ({worst['share']:.0%} of the time), mostly {worst['cause']}"))
     return Table("Estimate", ("", ""), rows)
 
 
 def _stages(estimate: dict[str, Any]) -> Table:
+    fits = estimate["fits"]
     rows = [
-        (s["name"], *_counts(s), _si(s["decode_passes"]), *map(_si, s["flops"].values()), *_time(s))
+        (s["name"], *_counts(s), _si(s["decode_passes"]), *map(_si, s["flops"].values()), *_time(s, fits))
         for s in estimate["stages"]
     ]
     header = ("", "steps", "rollouts", "passes", "paper's FLOPs", "executed", "time", "GPU-hours")
@@ -64,7 +68,8 @@ def _parts(estimate: dict[str, Any]) -> Table:
         causes = sorted(part["causes"].items(), key=lambda cause: -cause[1])
         bound = ", ".join(f"{name} {s / part['seconds']:.0%}" for name, s in causes if s > part["seconds"] / 20)
         memory = _bytes(part["memory"]) if part["memory"] else "-"
-        rows.append((part["name"], _si(part["work"]), _si(part["depth"]), memory, _duration(part["seconds"]), bound))
+        timed = (_duration(part["seconds"]), bound) if estimate["fits"] else ("-", "-")
+        rows.append((part["name"], _si(part["work"]), _si(part["depth"]), memory, *timed))
     held = ", ".join(f"{name} {_bytes(size)}" for name, size in estimate["memory"].items() if size)
     header = ("", "work (FLOPs)", "depth", "memory", "time", "bound by")
     return Table("Estimated work, depth and memory", header, rows, f"Per device, not all at once: {held}.")
@@ -76,8 +81,8 @@ def _methods(estimate: dict[str, Any]) -> Table:
         flops = method["flops"]
         paper = " + ".join(_si(x) for x in (flops["paper_profile"], flops["paper"] - flops["paper_profile"]) if x)
         memory = _bytes(method["peak_memory"]) + ("" if method["fits"] else ", too much")
-        name = _METHODS[method["method"]]
-        rows.append((name, *_counts(method), paper or "-", _si(flops["executed"]), *_time(method), memory))
+        name, time = _METHODS[method["method"]], _time(method, method["fits"])
+        rows.append((name, *_counts(method), paper or "-", _si(flops["executed"]), *time, memory))
     header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours", "memory")
     note = "Same problems, epochs and layout, with profiling and without evaluation. This says nothing of accuracy."
     return Table("Estimated cost of each method", header, rows, note)
@@ -92,7 +97,7 @@ def _layouts(estimate: dict[str, Any]) -> Table:
         features = {layout["schedule"], *layout["techniques"]}
         runnable += row["runnable"]
         if place <= _FASTEST_SHOWN or features - seen or (row["runnable"] and runnable <= _FASTEST_SHOWN):
-            cells = layout["schedule"], layout["name"], *_time(row), _bytes(row["peak_memory"])
+            cells = layout["schedule"], layout["name"], *_time(row, row["fits"]), _bytes(row["peak_memory"])
             rows.append((str(place), *cells, "yes" if row["runnable"] else "no"))
         seen |= features
     note = f"The fastest, and the best with each schedule and technique. --json lists all {len(estimate['layouts'])}."
@@ -104,7 +109,9 @@ def _counts(row: dict[str, Any]) -> tuple[str, ...]:
     return tuple(f"{row[name]:,}" if row[name] else "-" for name in ("steps", "rollouts"))
 
 
-def _time(row: dict[str, Any]) -> tuple[str, str]:
+def _time(row: dict[str, Any], fits: bool) -> tuple[str, str]:
+    if not fits:
+        return "-", "-"
     return _duration(row["seconds"]), f"{row['gpu_hours']:,.1f}" if row["gpu_hours"] else "-"
 
 

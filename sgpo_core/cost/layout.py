@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sgpo_core.config.defaults import CUDA_LEARNER, MAX_SAMPLES, VLLM_SHARE_ALONE, VLLM_SHARE_BESIDE_LEARNER
+from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.errors import InputError
@@ -126,6 +127,25 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
         max_staleness=settings.train.max_staleness,
         continuous=settings.train.continuous,
     )
+
+
+def require_engines(layout: Parallelism, resources: ResourceSettings, cluster: Cluster) -> None:
+    """What a run would refuse on GPUs that are not here to be asked. A test holds it to `choose_layout`."""
+    split = layout.sampler_tensor
+    if resources.learner == "torch" and layout.learners > 1:
+        raise InputError(
+            f'The torch learner runs on one device, not {layout.learners}. Set resources.learner="deepspeed".'
+        )
+    if split > 1 and (not layout.vllm or layout.samplers % split):
+        raise InputError(
+            f"resources.tensor_parallel needs the vLLM sampler, and must divide the {layout.samplers} ranks."
+        )
+    if cluster.nodes * (cluster.per_node // split) < layout.replicas:
+        raise InputError(
+            f"resources.tensor_parallel = {split} would spread a replica over nodes of {cluster.per_node} GPUs each."
+        )
+    if resources.offload and not layout.zero:
+        raise InputError('resources.offload needs resources.learner="deepspeed".')
 
 
 def overrides(layout: Parallelism, recipes: Parallelism, settings: Settings, cluster: Cluster) -> list[str]:

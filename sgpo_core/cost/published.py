@@ -1,4 +1,4 @@
-"""Published figures for the built-in recipes, so that they can be estimated with no network."""
+"""Published figures for the built-in recipes and the models that `sgpo init` picks, so that neither needs a network."""
 
 from typing import Any
 
@@ -20,9 +20,18 @@ def model_config(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
 MODELS = {
     "Qwen/Qwen2.5-Math-7B": model_config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, tied=False),
     "Qwen/Qwen2.5-Math-1.5B": model_config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
+    "Qwen/Qwen2.5-1.5B-Instruct": model_config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
     "Qwen/Qwen3-4B-Instruct-2507": model_config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
     "HuggingFaceTB/SmolLM2-135M-Instruct": model_config("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
     "HuggingFaceTB/SmolLM2-360M-Instruct": model_config("llama", 32, 960, 2560, 15, 5, 64, 49152, tied=True),
+}
+POSITIONS = {
+    "Qwen/Qwen2.5-Math-7B": 4096,
+    "Qwen/Qwen2.5-Math-1.5B": 4096,
+    "Qwen/Qwen2.5-1.5B-Instruct": 32768,
+    "Qwen/Qwen3-4B-Instruct-2507": 262144,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 8192,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": 8192,
 }
 
 # The sGPO paper's 7B profile, by successes of 8. It gives 3 to 6 and 7 to 8 as totals, which are spread evenly here.

@@ -30,6 +30,8 @@ class Evidence:
     benchmarks: list[tuple[int, float]] = field(default_factory=list)
     """Problems, and the mean tokens of a prompt."""
     left_out: tuple[str, ...] = ()
+    answer_tokens: float | None = None
+    """The mean length that the user expects. It goes before a profile's lengths."""
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,11 @@ def assumed_answer_tokens(limit: int) -> float:
 
 def build_workload(settings: Settings, models: Models, evidence: Evidence, planner: Planner) -> Workload:
     table, plan, limit = evidence.table, settings.plan, settings.sampling.max_tokens
-    assumed = Lengths.assumed(assumed_answer_tokens(limit), limit)
+    assumed = Lengths.assumed(evidence.answer_tokens or assumed_answer_tokens(limit), limit)
 
     def batch(rows: pl.DataFrame, group: float) -> BatchShape:
         answers = assumed
-        if evidence.answers is not None:
+        if evidence.answers is not None and not evidence.answer_tokens:
             answers = Lengths.of(evidence.answers.join(rows, on="problem_id", how="semi")["tokens"].to_list())
         return BatchShape(len(rows), group, float(rows["prompt_tokens"].sum()) / len(rows), answers)
 

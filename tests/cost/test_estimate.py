@@ -14,6 +14,7 @@ from sgpo_core.config.load import builtin_recipes, load_settings
 from sgpo_core.cost.display import estimate_tables, recommendation
 from sgpo_core.cost.lengths import Lengths
 from sgpo_core.cost.passes import passes_within_bound
+from sgpo_core.cost.published import MODELS
 from sgpo_core.cost.workload import BatchShape, assumed_answer_tokens
 from sgpo_core.errors import InputError
 from sgpo_core.rl.loop import train
@@ -96,6 +97,11 @@ def test_every_recipe_fits_its_hardware(brief, recipe, tmp_path, monkeypatch):
     rng = random.Random(0)
     stories = (" ".join("".join(rng.choices(ascii_lowercase, k=6)) for _ in range(8)) for _ in range(100))
     Path("SVAMP.json").write_text(json.dumps([{"problem": story, "answer": n} for n, story in enumerate(stories)]))
+    programs = [
+        {"task_id": f"MBPP/{n}", "description": f"Return {n}.", "entry_point": "f", "test": f"assert f() == {n}"}
+        for n in range(500, 600)
+    ]
+    Path("mbpp.jsonl").write_text("\n".join(map(json.dumps, programs)))
     estimate = brief(recipe=recipe)
     assert estimate["fits"] and estimate["runnable"]
     assert ("parameters", f"{estimate['parameters']:,}") in estimate_tables(estimate)[0].rows
@@ -170,14 +176,16 @@ def test_several_nodes_get_a_launcher(full):
     assert "torchrun" in " ".join(recommendation(estimate))
 
 
-def test_a_shortfall_names_changes_that_work(full):
-    estimate = full("resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536")
+def test_a_shortfall_names_changes_that_work(full, tmp_path):
+    model = model_setting(tmp_path, MODELS["Qwen/Qwen2.5-Math-7B"] | {"max_position_embeddings": 131072})
+    long = model, "resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536"
+    estimate = full(*long)
     assert estimate["best"] is None and not estimate["fits"]
     assert estimate["shortfall"]["bytes"] > 0
     changes = " ".join(estimate["shortfall"]["changes"])
     assert "train.lora_rank=32" in changes and "--cluster h200" in changes
-    assert full("resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536", "train.lora_rank=32")["best"]
-    assert full("resources.gpus=1", "train.kl=0.1", "sampling.max_tokens=65536", cluster="h200")["best"]
+    assert full(*long, "train.lora_rank=32")["best"]
+    assert full(*long, cluster="h200")["best"]
 
 
 @pytest.mark.parametrize(

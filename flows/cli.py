@@ -14,6 +14,7 @@ from typing import Any
 
 from sgpo_core.collector import postpone_full_collections
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rewards.grade import Verdict
 from sgpo_core.text import printable
 
 
@@ -28,7 +29,9 @@ def build_parser() -> argparse.ArgumentParser:
         command: argparse.ArgumentParser = under.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(function=function)
         if function.startswith("recipes:"):
-            command.add_argument("recipe", nargs="?", default="demo", help="a built-in name or a TOML file (demo)")
+            command.add_argument("recipe", nargs="?", help="a built-in name or a TOML file (demo)")
+        if name in ("evaluate", "report", "export"):
+            command.add_argument("--run", help="a finished run's name or id, in place of its recipe")
         option = command.add_argument
         option("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help="change a setting")
         option("--store", type=Path, default=Path("artifacts"), metavar="DIR", help="the artifacts' folder (artifacts)")
@@ -41,9 +44,25 @@ def build_parser() -> argparse.ArgumentParser:
     plan = add("plan", "recipes:stages", "filter and bucket the profiled problems")
     plan.add_argument("--table", metavar="FILE", help="plan from a table of problem_id, successes, samples")
     add("train", "recipes:stages", "train on the plan, phase by phase")
-    add("evaluate", "recipes:stages", "score the base and the final model")
+    evaluate = add("evaluate", "recipes:stages", "score the base and the final model, or any other")
+    evaluate.add_argument("--model", help="score this folder or hub model as it is, with no profile and no training")
+
+    add("runs", "runs:runs", "list the runs in the store, with their scores")
+    rollouts = add("rollouts", "runs:rollouts", "read what the model wrote in training")
+    rollouts.add_argument("run", help="a run's name or id")
+    rollouts.add_argument("--step", type=count, metavar="N", help="only this step")
+    rollouts.add_argument("--problem", help="only the problems with this id, or with this in their text")
+    rollouts.add_argument("--verdict", choices=[*map(str, Verdict)], help="only this verdict")
+    rollouts.add_argument(
+        "--limit", type=count_or_zero, default=20, metavar="N", help="the most to show; 0 is all (20)"
+    )
+    chat = add("chat", "runs:chat", "ask a run's model questions, one on each line, under its training prompt")
+    chat.add_argument("name", nargs="?", metavar="RUN", help="a run's name or id (the newest that has finished)")
+    chat.add_argument("--run", help=argparse.SUPPRESS)
 
     compare = add("compare", "recipes:compare", "run several strategies, seeds or settings, and compare them")
+    compare.add_argument("more", nargs="*", metavar="RUN", help="with two or more finished runs, nothing is trained")
+    compare.add_argument("--run", action="append", default=[], dest="runs", help="the same as a RUN")
     compare.add_argument("--strategies", metavar="A,B", help="values of plan.strategy (the recipe's)")
     compare.add_argument("--seeds", type=count, default=1, metavar="N", help="seeds for each (1)")
     compare.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B", help="values of any setting")
@@ -58,6 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
     estimate.add_argument("--cluster", metavar="NAME", help="h100, h200, a100, or local for this machine as measured")
     estimate.add_argument("--gpus", type=count, metavar="N", help="GPUs in all")
     estimate.add_argument("--nodes", type=count, metavar="N", help="the nodes that they are in")
+    estimate.add_argument("--answer-tokens", type=count, metavar="N", help="an answer's mean length, if you know it")
 
     serve = add("serve", "serve:serve", "start Prefect's server and UI, and serve the deployments")
     serve.add_argument("--port", type=int, default=4200, help="the port on 127.0.0.1 (4200)")
@@ -65,12 +85,19 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--pool", metavar="NAME", help="leave the runs to the workers of this Prefect work pool")
     doctor = add("doctor", "recipes:doctor", "check this machine, the model and the data for a recipe")
     doctor.add_argument("--smoke", action="store_true", help="also run two real steps, a sync and a resume")
+    init = add("init", "init:init", "write a short recipe for a problem file and this machine")
+    init.add_argument("file")
+    init.add_argument("--model", help="a folder or a hub name (one that suits this machine)")
+    init.add_argument("--to", "--out", type=Path, default=Path("recipe.toml"), metavar="FILE", help="(recipe.toml)")
     add("data", "data:data", "show how a problem file is read").add_argument("file")
     add("grade", "grade:grade", "grade JSON Lines of {answer, completion}").add_argument("file")
 
     export = add("export", "recipes:export", "write a run's final model, LoRA adapter, difficulty table or plan")
     export.add_argument(
         "--what", choices=("model", "adapter", "table", "plan"), default="model", help="what to write (model)"
+    )
+    export.add_argument(
+        "--checkpoint", choices=("last", "best"), default="last", help="best is by held-out score (last)"
     )
     export.add_argument("--to", "--out", type=Path, required=True, metavar="PATH", help="a new folder or Parquet file")
 
@@ -89,6 +116,12 @@ def build_parser() -> argparse.ArgumentParser:
 def count(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def count_or_zero(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError("must be at least 0")
     return int(text)
 
 
@@ -114,6 +147,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_command(arguments: argparse.Namespace) -> int:
+    if "recipe" in arguments:
+        if arguments.recipe and getattr(arguments, "run", None):
+            raise InputError("Give either a recipe or --run, since a run has its own settings.")
+        arguments.named, arguments.recipe = arguments.recipe, arguments.recipe or "demo"
     # Libraries print too, and standard output is for the result alone.
     with redirect_stdout(sys.stderr):
         result, shown = resolve_name(f"sgpo.flows.subcommands.{arguments.function}")(arguments)

@@ -5,13 +5,15 @@ from typing import Any
 
 from prefect import flow
 
+from sgpo.tasks.labels import label
 from sgpo.tasks.publishing import publish, summary
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskExecutor, retried_files
 from sgpo_core.commands.compare import Comparison
+from sgpo_core.commands.comparison import compare_runs
 from sgpo_core.config.settings import Settings
 from sgpo_core.report.comparison import comparison_tables
-from sgpo_core.report.variants import load_variants
+from sgpo_core.report.variants import Variant, load_variants
 from sgpo_core.store.store import Store
 
 
@@ -24,6 +26,7 @@ def compare(
     target: float | None = None,
     store: str = "artifacts",
     overrides: list[str] | None = None,
+    runs: list[str] | None = None,
 ) -> dict[str, Any]:
     """Run several strategies, seeds or settings on shared profiles, and compare their scores and costs.
 
@@ -35,17 +38,27 @@ def compare(
         target: The avg@k whose cost is reported. Unset: the baseline's final score.
         store: The folder of the artifacts.
         overrides: Settings for all variants, each as KEY=VALUE.
+        runs: Finished runs' names or ids, to compare in place of a recipe's variants. Nothing is then trained.
     """
-    variants = load_variants(recipe, overrides or (), strategies, sweeps or (), seeds)
     relay = Relay()
+    if runs:
+        label(f"compare: {', '.join(runs)}", "compare")
+        result = compare_runs(Store(Path(store), relay.say), runs, target, relay, TaskExecutor())
+    else:
+        variants = load_variants(recipe, overrides or (), strategies, sweeps or (), seeds)
+        label(f"compare: {Path(recipe).stem}, {', '.join(variant.name for variant in variants)}"[:150], "compare")
+        result = _train_and_compare(variants, store, relay, target)
+    publish("comparison", "The variants' scores and costs, side by side.", *comparison_tables(result))
+    return result
+
+
+def _train_and_compare(variants: list[Variant], store: str, relay: Relay, target: float | None) -> dict[str, Any]:
     with Comparison(variants, Store(Path(store), relay.say), relay, target, retried_files(relay)) as comparison:
         schedule = comparison.schedule()
         for number, (variant, settings) in enumerate(schedule, 1):
             relay.say(f"Run {number} of {len(schedule)}: {variant}, seed {settings.seed}")
             _run_as_subflow(comparison, variant, settings)
-        result = comparison.finish(TaskExecutor())
-    publish("comparison", *comparison_tables(result))
-    return result
+        return comparison.finish(TaskExecutor())
 
 
 def _run_as_subflow(comparison: Comparison, name: str, settings: Settings) -> None:
@@ -54,6 +67,7 @@ def _run_as_subflow(comparison: Comparison, name: str, settings: Settings) -> No
     def run(variant: str, seed: int) -> None:
         with Relay() as relay:
             result = comparison.run(variant, settings, relay, TaskExecutor())
+            relay.finish(result)
         summary(result)
 
     run(name, settings.seed)

@@ -122,8 +122,9 @@ def _serve(descriptor: int, parent: int, full: bool) -> None:
     from prefect.server.api.server import create_app
 
     if full:
+        from sgpo.tasks.busy_database import repeating
         from sgpo.tasks.reports import serve_reports
-    app = serve_reports(create_app()) if full else create_app(ephemeral=True)
+    app = repeating(serve_reports(create_app())) if full else create_app(ephemeral=True)
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=descriptor)])
 

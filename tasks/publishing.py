@@ -10,32 +10,41 @@ from sgpo_core.report import tables
 from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_difficulty, read_score
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.step_log import STEPS
+from sgpo_core.text import markdown_text
 
 _STEP_COLUMNS = ("step", "reward", "mixed_groups", "length", "cut_offs", "loss", "entropy", "grad_norm", "seconds")
 
 
-def publish(key: str, *shown: tables.Table) -> None:
-    create_markdown_artifact("\n\n".join(table.markdown() for table in shown), key=key)
+def publish(key: str, description: str, *shown: tables.Table) -> None:
+    create_markdown_artifact("\n\n".join(table.markdown() for table in shown), key, markdown_text(description))
 
 
 def summary(result: dict[str, Any]) -> None:
-    publish("summary", *tables.result_tables(result), tables.stages_table(result["stages"]))
+    places = [(name, result[name]) for name in ("model", "report") if result.get(name)]
+    shown = [*tables.result_tables(result), tables.stages_table(result["stages"])]
+    where = [tables.Table("Files", ("", "path"), places)] if places else []
+    publish("summary", "This run's results, its costs, and where its files are.", *where, *shown)
+    if model := result.get("model"):
+        publish("model", f"The trained model is in {model}", tables.Table("Trained model", ("folder",), [(model,)]))
 
 
 def answers(outcome: Outcome[Stage]) -> None:
-    publish("answers", tables.answers_table(outcome.facts))
+    publish("answers", "The teacher's answers that the student learns from.", tables.answers_table(outcome.facts))
 
 
 def merge(outcome: Outcome[Stage]) -> None:
-    publish("merge", tables.merge_table(outcome.facts))
+    publish("merge", "Each α that was tried, and the one that was used.", tables.merge_table(outcome.facts))
 
 
 def difficulty(outcome: Outcome[ProfileStage]) -> None:
-    publish("difficulty", tables.histogram_table(histogram(read_difficulty(outcome), outcome.stage.threshold)))
+    table = tables.histogram_table(histogram(read_difficulty(outcome), outcome.stage.threshold))
+    publish("difficulty", "The training problems, by how often the model solved them.", table)
 
 
 def plan(outcome: Outcome[Stage]) -> None:
-    publish("plan", tables.plan_table(outcome.facts["plan"]))
+    publish(
+        "plan", "The phases of training, with their problems and group sizes.", tables.plan_table(outcome.facts["plan"])
+    )
 
 
 def phase(outcome: Outcome[Stage]) -> None:
@@ -44,10 +53,13 @@ def phase(outcome: Outcome[Stage]) -> None:
         return
     shown = steps.select(_STEP_COLUMNS).gather_every(len(steps) // 100 + 1)
     rows = [["-" if value is None else f"{value:.5g}" for value in row] for row in shown.rows()]
-    publish(outcome.stage.name, tables.Table(outcome.stage.name, _STEP_COLUMNS, rows))
+    publish(outcome.stage.name, "The steps of this phase.", tables.Table(outcome.stage.name, _STEP_COLUMNS, rows))
 
 
 def scores(outcome: Outcome[EvaluationStage]) -> None:
     score = read_score(outcome)
-    policy = f"step{score['step']}" if score["policy"] == "step" else score["policy"]
-    publish(f"scores-{policy}", tables.scores_table([score | {"policy": policy}]))
+    # Those along the way are in the log as they come, and together in the summary.
+    if (policy := score["policy"]) != "step":
+        publish(
+            f"scores-{policy}", f"The {policy} model's scores on {score['benchmark']}.", tables.scores_table([score])
+        )

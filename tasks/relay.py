@@ -13,8 +13,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from sgpo_core.stages.workspace import TRAINING
 from sgpo_core.text import markdown_text, printable
 
+_STAGE = "current-stage"
 _SECONDS_BETWEEN_UPDATES = 3.0
 _SECONDS_AFTER_A_FAULT = 120.0
 
@@ -36,6 +38,7 @@ class Relay:
         )
         self._running: dict[str, TaskID] = {}
         self._artifacts: dict[str, Any] = {}
+        self._descriptions: dict[str, str] = {}
         self._updated = self._unreachable_until = 0.0
 
     def __enter__(self) -> Self:
@@ -51,30 +54,40 @@ class Relay:
         self._log(message)
 
     def progress(self, stage: str, done: int, total: int, note: str = "") -> None:
+        if stage == TRAINING:
+            self._publish(TRAINING, done, f"All phases of training: {note}.")
+            return
         if stage not in self._running:
             self._running[stage] = self._bars.add_task(printable(stage), total=total, note="")
-            self._publish(stage, 0.0)
+            self._publish(_STAGE, 0, f"{stage} has begun.")
         bar = self._running[stage]
         changed = done != self._bars.tasks[bar].completed
         self._bars.update(bar, completed=done, note=note, visible=done < total)
         if note or (changed and (done == total or monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES)):
             self._updated = monotonic()
-            self._publish(stage, 100 * done / total)
             line = f"{stage}: {done}/{total} {note}".rstrip()
+            self._publish(_STAGE, 100 * done // total, line)
             if not self._console.is_terminal:
                 self.say(line)
             elif note:
                 self._log(line)
 
-    def _publish(self, stage: str, percent: float) -> None:
+    def finish(self, result: dict[str, Any]) -> None:
+        if model := result.get("model"):
+            self._log(f"The trained model is in {model}")
+        for card in list(self._artifacts):
+            self._publish(card, 100, self._descriptions[card] if card == TRAINING else "All stages are done.")
+
+    def _publish(self, card: str, percent: int, description: str) -> None:
         """Hours of training must not end because the UI is out of reach."""
         if monotonic() < self._unreachable_until:
             return
         try:
-            if stage in self._artifacts:
-                update_progress_artifact(self._artifacts[stage], percent)
+            self._descriptions[card], shown = description, markdown_text(description)
+            if card in self._artifacts:
+                update_progress_artifact(self._artifacts[card], percent, shown)
             else:
-                self._artifacts[stage] = create_progress_artifact(percent, description=markdown_text(stage))
+                self._artifacts[card] = create_progress_artifact(percent, card, shown)
         except httpx.HTTPError as error:
             self._unreachable_until = monotonic() + _SECONDS_AFTER_A_FAULT
             self.say(f"The Prefect UI missed this progress ({type(error).__name__}). The work goes on.")

@@ -8,8 +8,9 @@ from typing import Any
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import task_run
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
 from prefect.utilities.annotations import opaque
 
 from sgpo.tasks import publishing
@@ -63,9 +64,14 @@ def retried_files(events: Events) -> UserFiles:
 
 
 def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], None] | None = None) -> Task[..., Any]:
-    def make(stage: Stage, outcomes: list[Outcome[Any]]) -> State[Any]:
-        with _announcing_retries(stage.workspace.events):
-            outcome = stage.make()
+    def make(stage: Stage, outcomes: list[Outcome[Any] | BaseException]) -> State[Any]:
+        try:
+            with _announcing_retries(stage.workspace.events):
+                outcome = stage.make()
+        except (TerminationSignal, KeyboardInterrupt) as stop:
+            # Raised within a task, it would count as a crash. The executor raises it outside.
+            outcomes.append(stop)
+            return Cancelled(message="Stopped. A run with the same settings goes on from here.")
         outcomes.append(outcome)
         verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
         stage.workspace.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
@@ -100,9 +106,12 @@ class TaskExecutor:
     def __call__(self, stage: SomeStage) -> Outcome[SomeStage]:
         task = TASKS[stage.kind].with_options(task_run_name=stage.name.replace("{", "{{").replace("}", "}}"))
         upstream: Any = [self._states[outcome] for outcome in stage.after]
-        outcomes: list[Outcome[Any]] = []
+        outcomes: list[Any] = []
         state = task(opaque(stage), opaque(outcomes), wait_for=upstream, return_state=True)
+        if outcomes and isinstance(outcomes[0], BaseException):
+            raise outcomes[0]
         if not state.is_completed():
             state.result()
-        self._states[outcomes[0]] = state
-        return outcomes[0]
+        outcome: Outcome[SomeStage] = outcomes[0]
+        self._states[outcome] = state
+        return outcome

@@ -71,7 +71,7 @@ class Run:
         ablation = patch.object(LikeliestRight, "to_train_on", first_right) if self.any_right_answer else nullcontext()
         with ablation, pipeline.workspace.opened("run"):
             pipeline.everything()
-            record = record_of(pipeline)
+            record = record_of(pipeline.results())
         passes = [0, *record.steps["decode_passes"].cum_sum()]
         return [
             {"step": point["step"], "flops": point["flops"]["executed"], "passes": passes[point["step"]]}

@@ -47,6 +47,8 @@ def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
             TerminalEvents().say(f"reward.verifier: {warning}")
         rows = _read(Path(file).expanduser(), _needs(grader))
         grades = grader.grade(attempt for _, attempt, _ in rows)
+        if grader.doubt:
+            TerminalEvents().say(grader.doubt)
         # Some failures are a result to show. Nothing but errors is a broken verifier.
         if {grade.verdict for grade in grades} - {Verdict.CUT_OFF, Verdict.NO_ANSWER} == {Verdict.ERROR}:
             Health(settings).check(grades)

@@ -170,7 +170,7 @@ class Engines:
             self._reward_model = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
         return self._reward_model.scores(inputs)
 
-    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
+    def save(self, weights: Path | None, optimizer: Path | None, in_background: bool) -> Future[None]:
         learner = self._training()
         base_name = self._base.name if learner.options.start in (None, self._base.folder) else ""
         return checkpoint.save(learner, weights, optimizer, in_background=in_background, base_name=base_name)

@@ -70,7 +70,7 @@ class RemoteEngines:
             scores[place::count] = own
         return scores, sum(flops for _, flops in results)
 
-    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
+    def save(self, weights: Path | None, optimizer: Path | None, in_background: bool) -> Future[None]:
         return self._waiter.submit(self._await_files, self.ranks.send("save", weights, optimizer, in_background))
 
     def on_all(self, method: str, *arguments: Any) -> list[Any]:

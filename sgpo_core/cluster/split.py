@@ -97,7 +97,7 @@ class SplitEngines:
         ranks = self._learner if isinstance(self._sampler, ServerSampler) else self._sampler
         return ranks.reward_scores(folder, inputs)
 
-    def save(self, weights: Path | None, optimizer: Path, in_background: bool) -> Future[None]:
+    def save(self, weights: Path | None, optimizer: Path | None, in_background: bool) -> Future[None]:
         return self._learner.save(weights, optimizer, in_background)
 
     def close(self) -> None:

@@ -1,37 +1,63 @@
 """Writes a finished run's model, adapter, difficulty table or plan for use elsewhere."""
 
-import json
 import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from uuid import uuid4
 
 import polars as pl
 
-from sgpo_core.commands.summary import summarise
+from sgpo_core.commands.model_card import model_card
 from sgpo_core.errors import InputError
-from sgpo_core.problems import messages_for
-from sgpo_core.report.tables import Table, result_tables
+from sgpo_core.problems import messages_for, training_by_name
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_difficulty
 from sgpo_core.stages.plan import read_plan
+from sgpo_core.stages.results import Results
+from sgpo_core.stages.states import step_key
 from sgpo_core.store.artifact import MANIFEST
-from sgpo_core.text import markdown_text
 from sgpo_core.training.options import ADAPTER
 
+_WEIGHTS = ("model", "adapter")
 
-def export(pipeline: Pipeline, what: str, target: Path) -> dict[str, Any]:
-    """For a pipeline whose executor builds nothing but problems and grades. The target appears whole, or not at all."""
-    is_folder = what in ("model", "adapter")
+
+def export(pipeline: Pipeline, what: str, target: Path, best: bool = False) -> dict[str, Any]:
+    """For a pipeline whose executor builds nothing but problems and grades."""
+
+    @contextmanager
+    def opened() -> Iterator[Results]:
+        with pipeline.workspace.opened(f"export {what}"):
+            {"table": pipeline.table, "plan": pipeline.plan}.get(what, pipeline.final)()
+            with suppress(InputError):
+                if what in _WEIGHTS:
+                    pipeline.evaluate()
+            yield pipeline.results()
+
+    return export_results(opened(), what, target, best)
+
+
+def export_results(opened: AbstractContextManager[Results], what: str, target: Path, best: bool) -> dict[str, Any]:
+    """The target appears whole, or not at all."""
+    if best and what not in _WEIGHTS:
+        raise InputError("--checkpoint applies only to a model or an adapter.")
+    is_folder = what in _WEIGHTS
     _require_free(target, is_folder)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid4().hex}")
-    with pipeline.workspace.opened(f"export {what}"):
+    with opened as run:
         try:
             draft.mkdir(parents=True)
         except OSError as error:
             raise InputError(f"Cannot write {target}: {error.strerror}.") from None
         try:
-            facts = (_write_weights if is_folder else _write_rows)(pipeline, what, draft / "export")
+            facts = (
+                _write_weights(run, what, draft / "export", best)
+                if is_folder
+                else _write_rows(run, what, draft / "export")
+            )
             # Copying a large model takes minutes.
             _require_free(target, is_folder)
             (draft / "export").replace(target)
@@ -45,62 +71,44 @@ def _require_free(target: Path, is_folder: bool) -> None:
         raise InputError(f"{target} exists already. Give --to a new name.")
 
 
-def _write_weights(pipeline: Pipeline, what: str, folder: Path) -> dict[str, Any]:
-    weights, scored = Path(pipeline.final().folder()), True
-    if what == "adapter" and not (weights := weights / ADAPTER).is_dir():
+def _write_weights(run: Results, what: str, folder: Path, best: bool) -> dict[str, Any]:
+    step, key = _best_step(run) if best else (run.phases[-1].facts["last_step"], run.last.key)
+    if not (found := run.workspace.find("weights", key)):
+        why = " They are kept if eval.every and checkpoints.keep_best are set in training." if best else ""
+        raise InputError(f"The store does not have the weights of step {step}.{why}")
+    if not (weights := found.path / ADAPTER if what == "adapter" else found.path).is_dir():
         raise InputError("This model has no adapter stored. Train with train.lora_rank, or export --what model.")
-    if what == "adapter" and pipeline.supervised:
+    if what == "adapter" and run.supervised:
         raise InputError("The adapter holds only the last stage of this training, so export --what model instead.")
-    try:
-        pipeline.evaluate()
-    except InputError:
-        scored = False
-        pipeline.evaluations.clear()
-        pipeline.workspace.events.say("The model card has no scores, since the run was not evaluated.")
+    if not run.before_and_after:
+        run.workspace.events.say("The model card has no scores, since the run was not evaluated.")
     shutil.copytree(weights, folder, ignore=shutil.ignore_patterns(MANIFEST, ADAPTER))
-    (folder / "README.md").write_text(_model_card(pipeline, what), encoding="utf-8")
-    return {"scored": scored}
+    (folder / "README.md").write_text(model_card(run, what, step if key != run.last.key else None), encoding="utf-8")
+    return {"scored": bool(run.before_and_after), "step": step}
 
 
-def _model_card(pipeline: Pipeline, what: str) -> str:
-    """Cards get published, so local files go by their names and digests, not their paths."""
-    settings, model, result = pipeline.settings, pipeline.specs.model, summarise(pipeline)
-    library = "peft" if what == "adapter" else "transformers"
-    header = [f"library_name: {library}", "pipeline_tag: text-generation", "tags: [sgpo, reinforcement-learning]"]
-    if model.repository:
-        header.append(f"base_model: {json.dumps(model.repository)}")
-    base = markdown_text(model.repository or model.folder.name)
-    data = markdown_text(", ".join(pipeline.problems().sources))
-    merged = " LoRA adapters are merged into the weights." if settings.train.lora_rank and what == "model" else ""
-    sections = settings.model_dump(mode="json", include={"prompt", "sampling", "profile", "plan", "train", "eval"})
-    sections["plan"] |= {
-        "strategy": settings.plan.name,
-        "table": settings.plan.table and Path(settings.plan.table).name,
-    }
-    rows = [
-        (f"{section}.{name}", value)
-        for section, values in sections.items()
-        for name, value in values.items()
-        if value is not None and name != "critic"
-    ]
-    lineage = [(stage["name"], stage["key"]) for stage in result["stages"]]
-    tables = [
-        *reversed(result_tables(result)),
-        Table("Lineage", ("stage", "key"), [("base model", model.identity), *lineage]),
-        Table("Settings", ("setting", "value"), [("seed", settings.seed), *rows]),
-    ]
-    introduction = (
-        f"# {base}, trained with sgpo\n\nReinforcement learning on {data}, with a verifier's rewards.{merged}"
-    )
-    return "\n\n".join(["\n".join(["---", *header, "---"]), introduction, *(table.markdown() for table in tables)])
+def _best_step(run: Results) -> tuple[int, str]:
+    """With the key of its weights. Of equal scores the earliest wins, as it did in training."""
+    scores: dict[tuple[int, bool], list[float]] = defaultdict(list)
+    for own in (own for own in run.evaluations if own.policy != "base"):
+        scores[own.step or 0, own.policy == "step"].append(own.score["avg"])
+    if not any(is_along_the_way for _, is_along_the_way in scores):
+        raise InputError("This run has no scores along the way to choose a best step by. Train with eval.every.")
+    step, is_along_the_way = max(sorted(scores), key=lambda place: fmean(scores[place]))
+    phase = next(phase for phase in run.phases if step <= phase.facts["last_step"])
+    is_final = not is_along_the_way or (phase is run.last and step == phase.facts["last_step"])
+    return step, run.last.key if is_final else step_key(phase.key, step)
 
 
-def _write_rows(pipeline: Pipeline, what: str, file: Path) -> dict[str, Any]:
+def _write_rows(run: Results, what: str, file: Path) -> dict[str, Any]:
     """TRL reads `prompt` and hands the other columns to a reward function. verl reads the nested ones."""
-    rows = read_difficulty(pipeline.table()) if what == "table" else read_plan(pipeline.plan())
-    problems, sources = pipeline.problems().frame, pipeline.problems().sources
+    if what == "table" and not run.table:
+        raise InputError(f"This run has no difficulty table, since {run.settings.plan.name} does not profile.")
+    rows = read_difficulty(run.table) if what == "table" and run.table else read_plan(run.plans[0])
+    problems = run.problems.join(rows, on="problem_id", how="semi")
+    prompts = {name: run.settings.prompt_for(source) for name, source in training_by_name(run.settings.data).items()}
     asked = problems.select("problem", "history", "source").rows()
-    chats = [messages_for(problem, history, sources[source].needs.prompt) for problem, history, source in asked]
+    chats = [messages_for(problem, history, prompts[source]) for problem, history, source in asked]
     problems = problems.select(
         "problem_id", "problem", "answer", "columns", prompt=pl.Series(chats), data_source="source"
     )

@@ -6,11 +6,16 @@ from typing import Any
 
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.estimate import estimate_if_possible
-from sgpo_core.commands.report import write_report
-from sgpo_core.commands.summary import summarise
+from sgpo_core.commands.report import report_stage, write_report
+from sgpo_core.commands.runs import Run
+from sgpo_core.commands.summary import summarise, summary_of
 from sgpo_core.errors import InputError
 from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import Executor, Outcome, SomeStage, look_up
+from sgpo_core.stages.report import REPORT
+from sgpo_core.stages.stage import Executor, Outcome, SomeStage, Stage, look_up
+from sgpo_core.stages.workspace import Events
+
+_MOST_NAMED = 6
 
 
 def run_command(pipeline: Pipeline, command: str, table: str | Path | None = None) -> dict[str, Any]:
@@ -36,17 +41,37 @@ def dry_run(pipeline: Pipeline) -> dict[str, Any]:
     return {"stages": stages, "estimate": estimate_if_possible(pipeline)}
 
 
-def only(command: str, recipe: str, execute: Executor) -> Executor:
+def report_run(run: Run, events: Events) -> dict[str, Any]:
+    with run.opened("report", events) as results:
+        if run.settings.data.eval and not results.before_and_after:
+            raise InputError(f"This run has not been scored. Run `sgpo evaluate --run {run.record.id}` first.")
+        report, result = report_stage(run.settings, results.workspace, lambda: results).make(), summary_of(results)
+        model = results.workspace.find("weights", results.last.key)
+    places = {"model": model and str(model.path), "report": str(report.artifact.path / REPORT)}
+    return result | places | {"stages": [*result["stages"], report.row()]}
+
+
+def only(command: str, recipe: str, execute: Executor, is_deployed: bool = False) -> Executor:
     """Builds this command's stages, and requires the earlier ones to be cached."""
+
+    def advice(stage: Stage) -> str:
+        first = stage.commands[0]
+        if is_deployed:
+            return (
+                f"Run the deployment sgpo/{first} with the same parameters first, or sgpo/full-pipeline for everything."
+            )
+        return (
+            f"Run `sgpo {first} {quote(recipe)}` with the same --set and --store first, or `sgpo run` for everything."
+        )
 
     def guarded(stage: SomeStage) -> Outcome[SomeStage]:
         builds = not stage.commands or command in ("run", "distill", "merge", *stage.commands)
         if not builds and (looked := look_up(stage)).found is None:
-            why = f" Since it last ran: {'; '.join(looked.why)}." if looked.why else ""
-            raise InputError(
-                f"`sgpo {command}` needs {stage.name}, which is not cached. Run `sgpo {stage.commands[0]} "
-                f"{quote(recipe)}` with the same --set and --store first, or `sgpo run` for everything.{why}"
-            )
+            settings = stage.workspace.changed_settings(stage.kind)
+            why = f" The nearest finished run differs in {'; '.join(settings[:_MOST_NAMED])}." if settings else ""
+            why = why or (f" Since it last ran: {'; '.join(looked.why)}." if looked.why else "")
+            asked = f"sgpo/{command}" if is_deployed else f"`sgpo {command}`"
+            raise InputError(f"{asked} needs {stage.name}, which is not cached. {advice(stage)}{why}")
         return execute(stage)
 
     return guarded

@@ -11,40 +11,45 @@ from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.curriculum.difficulty import histogram
 from sgpo_core.curriculum.plan import bucket
 from sgpo_core.evaluation.gain import gain
+from sgpo_core.evaluation.moves import moves
 from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.grades import read_difficulty, read_grades, read_score
+from sgpo_core.stages.grades import read_difficulty, read_grades
+from sgpo_core.stages.results import Results, Stored
 from sgpo_core.stages.stage import Outcome, Stage
 
 
 def summarise(pipeline: Pipeline) -> dict[str, Any]:
-    result: dict[str, Any] = {"stages": [outcome.row() for outcome in pipeline.outcomes.values()]}
-    if table := pipeline.visits or next(iter(pipeline.profiles), None):
-        result["histogram"] = histogram(read_difficulty(table), pipeline.settings.plan.threshold)
-    if pipeline.plans:
-        result = {"histogram": pipeline.plans[0].facts.get("histogram", [])} | result | {"plan": _plan(pipeline)}
-    if table and len(pipeline.problems().parts) > 1:
-        result["sources"] = _sources(pipeline, read_difficulty(table))
-    if pipeline.phases:
-        result["model"] = pipeline.final().folder()
-        result |= {"rewards": rewards} if (rewards := _rewards(pipeline.steps)) else {}
-        result |= {"no_signal": pipeline.no_signal} if pipeline.no_signal else {}
-    if pipeline.evaluations:
-        scores = sorted(map(read_score, pipeline.evaluations), key=lambda score: score["step"] or 0)
+    model = {"model": pipeline.final().folder()} if pipeline.phases else {}
+    return summary_of(pipeline.results()) | {"stages": [own.row() for own in pipeline.outcomes.values()]} | model
+
+
+def summary_of(run: Results) -> dict[str, Any]:
+    result: dict[str, Any] = {"stages": [stage.row() for stage in run.stages.values()]}
+    threshold, spent = run.settings.plan.threshold, run.workspace.spent
+    if run.table:
+        result["histogram"] = histogram(read_difficulty(run.table), threshold)
+    if run.plans:
+        result = {"histogram": run.plans[0].facts.get("histogram", [])} | result | {"plan": _plan(run)}
+    if run.table and len(run.sources) > 1:
+        result["sources"] = _sources(run, read_difficulty(run.table))
+    if run.phases:
+        result |= {"rewards": rewards} if (rewards := _rewards(run.steps)) else {}
+        result |= {"no_signal": run.no_signal} if run.no_signal else {}
+    if run.evaluations:
+        scores = sorted((own.score for own in run.evaluations), key=lambda score: score["step"] or 0)
+        grades = {name: [*map(read_grades, pair)] for name, pair in run.before_and_after.items()}
         result["scores"] = [score for score in scores if score["policy"] != "step"]
         result["curve"] = [score for score in scores if score["policy"] == "step"]
-        result["gains"] = {
-            name: gain(*(read_grades(pipeline.evaluation(policy, name)) for policy in ("base", "final")))
-            for name in pipeline.benchmarks
-        }
-    spent = pipeline.workspace.spent
+        result["gains"] = {name: gain(*pair) for name, pair in grades.items()}
+        result["moves"] = {name: moves(base, final, threshold) for name, (base, final) in grades.items()}
     return result | ledger(
-        ("profile", pipeline.profile_samples, spent["profile"]),
-        ("train", [*pipeline.phases, *pipeline.supervised.values()], spent["train"]),
-        ("evaluate", [evaluation.stage.samples for evaluation in pipeline.evaluations], spent["evaluate"]),
+        ("profile", run.profile_samples, spent["profile"]),
+        ("train", [*run.phases, *run.supervised.values()], spent["train"]),
+        ("evaluate", [evaluation.samples for evaluation in run.evaluations], spent["evaluate"]),
     )
 
 
-def ledger(*parts: tuple[str, Collection[Outcome[Stage]], Cost]) -> dict[str, Any]:
+def ledger(*parts: tuple[str, Collection[Outcome[Stage] | Stored], Cost]) -> dict[str, Any]:
     """From each part's name, its stages, and what this run computed of them. Evaluation is no cost of the method."""
     costs = [(name, total(outcome.cost for outcome in outcomes), new) for name, outcomes, new in parts]
     method = total(cost for name, cost, _ in costs if name != "evaluate")
@@ -54,10 +59,10 @@ def ledger(*parts: tuple[str, Collection[Outcome[Stage]], Cost]) -> dict[str, An
     }
 
 
-def _sources(pipeline: Pipeline, table: pl.DataFrame) -> list[dict[str, Any]]:
+def _sources(run: Results, table: pl.DataFrame) -> list[dict[str, Any]]:
     """How each training source fared in the profile."""
-    rows = table.join(pipeline.problems().frame.select("problem_id", "source"), on="problem_id")
-    kind = bucket(pipeline.settings.plan.threshold)
+    rows = table.join(run.problems.select("problem_id", "source"), on="problem_id")
+    kind = bucket(run.settings.plan.threshold)
     counts = {name: (kind == name).sum() for name in ("trivial", "unsolved")}
     return (
         rows.group_by("source")
@@ -76,13 +81,13 @@ def _rewards(steps: pl.DataFrame) -> list[dict[str, Any]]:
     ]
 
 
-def _plan(pipeline: Pipeline) -> dict[str, Any]:
+def _plan(run: Results) -> dict[str, Any]:
     """With profiling between epochs, each epoch's phases come from its own plan."""
-    plans = [plan.facts["plan"] for plan in pipeline.plans]
+    plans = [plan.facts["plan"] for plan in run.plans]
     phases = [
         phase
         for number, plan in enumerate(plans, 1)
         for phase in plan["phases"]
         if min(phase["epoch"], len(plans)) == number
     ]
-    return {**plans[0], "phases": phases, "left_out": pipeline.plans[0].facts.get("left_out", 0)}
+    return {**plans[0], "phases": phases, "left_out": run.plans[0].facts.get("left_out", 0)}

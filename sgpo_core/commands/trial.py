@@ -27,14 +27,19 @@ def try_rewards(pipeline: Pipeline, trains: bool) -> None:
         (stage, problems, problems.frame.filter(source=source)["problem_id"].head(_PROBLEMS))
         for problems in sets
         for source, stage in problems.sources.items()
-        if stage.verifier.gives_numbers or problems.environment() or (functions and problems is pipeline.train_problems)
+        if stage.verifier.gives_numbers
+        or stage.needs.tests == "streams"
+        or problems.environment()
+        or (functions and problems is pipeline.train_problems)
     ]
     trained_on = []
     for stage, problems, names in chosen:
         jobs = [Job(problems.problem(name), sample_seeds(0, "trial", 0, name, range(_SAMPLES))) for name in names]
         own = _sampled(pipeline, jobs, problems)
         _check_episodes(pipeline, stage, [each.episode for group in own for each in group if each.episode])
-        if stage.verifier.gives_numbers:
+        if doubt := pipeline.workspace.grader(stage.verifier).doubt:
+            pipeline.workspace.events.say(doubt)
+        if stage.verifier.gives_numbers or stage.verifier.runs_programs:
             _check_verifier(pipeline, stage, [each for group in own for each in group])
         trained_on += own if problems is pipeline.train_problems else []
     scored = AddedFunctions(pipeline.workspace, functions).scored(trained_on, 0)

@@ -42,5 +42,5 @@ class SandboxSettings(Section):
     """With false, programs can reach all your files and the network. It is only for a disposable container."""
 
     def identity(self) -> dict[str, Any]:
-        """What decides a program's result, whichever sandbox enforces it."""
-        return self.model_dump(mode="json", include={"processes", "file_mb", "output_mb", "packages"})
+        """What may decide a program's result."""
+        return self.model_dump(mode="json", exclude={"isolate"})

@@ -26,7 +26,7 @@ class EnvironmentSettings(Section):
     eval_controllers: Texts = ()
     """Each benchmark is scored under each of these. By default, they are the `controllers`."""
     max_turns: PositiveInt = 8
-    """How often the model may write in one episode."""
+    """How often the model may write in one conversation, and how often a controller may call it."""
     max_tool_tokens: int = Field(default=512, ge=8)
     """A tool's longer result loses its middle."""
     tool_timeout_seconds: float = Field(default=60.0, gt=0)

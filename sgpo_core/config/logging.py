@@ -1,13 +1,15 @@
-"""Experiment trackers. All are off by default, and none of this is part of a cache key."""
+"""What a run records beside its results. None of this is part of a cache key."""
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from sgpo_core.config.section import Section
 
 
 class LogSettings(Section):
+    rollout_groups: NonNegativeInt | None = None
+    """Keep the rollouts of only so many problems of each step, for `sgpo rollouts`. Unset: of all."""
     tensorboard: str | None = Field(default=None, min_length=1)
     """A folder for TensorBoard's event files, with a subfolder for each run."""
     wandb: str | None = Field(default=None, min_length=1)

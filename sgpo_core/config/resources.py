@@ -135,3 +135,5 @@ class CheckpointSettings(Section):
     """Time between checkpoints within a phase, which is the most that a crash loses. 0 saves every step."""
     keep: Literal["epochs", "all"] = "epochs"
     """Keep each epoch's last weights and the newest optimizer state, or every phase's weights and state."""
+    keep_best: bool = True
+    """With `eval.every`, also keep the weights of the step with the best held-out score."""

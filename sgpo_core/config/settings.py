@@ -71,6 +71,8 @@ class EvalSettings(Section):
 
 
 class Settings(Section):
+    name: str | None = Field(default=None, pattern=r"^\S(.{0,98}\S)?$")
+    """What to call this run in `sgpo runs`, the Prefect UI and the report. It changes no result."""
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
     """A folder, or a name on the Hugging Face hub with an optional `@revision`."""
     trust_remote_code: bool = False
@@ -118,6 +120,11 @@ class Settings(Section):
                     settings_for(source)
             if self.prompt_for(source).prefill and (self.environment.controllers or self.environment.eval_controllers):
                 raise ValueError("prompt.prefill would begin every role's reply, so it cannot go with controllers")
+            if (
+                "vote" in (*self.environment.controllers, *self.environment.eval_controllers)
+                and self.verifier_for(source).verifier == "code"
+            ):
+                raise ValueError("the controller vote compares final results, which programs do not have")
         for added in self.reward.functions:
             with _explaining("reward.functions"):
                 self.reward.as_verifier(added)

@@ -13,7 +13,13 @@ _MOST_BITS = 10_000
 _SIGNS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-"})
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 _FROM_MATH = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "floor", "ceil")
-_FUNCTIONS: dict[str, Any] = {"abs": abs, "min": min, "max": max, **{name: getattr(math, name) for name in _FROM_MATH}}
+_FUNCTIONS: dict[str, Any] = {
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "round": lambda number, digits=0: round(number, int(digits)),
+    **{name: getattr(math, name) for name in _FROM_MATH},
+}
 
 
 def calculator(expression: str) -> str:
@@ -22,7 +28,7 @@ def calculator(expression: str) -> str:
     Args:
         expression: Such as (3 + 4) * 5
     """
-    source = re.sub(r"(?<![\d.])0+(?=\d)", "", expression.translate(_SIGNS).strip())
+    source = re.sub(r"(?<![\w.,])0+(?=\d)", "", expression.translate(_SIGNS).strip())
     value = _value(ast.parse(source, mode="eval").body, source)
     return (
         str(int(value))

@@ -26,13 +26,15 @@ class Episodes(Environment):
     controllers: Sequence[Controller]
     chats: Mapping[str, ChatFormat]
     """By the stage that read a problem, since each source may have its own prompt settings."""
-    context: int
+    max_prompt_tokens: int
     grade: Grading
     _quick: QuickCalls = field(default_factory=QuickCalls)
 
     def play(self, job: Job, sample: Sample, decoding: Decoding) -> list[Future[Trajectory]]:
         problem = job.problem
-        speaker = Speaker(sample, decoding, self.chats[problem.origin.stage], self.context)
+        speaker = Speaker(
+            sample, decoding, self.chats[problem.origin.stage], self.max_prompt_tokens + decoding.max_tokens
+        )
         # A problem keeps its controller, so that a group compares like with like, and the profile stays true.
         controller = self.controllers[derive_seed(problem.id) % len(self.controllers)]
 

@@ -22,7 +22,7 @@ from sgpo_core.rollout.sampler import Decoding, Request, derive_seed
 
 
 class OutOfRoom(Exception):
-    """No turn is left, or a prompt fills the model's context."""
+    """A controller has made all its calls, or a prompt fills the model's context."""
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,12 @@ class Episode:
             for conversation in self._running:
                 conversation.cancel()
             self._toolbox.close()
-        if not (written := [own for own in self._conversations if own.tokens]):
-            raise InputError(
-                outcome.message if isinstance(outcome, Failure) else "A controller never called the model."
-            )
+        if not (written := [own for own in self._conversations if own.tokens]) and not isinstance(outcome, Failure):
+            raise InputError("A controller never called the model.")
         whole = reduce(Trajectory.with_context, written, Trajectory(self._problem))
         decode, tools = self._policy.chat.tokenizer.decode, self._toolbox
         record = EpisodeRecord(decode(list(whole.tokens)), self._turns, tools.calls, tools.errors, outcome)
-        finished = answer.finished and any(own.finished for own in written)
-        return replace(whole, text=str(answer), finished=finished, episode=record)
+        return replace(whole, text=str(answer), finished=answer.finished, episode=record)
 
     async def _rest(self) -> None:
         """Turns that a controller left behind are paid for, and trained on."""
@@ -80,20 +77,27 @@ class Episode:
             question += await self._toolbox.reset(row_of(self._problem.attempt("", False))[0])
         try:
             text = await controller(self._generate, question)
-        except OutOfRoom:
+        except* OutOfRoom as errors:
             if not self._turns:
-                raise
-            return _cut_off("")
+                raise errors.exceptions[0] from None
+            text = _cut_off("")
         if not isinstance(text, str):
             raise TypeError(f"a controller must return its answer as a string, not as a {type(text).__name__}")
-        return text if isinstance(text, Answer) else Answer(text)
+        if isinstance(text, Answer):
+            return text
+        # A controller may have tidied the model's text, which then no longer says whether it was cut off.
+        said = [own for own in await asyncio.gather(*self._running, return_exceptions=True) if isinstance(own, Answer)]
+        sources = [own for own in said if text.strip() and text.strip() in own] or said
+        return Answer(text) if any(own.finished for own in sources) else _cut_off(text)
 
     async def _generate(self, asked: str | Sequence[Message]) -> Answer:
         prompt = self._prompt(asked)
-        if self._turns == self._spec.settings.max_turns:
+        if len(self._conversations) == self._spec.settings.max_turns:
             raise OutOfRoom
         if len(prompt) >= self._policy.context:
-            raise OutOfRoom(f"its prompt has {len(prompt)} tokens, and the sampler fits {self._policy.context}")
+            raise OutOfRoom(
+                f"its prompt has {len(prompt)} tokens, and data.max_prompt_tokens or the model's context leaves no room"
+            )
         # By the prompt rather than the order of the calls, which may depend on timing.
         use, is_own = self._uses[prompt], prompt == tuple(self._problem.prompt)
         seed = self._seed if is_own and not use else derive_seed(self._seed, use, *prompt)
@@ -118,7 +122,7 @@ class Episode:
         policy, conversation, limits = self._policy, self._conversations[place], self._spec.settings
         prompt, decoding = conversation.problem.prompt, policy.decoding
         room, turn_seed = min(decoding.max_tokens, policy.context - len(prompt)), seed
-        prefill = self._problem.origin.prefill
+        prefill, turns = self._problem.origin.prefill, 1
         while True:
             left = room - len(conversation.tokens)
             [sampled] = policy.sample(Request([*prompt, *conversation.tokens], [turn_seed], max_tokens=left))
@@ -130,10 +134,10 @@ class Episode:
             if not (results := await self._results(prefill + text)):
                 return Answer(text)
             observation = policy.chat.results(results, turn.tokens[-1] in decoding.stop_ids)
-            if self._turns == limits.max_turns or len(conversation.tokens) + len(observation) >= room:
+            if turns == limits.max_turns or len(conversation.tokens) + len(observation) >= room:
                 return _cut_off(text)
             conversation, self._turns, prefill = conversation.with_observation(observation), self._turns + 1, ""
-            turn_seed = derive_seed(seed, len(conversation.tokens))
+            turns, turn_seed = turns + 1, derive_seed(seed, len(conversation.tokens))
 
     async def _results(self, text: str) -> list[tuple[str, str]]:
         """Each with its tool's name."""

@@ -51,6 +51,10 @@ class EpisodeThread:
             async with asyncio.timeout(None if patient else self._seconds) as limit:
                 result = await asyncio.wrap_future(future)
                 return await result if inspect.isawaitable(result) else result
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("the call was cancelled") from None
         except TimeoutError:
             if not limit.expired():
                 raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 from collections.abc import Callable
 from functools import partial
 from math import isfinite
@@ -12,7 +13,6 @@ from sgpo_core.episodes.chat_format import Call
 from sgpo_core.episodes.spec import EnvironmentSpec
 from sgpo_core.episodes.threads import EpisodeThread, Overdue
 from sgpo_core.episodes.tools import BadCall, checked, methods_of
-from sgpo_core.problems.cells import as_inline
 from sgpo_core.rewards.code.sandbox import SandboxError
 
 PATIENCE_SECONDS = 0.02
@@ -34,6 +34,10 @@ class QuickCalls:
         finally:
             self.running.discard(task)
             (self._slow.add if monotonic() - started > PATIENCE_SECONDS else self._slow.discard)(name)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 class Toolbox:
@@ -80,7 +84,9 @@ class Toolbox:
             return self.refusal(str(error))
         except Exception as error:
             return self.refusal(f"{type(error).__name__}: {error}")
-        return as_inline(result) if isinstance(result, list | dict) else str(result)
+        return (
+            json.dumps(result, ensure_ascii=False, default=_plain) if isinstance(result, list | dict) else str(result)
+        )
 
     def refusal(self, why: str) -> str:
         self.errors.append(message := f"Error: {why}")

@@ -26,6 +26,7 @@ def schema_of(name: str, function: Function) -> dict[str, Any]:
         get_json_schema,
     )
 
+    function = function if inspect.ismethod(function) else inspect.unwrap(function)
     try:
         schema = get_json_schema(function)["function"]
     except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError):
@@ -52,7 +53,7 @@ def checked(function: Function, arguments: Any) -> inspect.BoundArguments:
         bound = inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise BadCall(str(error)) from None
-    for name, kind in _types(getattr(function, "__func__", function)).items():
+    for name, kind in _types(inspect.unwrap(getattr(function, "__func__", function))).items():
         if name in arguments:
             bound.arguments[name] = _converted(name, arguments[name], kind)
     return bound

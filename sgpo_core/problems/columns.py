@@ -15,6 +15,7 @@ _PROBLEM = (
     ("problems", "questions", "prompts", "inputs", "query", "problemtext", "questiontext", "problemstatement"),
     ("instruction", "squestion", "messages", "conversations", "conversation", "问题", "题目"),
     ("q", "text", "task", "context", "responsescreateparams"),
+    ("questioncontent", "problemdescription"),
 )
 _ANSWER = (
     (

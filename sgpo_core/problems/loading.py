@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
 from sgpo_core.problems.cleaning.unused import telling_apart, warning
 from sgpo_core.problems.formats import read_rows, reading
+from sgpo_core.problems.formats.rows import MAX_ROW_SIZE_WITH_TESTS, ROW_LIMIT
 from sgpo_core.problems.problem_set import PROBLEMS, Needs, ProblemSet, drop, problem_id, spacing
 from sgpo_core.problems.sources import builtin, gym, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files
@@ -43,7 +45,10 @@ def load_problems(
 
     A source that leaves no problem at all is an InputError.
     """
-    collector = _filled(Collector(source, needs or Needs()), seed)
+    collector, context = Collector(source, needs or Needs()), copy_context()
+    if collector.needs.tests:
+        context.run(ROW_LIMIT.set, MAX_ROW_SIZE_WITH_TESTS)
+    context.run(_filled, collector, seed)
     problems, dropped = _cleaned(collector, accepts_golds, equal_golds)
     unclear = problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR))
     for gold in unclear.head(int(collector.needs.gold)):

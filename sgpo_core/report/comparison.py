@@ -4,10 +4,18 @@ from typing import Any
 
 from sgpo_core.report.tables import Table, flops
 
+_MOST_POINTS = 8
+
 
 def comparison_tables(result: dict[str, Any]) -> list[Table]:
     differences = [_differences(result)] if result["differences"] else []
-    return [_variants(result), *differences, _reach(result), _runs(result)]
+    settings = [_settings(result)] if result.get("settings") else []
+    return [_variants(result), *settings, *differences, _reach(result), _runs(result)]
+
+
+def _settings(result: dict[str, Any]) -> Table:
+    rows = [(name, *("unset" if own is None else own for own in values)) for name, values in result["settings"].items()]
+    return Table("Settings that differ", ("setting", *(variant["name"] for variant in result["variants"])), rows)
 
 
 def _variants(result: dict[str, Any]) -> Table:
@@ -42,7 +50,7 @@ def _differences(result: dict[str, Any]) -> Table:
     note = (
         f"Paired by seed and problem. Intervals cover both the {seeds} seeds and the choice of problems."
         if seeds > 1
-        else "With one seed, intervals cover the choice of problems only, and not the luck of training. Use --seeds 3."
+        else "With one seed, intervals cover only the choice of problems. Three seeds also cover training's luck."
     )
     header = ("variant", "benchmark", "difference", "95%", "problems", "reading")
     return Table(f"Final score against {result['baseline']}", header, list(map(row, result["differences"])), note)
@@ -65,18 +73,36 @@ def _reach(result: dict[str, Any]) -> Table:
         if spent is None:
             return variant["name"], "never reached", "never reached", "-", seeds
         if not spent["executed"]:
-            return variant["name"], "0 (base model)", "0 (base model)", "-", seeds
+            return variant["name"], "before training", "before training", "-", seeds
         share = f"{spent['executed'] / baseline['executed']:.2f}×" if baseline and baseline["executed"] else "-"
         return variant["name"], flops(spent["paper"]), flops(spent["executed"]), share, seeds
 
     header = ("variant", "paper's formula", "executed", "of the baseline's", "seeds that got there")
     note = "The first evaluation at which the mean over seeds is at the target, profiling included."
+    if baseline and not baseline["executed"]:
+        first = result["variants"][0]
+        ended = f"{first['name']} ended at {first['avg']:.3f}, no higher than its base model at {first['base']:.3f}"
+        cause = ended if first["avg"] <= first["base"] else f"The base model scores {first['base']:.3f} already"
+        note = (
+            f"{cause}, so reaching this score takes no training, and there is no cost to compare. Set the target above "
+            f"{first['base']:.3f}, or let the baseline learn more, with another train.lr or more plan.epochs."
+        )
     return Table(f"FLOPs to reach {result['target']:.3f}", header, list(map(row, result["variants"])), note)
 
 
 def _runs(result: dict[str, Any]) -> Table:
-    rows = [
-        (run["variant"], run["seed"], f"{run['avg']:.3f}", run["curve"][-1]["step"], flops(run["flops"]["executed"]))
-        for run in result["runs"]
-    ]
-    return Table("Runs", ("variant", "seed", "final", "steps", "executed"), rows)
+    def row(run: dict[str, Any]) -> tuple[object, ...]:
+        points = [*run["curve"][:-1][:: len(run["curve"]) // _MOST_POINTS + 1], run["curve"][-1]]
+        curve = ", ".join(f"{point['step']}: {point['avg']:.2f}" for point in points)
+        return (
+            run["variant"],
+            run["seed"],
+            f"{run['avg']:.3f}",
+            points[-1]["step"],
+            flops(run["flops"]["executed"]),
+            curve,
+        )
+
+    return Table(
+        "Runs", ("variant", "seed", "final", "steps", "executed", "score by step"), list(map(row, result["runs"]))
+    )

@@ -9,14 +9,16 @@ from jinja2 import Environment, StrictUndefined
 from sgpo_core.report import plots
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.record import FinishedRun
-from sgpo_core.report.tables import Table, flops, gains_table, ledger_table, plan_table, result_tables, scores_table
+from sgpo_core.report.tables import Table, flops, ledger_table, plan_table, result_tables, scores_table
 from sgpo_core.text import printable
 
 _LONGEST_TEXT = 6000
 
 
 def run_page(run: FinishedRun) -> str:
-    return _render(title=f"{run.strategy} on {run.model}", run=_section(run), comparison=None)
+    return _render(
+        title=f"{run.title}: " * bool(run.title) + f"{run.strategy} on {run.model}", run=_section(run), comparison=None
+    )
 
 
 def comparison_page(result: dict[str, Any], first_runs: dict[str, FinishedRun]) -> str:
@@ -42,7 +44,7 @@ def _section(run: FinishedRun) -> dict[str, Any]:
     tiles["executed FLOPs"] = flops(result["flops"]["executed"])
     tiles["by the paper's formula"] = flops(result["flops"]["paper"])
     tiles["training steps"] = f"{len(run.steps):,}"
-    gains = [gains_table(result["gains"])] if result.get("gains") else []
+    gains = result_tables({name: result.get(name) for name in ("gains", "moves")})
     return {
         "record": run,
         "tiles": tiles,

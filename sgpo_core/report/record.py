@@ -16,7 +16,7 @@ class ShownProblem:
     answer: str
     why: str
     completions: list[dict[str, Any]]
-    """Each `policy`'s first `text` and its `verdict`, with the `successes` among all its `samples`."""
+    """Each `policy`'s first `answers`, as `text` and `verdict`, with the `successes` among all its `samples`."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class FinishedRun:
     curve: list[dict[str, Any]]
     """Each evaluated step's `avg` over the benchmarks, its `scores` on each, and the `flops` spent by then."""
     examples: list[ShownProblem]
+    weights: str
+    """The final model's folder within the store."""
+    title: str = ""
     estimate: Sequence[Table] = ()
 
     @property

@@ -30,8 +30,10 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
         "rewards": rewards_table,
         "answers": answers_table,
         "merge": merge_table,
+        "curve": curve_table,
         "scores": scores_table,
         "gains": gains_table,
+        "moves": moves_table,
         "ledger": ledger_table,
         "no_signal": lambda why: Table("Nothing was learned", ("",), [(why,)]),
     }
@@ -122,6 +124,32 @@ def gains_table(gains: dict[str, dict[str, Any] | None]) -> Table:
                 f" On {unknown} of {gain['problems']} in {name}, a model never answered: any change counts as format."
             )
     return Table("Gain from base to final", ("benchmark", "part", "gain", "95%"), rows, note)
+
+
+def moves_table(moves: dict[str, list[dict[str, Any]]]) -> Table:
+    solved = {"unsolved": "never solved", "learnable": "sometimes solved", "trivial": "nearly always solved"}
+    rows = [
+        (
+            name,
+            f"{row['bucket']}: {solved[row['bucket']]}",
+            row["problems"],
+            *row["now"].values(),
+            f"{row['gain']:+.3f}",
+        )
+        for name, own in sorted(moves.items())
+        for row in own
+    ]
+    header = ("benchmark", "by the base model", "problems", *(f"now {name}" for name in solved), "part of the gain")
+    note = (
+        "The parts add up to the whole gain. The base model's own samples decide the rows, so luck alone gives the "
+        "first row a small gain, and the last a small loss."
+    )
+    return Table("How the held-out problems moved", header, rows, note)
+
+
+def curve_table(curve: list[dict[str, Any]]) -> Table:
+    rows = [(own["step"], own["benchmark"], f"{own['avg']:.3f}", f"{own['cut_off']:.0%}") for own in curve]
+    return Table("Scores along the way", ("step", "benchmark", f"avg@{curve[0]['k']}", "cut off"), rows)
 
 
 def ledger_table(ledger: list[dict[str, Any]]) -> Table:

@@ -1,6 +1,7 @@
 """Sends a run's steps and scores to TensorBoard and Weights & Biases, if the settings ask for either."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -29,20 +30,23 @@ class Trackers:
     def __init__(self) -> None:
         self._writers: list[_Write] = []
         self._last_step = 0
-        self._scores: dict[int, dict[str, float]] = {}
+        self._scored: dict[str, int] = {}
+        self._bases: set[str] = set()
 
     @contextmanager
     def opened(self, log: LogSettings, settings: Mapping[str, Any], store: Path) -> Iterator[None]:
         require_trackers(log)
         settings = {name: value for name, value in settings.items() if name != "log"}
-        name = f"{Path(settings['plan']['strategy']).name}-seed{settings['seed']}-{digest(settings)[:6]}"
+        called = (
+            re.sub(r"[^\w.=-]+", "-", settings["name"]) if settings["name"] else Path(settings["plan"]["strategy"]).name
+        )
+        name = f"{called}-seed{settings['seed']}-{digest(settings)[:6]}"
         with ExitStack() as stack:
             stack.callback(self._writers.clear)
             if log.tensorboard:
                 self._writers.append(_tensorboard(stack, Path(log.tensorboard).expanduser() / name))
             if log.wandb:
                 self._writers.append(_wandb(stack, log, name, settings, store))
-            stack.callback(self._send_scores)
             yield
 
     def steps(self, rows: Iterable[Mapping[str, Any]] | Path) -> None:
@@ -57,14 +61,11 @@ class Trackers:
     def scores(self, benchmark: str, step: int, score: Mapping[str, Any]) -> None:
         values = {name: score[name] for name in ("avg", "majority", "cut_off", "mean_tokens")}
         values |= {f"pass_at_{k}": value for k, value in score["pass_at"].items()}
-        self._scores.setdefault(step, {}).update(_numbers(f"eval/{benchmark}", values))
-        # The final score comes before those along the way, and TensorBoard drops what a step backwards overtakes.
-        if step == 0:
-            self._write(0, self._scores.pop(0))
-
-    def _send_scores(self) -> None:
-        for step in sorted(self._scores):
-            self._write(step, self._scores.pop(step))
+        # The last step may be evaluated twice, and the base model after training.
+        if step > self._scored.get(benchmark, -1) or (step == 0 and benchmark not in self._bases):
+            self._write(step, _numbers(f"eval/{benchmark}", values))
+        self._scored[benchmark] = max(step, self._scored.get(benchmark, -1))
+        self._bases |= {benchmark} if step == 0 else set()
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         for write in self._writers:

@@ -66,6 +66,11 @@ class Grader:
         return self._pool.traits().get("warning") if self.verifier.function else None
 
     @property
+    def doubt(self) -> str | None:
+        """About its set-up, from the answers so far."""
+        return self._code.doubt if self._code else None
+
+    @property
     def reads_rows(self) -> bool:
         """Whether it may ask for anything of a row, and does without a gold."""
         return bool(self._pool.traits()["by_name"]) if self.verifier.function else not self.verifier.has_rules

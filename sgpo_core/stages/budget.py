@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from statistics import fmean
 from typing import Any
 
 from sgpo_core.config.train import TrainSettings
 from sgpo_core.cost.ledger import total
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.verifier import FIRST_RULES
-from sgpo_core.stages.grades import EvaluationStage, read_score
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.step_log import StepLog
@@ -77,9 +75,9 @@ class Budget:
             if share >= 1:
                 raise InputError(f"{setting} leaves nothing for training: the stages before it took {share:.0%} of it.")
 
-    def note_score(self, log: StepLog, samples: Sequence[Outcome[SamplesStage]]) -> None:
+    def note_score(self, log: StepLog, score: float) -> None:
         if self.early_stopping:
-            log.steps[-1][_SCORE] = _held_out_score(samples)
+            log.steps[-1][_SCORE] = score
 
     @cached_property
     def _earlier_scores(self) -> list[float]:
@@ -88,12 +86,3 @@ class Budget:
 
 def _scores(log: StepLog) -> list[float]:
     return [score for row in log.steps if (score := row.get(_SCORE)) is not None]
-
-
-def _held_out_score(samples: Sequence[Outcome[SamplesStage]]) -> float:
-    """The mean avg@k of the benchmarks."""
-    stages = (
-        EvaluationStage(own.stage.workspace, own.stage.name.removesuffix("-samples"), own, "", "step", None)
-        for own in samples
-    )
-    return fmean(read_score(stage.make())["avg"] for stage in stages)

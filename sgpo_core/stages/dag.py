@@ -1,12 +1,11 @@
 """The order of the stages: problems, profile, plan, phases, evaluation."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
-
-import polars as pl
 
 from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.config.environment import name_of
@@ -14,19 +13,20 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.problems import benchmarks_by_name, training_by_name
 from sgpo_core.stages.budget import Budget, EarlyStopping
 from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_score
-from sgpo_core.stages.no_signal import why_no_signal
+from sgpo_core.stages.held_out import HeldOut, describe
 from sgpo_core.stages.pairs import PairsStage
 from sgpo_core.stages.phase import PhaseStage, phases_of
 from sgpo_core.stages.plan import Planning, PlanStage, TablePlanStage, read_plan
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.problems import ProblemsStage
+from sgpo_core.stages.results import Results
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.specs import Specs
 from sgpo_core.stages.stage import Executor, Outcome, SomeStage, Stage, make
 from sgpo_core.stages.step_log import STEPS
 from sgpo_core.stages.subset import OverlapStage, Problems
 from sgpo_core.stages.supervised import SupervisedStage
-from sgpo_core.stages.training import Trained
+from sgpo_core.stages.training import Trained, TrainingStage
 from sgpo_core.stages.user_files import UserFiles
 from sgpo_core.stages.visits import VisitsStage
 from sgpo_core.stages.workspace import Events, Workspace
@@ -62,13 +62,22 @@ class Pipeline:
         self.supervised: dict[str, Outcome[SupervisedStage]] = {}
         """By "before", "after" or "student"."""
         self.evaluations: list[Outcome[EvaluationStage]] = []
+        self._held_out_scores = HeldOut(self.workspace, bool(settings.eval.every) and settings.checkpoints.keep_best)
         self._pairs: dict[str, Outcome[PairsStage]] = {}
 
     def execute(self, stage: SomeStage) -> Outcome[SomeStage]:
         self.outcomes[stage.name] = outcome = self.executor(stage)
+        if outcome.found:
+            self.workspace.note(stage.name, outcome.found.name)
         for note in stage.notes(outcome.found) if outcome.found else ():
             self.workspace.events.say(note)
         return outcome
+
+    def results(self) -> Results:
+        """So far."""
+        return Results(
+            self.settings, self.workspace, {name: own.found for name, own in self.outcomes.items() if own.found}
+        )
 
     def everything(self) -> None:
         # All files are read first, so that a bad one is found before any long work.
@@ -132,25 +141,14 @@ class Pipeline:
         """Returns the last phase."""
         if not self.phases:
             self._train_epochs()
-            if all(phase.found for phase in self.phases) and self.no_signal:
-                self.workspace.events.say(self.no_signal)
+            if all(phase.found for phase in self.phases) and (why := self.results().no_signal):
+                self.workspace.events.say(why)
             if self.specs.strategy.profiles_as_it_trains:
                 first = [phase for phase in self.phases if phase.stage.span[0] < 1 / self.settings.plan.epochs]
                 self.visits = self.execute(
                     VisitsStage(self.workspace, "profile-table", first, self.settings.plan.threshold)
                 )
         return self.phases[-1]
-
-    @cached_property
-    def steps(self) -> pl.DataFrame:
-        """Of all phases, once they are trained."""
-        files = (pl.read_parquet(phase.artifact.path / STEPS, glob=False) for phase in self.phases)
-        return pl.concat(files, how="diagonal_relaxed")
-
-    @property
-    def no_signal(self) -> str | None:
-        why = why_no_signal(self.steps, self.settings.train, self.settings.reward)
-        return why and f"No group had a learning signal, so the model has learned nothing: {why}"
 
     def final(self) -> Policy:
         trained = Trained.by(self.train())
@@ -163,20 +161,27 @@ class Pipeline:
 
     def evaluate(self) -> None:
         last = self.train()
-        self.score("final", last.facts["last_step"] if last.found else None, self.final())
-        for phase in filter(lambda phase: phase.found, self.phases):
-            for step in filter(self._is_evaluated, range(phase.facts["first_step"], phase.facts["last_step"] + 1)):
-                self.score("step", step, phase.stage.snapshot(step))
+        final = self.final()
+        if not self.workspace.is_dry:
+            # Training has drawn these samples. The final weights come next, while the engines still hold them.
+            self._held_out_scores.catch_up(self._evaluated_steps(), self._scores_of, None)
+        self.score("final", last.facts["last_step"] if last.found else None, final)
+        for stage, step in self._evaluated_steps():
+            self.score("step", step, stage.snapshot(step))
         if not any(evaluation.stage.policy == "base" for evaluation in self.evaluations):
             self.score("base", 0, self.start())
 
     def score(self, label: str, step: int | None, policy: Policy) -> None:
+        scores = []
         for benchmark, sampling in self._samplings(f"step{step}" if label == "step" else label, policy).items():
             name, samples = sampling.name.removesuffix("-samples"), self.execute(sampling)
             stage = EvaluationStage(self.workspace, name, samples, benchmark, label, step)
             self.evaluations.append(evaluation := self.execute(stage))
-            if evaluation.found and step is not None:
-                self.workspace.trackers.scores(benchmark, step, read_score(evaluation))
+            scores += [read_score(evaluation)] if evaluation.found else []
+        for own in scores if step is not None else ():
+            self.workspace.trackers.scores(own["benchmark"], own["step"], own)
+        if scores and label != "step":
+            self.workspace.events.say(describe(f"The {label} model", scores))
 
     def evaluation(self, policy: str, benchmark: str) -> Outcome[EvaluationStage]:
         return next(own for own in self.evaluations if (own.stage.policy, own.stage.benchmark) == (policy, benchmark))
@@ -225,6 +230,7 @@ class Pipeline:
                 span = tuple((epoch - 1 + end / ends[-1]) / epochs for end in ends[number - 1 : number + 1])
                 stored = self._profile_first_phase(plan) if plan.stage.profile_samples and not self.phases else None
                 place = self._after_earlier_phases() | {"ends_epoch": ends_epoch, "span": span, "stored": stored}
+                place |= {"score_step": self._score_step}
                 stage = self.specs.phase(name, self.problems(), plan, rows, snapshots=self._snapshots, **place)
                 if self._train_phase(stage, rows is None or (ends_epoch and epoch == epochs) or stage.meets_limit):
                     return
@@ -256,6 +262,29 @@ class Pipeline:
             alike = (other for other in benchmarks.values() if other.controllers == problems.controllers)
             stages[name] = replace(stage, beside=[other for other in alike if other is not problems])
         return stages
+
+    def _evaluated_steps(self) -> Iterator[tuple[TrainingStage, int]]:
+        for phase in filter(lambda phase: phase.found, self.phases):
+            steps = range(phase.facts["first_step"], phase.facts["last_step"] + 1)
+            yield from ((phase.stage, step) for step in steps if self._is_evaluated(step))
+
+    def _score_step(self, stage: TrainingStage, step: int) -> float:
+        """While training waits."""
+        first = stage.parent.facts["last_step"] + 1 if stage.parent else 1
+        own = [(stage, number) for number in range(first, step + 1) if self._is_evaluated(number)]
+        earlier = [each for each in self._evaluated_steps() if each[1] < first]
+        self._held_out_scores.catch_up([*earlier, *own], self._scores_of, step)
+        return self._held_out_scores.means[step]
+
+    def _scores_of(self, stage: TrainingStage, step: int) -> list[dict[str, Any]]:
+        """Outside the executor, since it may be called within a phase's own task."""
+        scores = []
+        for benchmark, sampling in self._samplings(f"step{step}", stage.snapshot(step)).items():
+            name = sampling.name.removesuffix("-samples")
+            scores.append(
+                read_score(EvaluationStage(self.workspace, name, sampling.make(), benchmark, "step", step).make())
+            )
+        return scores
 
     def _is_evaluated(self, step: int) -> bool:
         return self.evaluate_every is not None and step % self.evaluate_every == 0

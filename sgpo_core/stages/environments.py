@@ -21,7 +21,7 @@ def environment_for(grading: Grading, stop: tuple[str, ...], *sets: Problems) ->
     tokenizer, stop_ids = _own_tokenizer(model), model.stop_ids(stop)
     chats = {own.name: ChatFormat(tokenizer, spec.schemas, own.needs.prompt.template_args, stop_ids) for own in stages}
     controllers = [spec.controller(named) for named in sets[0].controllers or ["direct"]]
-    return Episodes(spec, controllers, chats, stages[0].workspace.context, grading.submit)
+    return Episodes(spec, controllers, chats, stages[0].max_prompt_tokens, grading.submit)
 
 
 @lru_cache(maxsize=1)

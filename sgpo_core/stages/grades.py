@@ -16,7 +16,7 @@ from sgpo_core.rewards.grade import Grade
 from sgpo_core.rl.trajectory import EpisodeRecord
 from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.samples import SamplesStage
-from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.stage import Made, Outcome, Stage
 from sgpo_core.stages.subset import OverlapStage, left_out
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
@@ -151,11 +151,11 @@ class AnswersStage(GradesStage):
 # Tables and scores are worked out from the stored grades, so that a corrected formula also reaches old artifacts.
 
 
-def read_grades(graded: Outcome[Stage]) -> pl.DataFrame:
+def read_grades(graded: Made) -> pl.DataFrame:
     return pl.read_parquet(graded.artifact.path / GRADES, glob=False)
 
 
-def read_difficulty(profile: Outcome[Stage]) -> pl.DataFrame:
+def read_difficulty(profile: Made) -> pl.DataFrame:
     return difficulty_table(read_grades(profile))
 
 

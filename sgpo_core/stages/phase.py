@@ -1,11 +1,12 @@
 """A phase of reinforcement learning as a stage: its key, and the parts that it gives the loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import ceil, inf
 from pathlib import Path
 from pkgutil import resolve_name
+from statistics import fmean
 from typing import Any
 
 import polars as pl
@@ -33,10 +34,11 @@ from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.shaping import Shaper
 from sgpo_core.stages.stage import NotMadeYet, Outcome, Stage
 from sgpo_core.stages.states import States
-from sgpo_core.stages.step_log import StepLog, step_cost
+from sgpo_core.stages.step_log import STEPS, StepLog, step_cost
 from sgpo_core.stages.subset import Problems
 from sgpo_core.stages.training import TrainingStage
 from sgpo_core.stages.users_strategy import UsersStrategy
+from sgpo_core.stages.workspace import TRAINING
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import table_digest
 from sgpo_core.training.options import UpdateOptions
@@ -65,6 +67,9 @@ class PhaseStage(TrainingStage):
     users: UsersStrategy | None
     stored: Outcome[SamplesStage] | None = None
     """The profile's samples, if it trains on those and draws none."""
+    score_step: Callable[[TrainingStage, int], float] | None = None
+    """Gives the mean held-out score of the step that was just taken."""
+    keeps_rollouts = True
 
     @property
     def rows(self) -> pl.DataFrame:
@@ -175,7 +180,10 @@ class PhaseStage(TrainingStage):
         reward = "-" if row["reward"] is None else f"{row['reward']:.2f}"
         note = f"step {row['step']}: reward {reward}, mixed {row['mixed_groups']:.0%}, {row['seconds']:.1f} s"
         done = len(self.rows) if log.step == self.max_steps or self.reason_to_stop(log) else _rows_done(log)
-        self.workspace.events.progress(self.name, done, len(self.rows), note)
+        rewards = [*self._earlier_rewards, *(own["reward"] for own in log.steps if own["reward"] is not None)]
+        percent, so_far = int(100 * self.progress(log)), f"mean reward so far {fmean(rewards):.2f}" if rewards else ""
+        self.workspace.events.progress(self.name, done, len(self.rows), f"{note}; {percent}% of training, {so_far}")
+        self.workspace.events.progress(TRAINING, percent, 100, f"step {row['step']} in {self.name}, {so_far}")
         is_time = log.step == len(log.steps) == _PATIENT_STEPS
         if is_time and (why := why_no_signal(pl.DataFrame(log.steps), self.train, self.reward)):
             self.workspace.events.say(f"No group of the first {_PATIENT_STEPS} steps had a learning signal: {why}")
@@ -195,9 +203,9 @@ class PhaseStage(TrainingStage):
             log.add_sources(step, self.problems.sources)
         if self.strategy.profiles_as_it_trains:
             log.add_grades(step)
-        if samples:
-            self.budget.note_score(log, samples)
         self.workspace.trackers.steps(log.steps)
+        if samples and self.score_step:
+            self.budget.note_score(log, self.score_step(self, step.number))
 
     def build(self, folder: Path) -> dict[str, Any]:
         self.budget.require_room()
@@ -227,6 +235,11 @@ class PhaseStage(TrainingStage):
     @property
     def _rules(self) -> int:
         return max(stage.verifier.rules for stage in self.problems.sources.values())
+
+    @cached_property
+    def _earlier_rewards(self) -> list[float]:
+        logs = (pl.read_parquet(phase.artifact.path / STEPS, glob=False) for phase in self.budget.phases)
+        return [reward for steps in logs for reward in steps["reward"].drop_nulls()]
 
     @cached_property
     def _recorded(self) -> StepLog | None:

@@ -14,7 +14,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.evaluation.scores import PARTIAL
 from sgpo_core.stages.given_table import read_table, require_known
 from sgpo_core.stages.grades import ProfileStage, read_difficulty
-from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.stage import Made, Outcome, Stage
 from sgpo_core.stages.subset import OverlapStage, Problems, left_out
 from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.store.artifact import Artifact
@@ -155,5 +155,5 @@ def _table_file(path: Path) -> str:
     return file_digest(path)
 
 
-def read_plan(plan: Outcome[Planning]) -> pl.DataFrame:
+def read_plan(plan: Made) -> pl.DataFrame:
     return pl.read_parquet(plan.artifact.path / PLAN, glob=False)

@@ -14,26 +14,24 @@ REPORT = "report.html"
 class ReportStage(Stage):
     """Cached exactly when the stages that it shows are. Its estimate is for the hardware of the run that made it."""
 
-    kind, version = "report", 2
+    kind, version = "report", 3
 
-    shown: Sequence[Outcome[Stage]]
+    shown: Callable[[], dict[str, str]]
+    """The artifacts, by their stages' names."""
     labels: dict[str, Any]
     """Whatever else the page says."""
     page: Callable[[], str]
+    earlier: Sequence[Outcome[Stage]] = ()
 
     @property
     def after(self) -> Sequence[Outcome[Stage]]:
-        return self.shown
+        return self.earlier
 
     def settings(self) -> dict[str, Any]:
         return self.labels
 
     def inputs(self) -> dict[str, Any]:
-        inputs: dict[str, str] = {}
-        for outcome in self.shown:
-            # The runs of a comparison have stages of the same names.
-            inputs[outcome.stage.name] = f"{inputs.get(outcome.stage.name, '')} {outcome.artifact.name}".lstrip()
-        return inputs
+        return self.shown()
 
     def build(self, folder: Path) -> dict[str, Any]:
         (folder / REPORT).write_text(self.page(), encoding="utf-8")

@@ -10,7 +10,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import polars as pl
-import pyarrow.parquet as pq
 
 from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import PAPER_SAMPLING, Cost, total
@@ -24,11 +23,13 @@ from sgpo_core.stages.grading import Grading
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.shards import (
     EPISODE,
-    ROW_GROUP,
     SAMPLES,
     TRAJECTORY,
     ShardWriter,
+    pool_of,
+    read_samples,
     read_shard_grades,
+    shards_of,
     stored_trajectory,
 )
 from sgpo_core.stages.stage import Outcome, Stage
@@ -80,8 +81,7 @@ class SamplesStage(Stage):
 
     @cached_property
     def _pool(self) -> str:
-        """Starts the key of every shard that was drawn this way, for whatever problems."""
-        return digest(["shard", self.version, self.manifest.settings, self.manifest.inputs["policy"]])
+        return pool_of(self.manifest)
 
     def lock_name(self) -> str:
         return f"shard-{self._pool}"
@@ -106,15 +106,7 @@ class SamplesStage(Stage):
 
     def read(self, *columns: str) -> Iterator[tuple[Artifact, pl.DataFrame]]:
         """These problems' samples, a few hundred at a time and in no order, each part with its shard."""
-        wanted = set(self.problems.frame["prompt_key"])
-        for shard in self._shards():
-            if own := wanted.intersection(shard.facts["prompt_keys"]):
-                wanted -= own
-                with pq.ParquetFile(shard.path / SAMPLES) as file:
-                    for batch in file.iter_batches(ROW_GROUP, columns=["prompt_key", *columns], use_threads=False):
-                        # Built straight from a batch, each column would keep the whole batch's text alive.
-                        part = pl.DataFrame(pl.from_arrow(batch))
-                        yield shard, part.filter(pl.col("prompt_key").is_in(own)).select(columns)
+        return read_samples(self._shards(), self.problems.frame["prompt_key"], columns)
 
     def texts(self, chosen: pl.DataFrame) -> pl.DataFrame:
         """Adds `text` to rows of problem_id and index."""
@@ -137,12 +129,8 @@ class SamplesStage(Stage):
         file = self.workspace.graded.get((shard.manifest.key, self.problems.parts[0].stage.name))
         return read_shard_grades(file) if file else {}
 
-    def _shards(self) -> Iterator[Artifact]:
-        found = (self.workspace.find("shard", key) for key in self.workspace.store.keys("shard", self._pool))
-        needs_tokens = self.to_train_on or self.problems.reads_rows
-        shards = [shard for shard in found if shard and (shard.facts.get("logprobs") or not needs_tokens)]
-        # A problem may have been drawn again for its log-probs, and stored grades are those of the first draw.
-        return iter(sorted(shards, key=lambda shard: bool(shard.facts.get("logprobs"))))
+    def _shards(self) -> list[Artifact]:
+        return shards_of(self.workspace, self.manifest, self.to_train_on or self.problems.reads_rows)
 
     def _stored(self) -> set[str]:
         return {prompt_key for shard in self._shards() for prompt_key in shard.facts["prompt_keys"]}
@@ -215,7 +203,7 @@ class SamplesStage(Stage):
 
     def _share(self, shard: Artifact, samples: pl.DataFrame) -> Cost:
         whole = Cost(**shard.facts["cost"])
-        return self._cost(samples, whole.device_seconds * sum(samples["tokens"]) / whole.tokens)
+        return self._cost(samples, whole.device_seconds * sum(samples["tokens"]) / max(whole.tokens, 1))
 
     def _cost(self, samples: pl.DataFrame, device_seconds: float) -> Cost:
         # Python's integers, since a large run's FLOPs overflow 64 bits.

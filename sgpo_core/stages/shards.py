@@ -1,5 +1,6 @@
-"""A shard of samples: its files, and its writer."""
+"""A shard of samples: its files, its writer, and how it is found again."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 from math import fsum
 from pathlib import Path
@@ -12,8 +13,13 @@ import pyarrow.parquet as pq
 from sgpo_core.rewards.grade import Failure, Grade, Verdict
 from sgpo_core.rl.trajectory import EpisodeRecord, Problem, Trajectory
 from sgpo_core.stages.subset import Problems
+from sgpo_core.stages.workspace import Workspace
+from sgpo_core.store.artifact import Artifact, Manifest
+from sgpo_core.store.digests import digest
 
 SAMPLES, ROW_GROUP = "samples.parquet", 512
+# Raise it together with that of the samples' stage.
+_VERSION = 1
 _SCHEMA = pa.schema(
     {
         "prompt_key": pa.string(),
@@ -82,13 +88,49 @@ class ShardWriter:
         pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(file)
 
 
+def pool_of(samples: Manifest) -> str:
+    """Starts the key of every shard that was drawn this way, for whatever problems."""
+    return digest(["shard", _VERSION, samples.settings, samples.inputs["policy"]])
+
+
+def shards_of(workspace: Workspace, samples: Manifest, needs_tokens: bool) -> list[Artifact]:
+    found = (workspace.find("shard", key) for key in workspace.store.keys("shard", pool_of(samples)))
+    shards = [shard for shard in found if shard and (shard.facts.get("logprobs") or not needs_tokens)]
+    # A problem may have been drawn again for its log-probs, and stored grades are those of the first draw.
+    return sorted(shards, key=lambda shard: bool(shard.facts.get("logprobs")))
+
+
+def read_samples(
+    shards: Iterable[Artifact], prompt_keys: Iterable[str], columns: Sequence[str]
+) -> Iterator[tuple[Artifact, pl.DataFrame]]:
+    wanted = set(prompt_keys)
+    for shard in shards:
+        if own := wanted.intersection(shard.facts["prompt_keys"]):
+            wanted -= own
+            with pq.ParquetFile(shard.path / SAMPLES) as file:
+                for batch in file.iter_batches(ROW_GROUP, columns=["prompt_key", *columns], use_threads=False):
+                    # Built straight from a batch, each column would keep the whole batch's text alive.
+                    part = pl.DataFrame(pl.from_arrow(batch))
+                    yield shard, part.filter(pl.col("prompt_key").is_in(own)).select(columns)
+
+
 def stored_trajectory(problem: Problem, row: dict[str, Any]) -> Trajectory:
     """Only the sum of a sample's log-probs is stored, so its tokens share that evenly."""
     tokens = tuple(row["token_ids"])
     mask = tuple(row.get("mask") or [True] * len(tokens))
-    share, episode = row["logprob"] / sum(mask), row.get("episode") and EpisodeRecord.load(row["episode"])
-    own = tuple(share * written for written in mask), (0,) * len(tokens), tuple(row.get("starts", ()))
-    return Trajectory(problem, row["index"], tokens, mask, *own, row["text"], row["finished"], episode)
+    share, episode = row["logprob"] / max(sum(mask), 1), row.get("episode") and EpisodeRecord.load(row["episode"])
+    return Trajectory(
+        problem,
+        row["index"],
+        tokens,
+        mask,
+        logprobs=tuple(share * written for written in mask),
+        versions=(0,) * len(tokens),
+        starts=tuple(row.get("starts", ())),
+        text=row["text"],
+        finished=row["finished"],
+        episode=episode,
+    )
 
 
 def read_shard_grades(file: Path) -> dict[tuple[str, int], Grade]:

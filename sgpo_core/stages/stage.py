@@ -54,6 +54,13 @@ class Outcome(Generic[AnyStage]):
         return row | ({"why": self.why} if self.why else {})
 
 
+class Made(Protocol):
+    """A stage's outcome in this run, or in an earlier one."""
+
+    @property
+    def artifact(self) -> Artifact: ...
+
+
 class Executor(Protocol):
     """Makes a stage, perhaps within a Prefect task, or only looks it up."""
 

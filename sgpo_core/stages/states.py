@@ -18,6 +18,10 @@ def state_bytes(model: ModelSource, lora: bool) -> int:
     return model.shape.parameters * (4 if lora else 12)
 
 
+def step_key(phase: str, step: int) -> str:
+    return f"{phase}-{step:08}"
+
+
 @dataclass(frozen=True)
 class States:
     """Files are written, hashed and published in the background, while training goes on."""
@@ -57,7 +61,7 @@ class States:
         store.require_space(needed, "Training")
 
     def save_checkpoint(self, log: StepLog, afterwards: Callable[[], None]) -> None:
-        draft, key, facts = self.workspace.lease.draft(), f"{self.phase.key}-{log.step:08}", log.facts()
+        draft, key, facts = self.workspace.lease.draft(), step_key(self.phase.key, log.step), log.facts()
         log.write(draft)
 
         def publish() -> None:
@@ -81,6 +85,16 @@ class States:
 
         self._save(drafts, publish, lock)
 
+    def save_step(self, step: int, afterwards: Callable[[], None]) -> None:
+        """The weights alone, as a model."""
+        draft, key = self.workspace.lease.draft(), step_key(self.phase.key, step)
+
+        def publish() -> None:
+            self._publish(draft, "weights", key)
+            afterwards()
+
+        self._save({"weights": draft}, publish, ExitStack())
+
     def evict(self, *kinds: str) -> None:
         for kind in kinds if self.workspace.checkpoints.keep != "all" else ():
             self.workspace.lease.evict(kind, self.phase.key)
@@ -92,7 +106,7 @@ class States:
         if weights := folders.get("weights"):
             self.model.describe_into(weights, self.model.stop_ids(self.stop))
         room_for_a_copy = available_memory() > 2 * state_bytes(self.model, self.lora)
-        written = self.workspace.workers.engines.save(weights, folders["optimizer"], room_for_a_copy)
+        written = self.workspace.workers.engines.save(weights, folders.get("optimizer"), room_for_a_copy)
         held = lock.pop_all()
 
         def finish() -> None:

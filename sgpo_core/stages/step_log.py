@@ -58,6 +58,8 @@ class StepLog:
     def add(self, step: Step, cost: Cost) -> None:
         groups, drawn = step.sampled, step.trajectories
         mixed = [group_of(group).mixed for group in groups]
+        # An episode that failed as it began has no tokens.
+        versions = [version for each in drawn for version in compress(each.versions, each.mask)]
         row = {
             "step": step.number,
             "seconds": step.elapsed,
@@ -69,8 +71,8 @@ class StepLog:
             "cut_offs": fmean(not each.finished for each in drawn),
             "grading_failures": sum(map(_has_failure, drawn)),
             **_episode_means(drawn),
-            "staleness": max(step.staleness),
-            "mean_staleness": step.number - 1 - fmean(v for each in drawn for v in compress(each.versions, each.mask)),
+            "staleness": max(step.staleness, default=0),
+            "mean_staleness": step.number - 1 - fmean(versions or [step.number - 1]),
             "decode_passes": step.decode_passes,
             "prompts": len(groups),
             "rollouts": cost.rollouts,

@@ -1,6 +1,6 @@
 """The problems that a run works on, and those of them that a benchmark also has."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,20 @@ from sgpo_core.problems import find_overlap, messages_for, prefill_for, source_n
 from sgpo_core.rewards.grade import Origin
 from sgpo_core.rl.trajectory import Problem
 from sgpo_core.stages.problems import PROBLEMS, ProblemsStage, all_texts
-from sgpo_core.stages.stage import Outcome, Stage
+from sgpo_core.stages.stage import Made, Outcome, Stage
 from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.digests import digest, table_digest
+
+
+def all_problems(sources: Mapping[str, Made]) -> pl.DataFrame:
+    """With each problem's `source`. One that an earlier source has too is a problem of its own."""
+    files = {name: pl.read_parquet(part.artifact.path / PROBLEMS, glob=False) for name, part in sources.items()}
+    whole = pl.concat((rows.with_columns(source=pl.lit(name)) for name, rows in files.items()), how="diagonal")
+    if len(sources) > 1 and len(again := (~whole["problem_id"].is_first_distinct()).arg_true()):
+        for column in ("problem_id", "prompt_key"):
+            own = [digest(row)[: len(row[0])] for row in whole[again].select(column, "source").rows()]
+            whole = whole.with_columns(whole[column].scatter(again, own))
+    return whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,15 +45,7 @@ class Problems:
 
     @property
     def whole(self) -> pl.DataFrame:
-        """With each problem's `source`. One that an earlier source has too is a problem of its own."""
-        files = (pl.read_parquet(part.artifact.path / PROBLEMS, glob=False) for part in self.parts)
-        named = (rows.with_columns(source=pl.lit(name)) for name, rows in zip(self.sources, files, strict=True))
-        whole = pl.concat(named, how="diagonal")
-        if len(self.parts) > 1 and len(again := (~whole["problem_id"].is_first_distinct()).arg_true()):
-            for column in ("problem_id", "prompt_key"):
-                own = [digest(row)[: len(row[0])] for row in whole[again].select(column, "source").rows()]
-                whole = whole.with_columns(whole[column].scatter(again, own))
-        return whole
+        return all_problems(dict(zip(self.sources, self.parts, strict=True)))
 
     @cached_property
     def frame(self) -> pl.DataFrame:
@@ -57,7 +60,10 @@ class Problems:
 
     def environment(self) -> dict[str, Any]:
         """For keys. It is empty for one question with one answer."""
-        return self.parts[0].stage.environment.identity(self.controllers)
+        stage = self.parts[0].stage
+        own = stage.environment.identity(self.controllers)
+        # It also bounds the prompts that an episode makes.
+        return own and own | {"max_prompt_tokens": stage.max_prompt_tokens}
 
     def verifiers(self, **overrides: Any) -> dict[str, Any]:
         """For keys."""
@@ -124,7 +130,7 @@ class OverlapStage(Stage):
 
     def build(self, folder: Path) -> dict[str, Any]:
         if self.train.parts[0].stage.needs.is_the_row:
-            held_out = set(Problems(self.benchmarks, None).whole["problem_id"])
+            held_out = set(all_problems({own.stage.name: own for own in self.benchmarks})["problem_id"])
             return {"problem_ids": sorted(held_out.intersection(self.train.frame["problem_id"]))}
         texts = [text for benchmark in self.benchmarks for text in all_texts(benchmark.artifact.path)]
         return {"problem_ids": sorted(find_overlap(self.train.frame, texts))}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, ClassVar
 
 from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import Cost
@@ -16,6 +16,7 @@ from sgpo_core.errors import SgpoError
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
+from sgpo_core.stages import rollouts
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.samples import SamplesStage
 from sgpo_core.stages.stage import Executor, NotMadeYet, Outcome, Stage
@@ -43,6 +44,7 @@ class TrainingStage(Stage):
     """The parts that must be stored, beside the record, for the stage to count as cached."""
     snapshots: Callable[[int, Policy], Sequence[SamplesStage]] = field(default=lambda step, policy: ())
     """The stages that sample from the weights as they are after a step."""
+    keeps_rollouts: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -81,6 +83,8 @@ class TrainingStage(Stage):
         """Adds to the log of a step, whose held-out samples these are."""
 
     def find(self) -> Artifact | None:
+        if self.keeps_rollouts:
+            self.workspace.keep(rollouts.KIND, f"{self.key}-")
         record = super().find()
         return record if record and all(map(self.states.part, self.needs)) and self._has_snapshots(record) else None
 
@@ -127,21 +131,27 @@ class TrainingStage(Stage):
         )
         saved_step, saved_at = log.step, monotonic()
         steps = self.steps(log.source, numbers)
-        try:
-            for step in train(steps, workers, schedule):
-                log.add(step, cost := self.cost(step))
-                workspace.spent["train"] += cost
-                self.show(log)
-                self.record(log, step, [snapshot.make() for snapshot in self._snapshots_at(step.number)])
-                if step.resumable and monotonic() - saved_at >= workspace.checkpoints.every_seconds:
+        with rollouts.RolloutWriter(workspace, self.manifest, log.step) as kept:
+            try:
+                for step in train(steps, workers, schedule):
+                    log.add(step, cost := self.cost(step))
+                    workspace.spent["train"] += cost
+                    if self.keeps_rollouts:
+                        kept.add(step)
+                    self.show(log)
+                    self.record(log, step, [snapshot.make() for snapshot in self._snapshots_at(step.number)])
+                    if step.resumable and monotonic() - saved_at >= workspace.checkpoints.every_seconds:
+                        kept.finish()
+                        self.states.save_checkpoint(log, self.evict_unneeded)
+                        saved_step, saved_at = log.step, monotonic()
+            except StopRequested:
+                if log.step > saved_step:
+                    workspace.events.say(f"Stopping: saving step {log.step} first.")
+                    kept.finish()
                     self.states.save_checkpoint(log, self.evict_unneeded)
-                    saved_step, saved_at = log.step, monotonic()
-        except StopRequested:
-            if log.step > saved_step:
-                workspace.events.say(f"Stopping: saving step {log.step} first.")
-                self.states.save_checkpoint(log, self.evict_unneeded)
-            workspace.settle()
-            raise
+                workspace.settle()
+                raise
+            kept.finish()
         workers.end_phase()
         log.source = steps.last_state or log.source
         log.write(folder)
@@ -158,6 +168,7 @@ class TrainingStage(Stage):
     def _begin(self) -> StepLog:
         """Brings the learner to where the stage begins, or to its latest checkpoint."""
         workspace, parent = self.workspace, self.parent
+        workspace.note(self.name, f"{self.kind}/{self.key}")
         workspace.lease.claim("checkpoint", f"{self.key}-")
         if checkpoint := self._resumable():
             log = StepLog.read(checkpoint.path)

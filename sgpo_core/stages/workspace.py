@@ -21,8 +21,12 @@ from sgpo_core.stages.user_files import UserFiles
 from sgpo_core.store.artifact import Artifact, Manifest
 from sgpo_core.store.runs import Lease
 from sgpo_core.store.store import KINDS, Store
+from sgpo_core.store.upkeep import changed_settings
 
 _TRACKED = ("run", "train", "evaluate", "compare", "distill")
+
+TRAINING = "training"
+"""The progress of all phases together is told under this name, in hundredths."""
 
 
 class Events(Protocol):
@@ -38,6 +42,7 @@ class Workspace:
         self._settings, self.store, self.events, self.files = settings, store, events, files
         self.checkpoints, self.shard_problems = settings.checkpoints, settings.resources.shard_problems
         self.workers = workers or WorkerGroup(settings.resources, events.say, Demands.of(settings.train))
+        self.rollout_groups, self.title = settings.log.rollout_groups, settings.name or ""
         self.asked_for_samplers = None if settings.resources.samplers is None else settings.resources.samplers > 0
         self.spent: dict[str, Cost] = defaultdict(Cost)
         """What this run computed itself, by the ledger's part."""
@@ -59,7 +64,7 @@ class Workspace:
             finished = False
             if command is not None:
                 settings = self._settings.model_dump(mode="json")
-                self._lease = lease = Lease(self.store, command, settings)
+                self._lease = lease = Lease(self.store, command, settings, self.title)
                 stack.callback(lambda: lease.close(finished))
                 self._claim_stored_models()
                 if command in _TRACKED:
@@ -72,14 +77,30 @@ class Workspace:
             finished = True
 
     @property
+    def is_dry(self) -> bool:
+        return self._lease is None
+
+    @property
     def lease(self) -> Lease:
         assert self._lease is not None, "a dry run builds nothing"
         return self._lease
 
     def find(self, kind: str, key: str) -> Artifact | None:
+        self.keep(kind, key)
+        return self.store.find(kind, key)
+
+    def keep(self, kind: str, key: str) -> None:
+        """From `gc`, for as long as this run is kept."""
         if self._lease:
             self._lease.claim(kind, key)
-        return self.store.find(kind, key)
+
+    def note(self, stage: str, artifact: str) -> None:
+        """In the run's record, so that its results can be found without its recipe."""
+        if self._lease:
+            self._lease.note(stage, artifact)
+
+    def changed_settings(self, kind: str) -> list[str]:
+        return changed_settings(self.store, kind, self._settings.model_dump(mode="json"))
 
     def publish(self, draft: Path, manifest: Manifest) -> Artifact:
         self.files.require_unchanged()

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,7 @@ def refuse_newer(found: int, where: Path) -> None:
         raise InputError(f"{where} has store format {found}, and this sgpo reads up to {FORMAT}. Upgrade sgpo.")
 
 
+@cache
 def library_versions() -> dict[str, str]:
     versions = {}
     for library in _LIBRARIES:

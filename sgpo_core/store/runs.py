@@ -27,6 +27,11 @@ class RunRecord(BaseModel):
     status: Literal["unfinished", "finished"] = "unfinished"
     claims: list[str] = Field(default_factory=list)
     """Artifacts as kind/key. One that ends in `-` stands for every key that starts so."""
+    title: str = ""
+    stages: dict[str, str] = Field(default_factory=dict)
+    """Each stage's artifact, by the stage's name. Records of the first release lack them."""
+    earlier_ids: list[str] = Field(default_factory=list)
+    """Of the attempts and repeats that it replaced."""
 
 
 def run_records(store: Store) -> Iterator[RunRecord]:
@@ -91,24 +96,24 @@ def _lock_file(store: Store, run_id: str) -> Path:
     return store.root / "locks" / f"run-{run_id}.lock"
 
 
-def _work_of(settings: dict[str, Any]) -> dict[str, Any]:
+def work_of(settings: dict[str, Any]) -> dict[str, Any]:
     """What a run computes, whichever release recorded it and whatever hardware it had."""
     try:
         whole = Settings.model_validate(settings)
     except (ValidationError, SgpoError):
         return settings
     numerics = whole.resources.model_dump(include={"precision", "vllm"})
-    return whole.model_dump(exclude={"log"}) | {"resources": numerics}
+    return whole.model_dump(exclude={"log", "name"}) | {"resources": numerics}
 
 
 class Lease:
     """A running command's record and scratch folder."""
 
-    def __init__(self, store: Store, command: str, settings: dict[str, Any]) -> None:
+    def __init__(self, store: Store, command: str, settings: dict[str, Any], title: str = "") -> None:
         store.create()
         run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid4().hex[:6]}"
         self._store, self._changing = store, threading.Lock()
-        self._record = RunRecord(id=run_id, command=command, settings=settings, started=time.time())
+        self._record = RunRecord(id=run_id, command=command, settings=settings, started=time.time(), title=title)
         self._alive = store.lock(f"run-{run_id}")
         self._alive.acquire()
         self._own: set[str] = set()
@@ -119,9 +124,7 @@ class Lease:
         with store.lock(CLAIMS_LOCK):
             attempts = [record for record in self._earlier() if record.status == "unfinished"]
             self._inherited.update(*(record.claims for record in attempts))
-            self._write()
-            for record in attempts:
-                forget(store, record.id)
+            self._replace(attempts)
 
     def draft(self) -> Path:
         """An empty folder on the store's file system."""
@@ -134,6 +137,12 @@ class Lease:
         if f"{kind}/{key}" not in self._own:
             with self._changing, self._store.lock(CLAIMS_LOCK):
                 self._own.add(f"{kind}/{key}")
+                self._write()
+
+    def note(self, stage: str, artifact: str) -> None:
+        with self._changing:
+            if self._record.stages.get(stage) != artifact:
+                self._record.stages[stage] = artifact
                 self._write()
 
     def evict(self, kind: str, key: str) -> None:
@@ -152,21 +161,25 @@ class Lease:
             if finished:
                 with self._store.lock(CLAIMS_LOCK):
                     self._record.status, self._inherited = "finished", set()
-                    self._write()
-                    for record in self._earlier():
-                        if set(record.claims) <= self._own and not (self._store.root / "runs" / record.id).exists():
-                            forget(self._store, record.id)
+                    repeated = (record for record in self._earlier() if set(record.claims) <= self._own)
+                    self._replace([own for own in repeated if not (self._store.root / "runs" / own.id).exists()])
         finally:
             self._alive.release()
 
+    def _replace(self, records: list[RunRecord]) -> None:
+        self._record.earlier_ids += [own for record in records for own in (*record.earlier_ids, record.id)]
+        self._write()
+        for record in records:
+            forget(self._store, record.id)
+
     def _earlier(self) -> list[RunRecord]:
         """Ended runs of the same command and work."""
-        work = _work_of(self._record.settings)
+        work = work_of(self._record.settings)
         return [
             record
             for record in run_records(self._store)
             if record.command == self._record.command
-            and _work_of(record.settings) == work
+            and (work_of(record.settings), record.settings.get("name")) == (work, self._record.settings.get("name"))
             and not is_running(self._store, record.id)
         ]
 

@@ -26,6 +26,7 @@ KINDS = (
     "profile",
     "plan",
     "phase",
+    "rollouts",
     "checkpoint",
     "weights",
     "optimizer",

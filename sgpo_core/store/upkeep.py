@@ -23,13 +23,23 @@ def differences(store: Store, wanted: Manifest) -> list[str]:
     return min((_compare(manifest, wanted) for manifest in newest_first), key=len, default=[])
 
 
+def changed_settings(store: Store, kind: str, settings: Mapping[str, Any]) -> list[str]:
+    """From those of the nearest finished run that has an artifact of this kind."""
+    ours, found = dotted(runs.work_of(dict(settings))), []
+    for record in runs.run_records(store):
+        if record.status == "finished" and any(claim.startswith(f"{kind}/") for claim in record.claims):
+            found.append(_changes(dotted(runs.work_of(record.settings)), ours))
+    return min(found, key=len, default=[])
+
+
 def locate(store: Store, name: str) -> Artifact:
     """By kind/key, a key, the start of either, or a path."""
     name = name.rstrip("/")
     if Path(name).is_dir():
         name = "/".join(Path(name).absolute().parts[-2:])
     matches = [found for found in store.listing() if name and f"/{name}" in f"/{found.name}"]
-    # A phase's weights and optimizer state share its key.
+    # A phase's weights and optimizer state share its key, and the keys of its steps begin with it.
+    matches = [found for found in matches if "-" not in found.manifest.key] or matches
     if len({found.manifest.key for found in matches}) != 1:
         problem = f"{len(matches)} artifacts match" if matches else "No artifact matches"
         raise InputError(f"{problem} {name!r} in {store.root}. `sgpo artifacts ls` lists them.")
@@ -99,13 +109,16 @@ def _all(store: Store) -> list[tuple[str, str]]:
     return [(kind, key) for kind in KINDS for key in store.keys(kind) if is_artifact(store.path(kind, key))]
 
 
-def _compare(old: Manifest, new: Manifest) -> list[str]:
-    before, after = dotted(old.settings), dotted(new.settings)
-    settings = [
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [
         f"{name}: {before.get(name, 'default')!r} → {after.get(name, 'default')!r}"
-        for name in sorted(before | after)
+        for name in sorted({*before, *after})
         if before.get(name) != after.get(name)
     ]
+
+
+def _compare(old: Manifest, new: Manifest) -> list[str]:
+    settings = _changes(dotted(old.settings), dotted(new.settings))
     inputs = [name for name in sorted(old.inputs | new.inputs) if old.inputs.get(name) != new.inputs.get(name)]
     return settings + [f"input {name} changed" for name in inputs]
 

@@ -14,21 +14,23 @@ from sgpo_core.training.options import ADAPTER
 
 
 def save(
-    learner: Learner, weights: Path | None, optimizer: Path, *, in_background: bool, base_name: str = ""
+    learner: Learner, weights: Path | None, optimizer: Path | None, *, in_background: bool, base_name: str = ""
 ) -> Future[None]:
     """The learner may change once this returns. Writing in the background takes a copy in host memory.
 
     Under LoRA, `weights` gets the merged model and the folder ADAPTER. With None, `optimizer` gets that folder.
     """
     options = learner.options
-    assert weights or options.lora_rank, "only adapters can be saved without the weights"
+    holder = weights or optimizer
+    assert holder and (weights or options.lora_rank), "only adapters can be saved without the weights"
     parts: dict[Callable[[NamedTensors], None], NamedTensors] = {}
     if weights:
         parts[partial(write_tensors, weights, "model")] = learner.master_weights()
     if options.lora_rank:
-        folder = (weights or optimizer) / ADAPTER
+        folder = holder / ADAPTER
         parts[partial(write_adapter, folder, alpha=options.lora_alpha, base_name=base_name)] = learner.adapters()
-    parts[partial(write_tensors, optimizer, "optimizer", updates=learner.updates)] = learner.optimizer_state()
+    if optimizer:
+        parts[partial(write_tensors, optimizer, "optimizer", updates=learner.updates)] = learner.optimizer_state()
 
     def write_all() -> None:
         for write, tensors in parts.items():

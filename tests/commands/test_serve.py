@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -78,6 +80,9 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
     artifacts = api("/artifacts/filter")
     assert {"difficulty", "plan", "scores-base", "scores-final", "summary"} <= {a["key"] for a in artifacts}
     assert {a["data"] for a in artifacts if a["type"] == "progress"} == {100}
+    assert all(own["key"] and own["description"] for own in artifacts)
+    [run] = api("/flow_runs/filter")
+    assert (run["name"], run["tags"]) == ("tiny plan.alpha=0.4", ["full-pipeline", "sgpo"])
     assert any("step 1: reward" in line["message"] for line in api("/logs/filter"))
     everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     assert {c.laddr.ip for each in alive(everyone) for c in each.net_connections() if c.status == "LISTEN"} == {
@@ -96,6 +101,52 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
         lambda: api("/flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["CANCELLED"]}}}}), "its state"
     )
     assert len(list((finished / "checkpoint").iterdir())) == 1, log.read_text()
+    its = {"flow_runs": {"id": {"any_": [running["id"]]}}}
+    wait_until(
+        lambda: "CANCELLED" in {task["state_type"] for task in api("/task_runs/filter", its)}, "its task's state", 30
+    )
+    lines = api("/logs/filter", {"logs": {"flow_run_id": {"any_": [running["id"]]}, "level": {"ge_": 40}}})
+    assert [line["message"] for line in lines] == []
+
+    # The UI sends its form once, and takes a 503 for an answer.
+    form = f"/deployments/{running['deployment_id']}/create_flow_run", {"state": {"type": "PENDING"}}
+    with ThreadPoolExecutor(8) as threads:
+        assert len({run["id"] for run in threads.map(lambda _: api(*form), range(40))}) == 40
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium is on PATH")
+def test_a_browser_finds_a_run_its_model_and_its_report(served, recipe, finished):
+    from playwright.sync_api import expect, sync_playwright
+
+    (_, env, _), name = served, "<img src=x onerror=alert(1)> *mine*"
+    benchmark = f"data.eval=[{{path={json.dumps(str(recipe.with_name('test.jsonl')))}, name={json.dumps(name)}}}]"
+    wait_until(
+        lambda: (
+            "full-pipeline"
+            in subprocess.run(
+                [PREFECT, "deployment", "ls"], env=env | {"COLUMNS": "200"}, capture_output=True, text=True
+            ).stdout
+        ),
+        "deployments",
+    )
+    deploy(env, "full-pipeline", f"recipe={recipe}", f"name={name}", f"overrides={json.dumps([benchmark])}")
+    [weights], ui = (finished / "weights").iterdir(), env["PREFECT_API_URL"].removesuffix("/api")
+    with sync_playwright() as playwright:
+        options = {"chromium_sandbox": os.geteuid() != 0, "args": ["--disable-background-networking"]}
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), **options).new_page()
+        page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
+        page.goto(f"{ui}/runs")
+        page.get_by_role("link", name=name).first.click()
+        expect(page.get_by_text(f"The trained model is in {weights}").first).to_be_attached()
+        page.goto(f"{ui}/artifacts/key/summary")
+        expect(page.get_by_role("cell", name=str(weights), exact=True)).to_be_visible()
+        expect(page.get_by_role("cell", name=name, exact=True).first).to_be_visible()
+        assert page.locator("img[src=x], td em").count() == 0
+        page.goto(f"{ui}/artifacts/key/report")
+        page.goto(page.get_by_role("link", name="Open the report").first.get_attribute("href"))
+        expect(page.locator("h1")).to_contain_text(name)
+        expect(page.get_by_text(f"weights/{weights.name}")).to_be_visible()
 
 
 def test_a_work_pool_runs_the_deployments(tmp_path, recipe, finished):

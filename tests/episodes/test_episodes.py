@@ -1,6 +1,7 @@
 """Tools, environments and controllers, with a policy whose turns each test writes."""
 
 import asyncio
+import functools
 import json
 import sqlite3
 import sys
@@ -8,6 +9,7 @@ import threading
 from concurrent.futures import Future
 from typing import Literal
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -100,6 +102,14 @@ def test_a_bad_call_goes_back_to_the_model_as_text(turn, reply):
     done.set()
     assert reply in told(trajectory)[0] and told(trajectory)[1].startswith('{"result": 2')
     assert trajectory.right and len(trajectory.episode.tool_errors) == 1
+
+
+def test_a_cached_tool_is_a_tool_and_its_arrays_are_json():
+    @functools.cache
+    def ones(count: int):
+        return {"ones": numpy.ones(count, int)}
+
+    assert told(play(call("ones", count="2"), "7", tools={"ones": ones})[0]) == ['{"ones": [1, 1]}']
 
 
 def test_a_result_that_looks_like_markup_stays_text():
@@ -195,6 +205,28 @@ def test_a_controller_that_runs_out_of_turns_or_room_is_cut_off():
         assert (trajectory.finished, trajectory.episode.outcome, len(says.prompts)) == (False, None, 4)
 
 
+def test_a_cut_off_stays_one_however_a_controller_passes_it_on():
+    async def tidies(generate, problem):
+        return (await generate(problem)).strip()
+
+    async def in_a_group(generate, problem):
+        async with asyncio.TaskGroup() as group:
+            answers = [group.create_task(generate(problem)) for _ in range(3)]
+        return answers[0].result()
+
+    for controller in (tidies, in_a_group):
+        trajectory, _ = play(
+            *[call("calculator", expression=1)] * 9, controller=controller, tools="calculator", max_turns=2
+        )
+        assert (trajectory.finished, trajectory.episode.outcome) == (False, None)
+
+
+def test_each_role_has_its_own_turns():
+    role = [call("calculator", expression=7)] * 2 + ["7"]
+    trajectory, _ = play(*role * 3, controllers="revise", tools="calculator", max_turns=3)
+    assert trajectory.right and trajectory.episode.turns == 9
+
+
 def test_a_controllers_fault_is_named_and_is_no_wrong_answer():
     async def parses(generate, problem):
         return int(await generate(problem))
@@ -218,8 +250,8 @@ def test_the_calculator_agrees_with_python_on_whole_numbers(a, b, sign):
 
 
 def test_the_calculator_is_exact_and_runs_nothing():
-    asked = ["0.1 + 0.2", "2^10", "007 × 100", "1/3", "sqrt(16)", "1.05 * 100", "4 ** 0.5"]
-    assert list(map(calculator, asked)) == ["0.3", "1024", "700", "0.333333333333", "4", "105", "2"]
+    asked = ["0.1 + 0.2", "2^10", "007 × 100", "1/3", "sqrt(16)", "1.05 * 100", "4 ** 0.5", "1_000", "round(2 / 3, 2)"]
+    assert list(map(calculator, asked)) == ["0.3", "1024", "700", "0.333333333333", "4", "105", "2", "1000", "0.67"]
     for refused in ("9**9**9", "open('a')", "(1).real", "'a' * 3", "(2**9999) * (2**9999)"):
         with pytest.raises((ValueError, OverflowError)):
             calculator(refused)

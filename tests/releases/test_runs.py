@@ -10,8 +10,11 @@ import pytest
 from releases.cases import CASES, EVERY_STEP, FLOW_CASES, KILLED
 from releases.differences import assert_reused, assert_same, computed, fields_of
 
-from sgpo_core.commands.export import export
-from sgpo_core.commands.run import only, run_command
+from sgpo_core.commands.export import export, export_results
+from sgpo_core.commands.report import record_of
+from sgpo_core.commands.rollouts import find_rollouts
+from sgpo_core.commands.run import only, report_run, run_command
+from sgpo_core.commands.runs import find_run
 from sgpo_core.config.load import load_settings
 from sgpo_core.problems import load_problems
 from sgpo_core.rewards.grader import Grader
@@ -74,6 +77,25 @@ def test_a_stored_model_is_exported_even_under_new_rules(release, old_store, new
     exported = export(Pipeline(settings, Store(old_store), Heard(), executor), "model", tmp_path / "model")
     assert exported["scored"] and computed(old_store) == computed(release.folder / "store")
     assert final_weights({"model": exported["path"]}) == final_weights(release.record["results"][case]) != []
+
+
+def test_every_stored_run_is_listed_and_opens_by_its_id(release, old_store, tmp_path):
+    runs = {row["model"] and Path(row["model"]).name: row for row in sgpo_json("runs", "--store", old_store)["runs"]}
+    results = [
+        own for own in release.record["results"].values() if own.get("report") and "scores" in own and "plan" in own
+    ]
+    assert len(results) > 10
+    for result in results:
+        row = runs[Path(result["model"]).name]
+        assert {(own["policy"], own["avg"]) for own in row["scores"]} == {
+            (own["policy"], own["avg"]) for own in result["scores"]
+        }
+        with find_run(Store(old_store), row["id"]).opened("check", Heard()) as stored:
+            assert record_of(stored).result["flops"] == result["flops"]
+    found = find_run(Store(old_store), runs[Path(release.record["results"]["sgpo"]["model"]).name]["id"])
+    exported = export_results(found.opened("export model", Heard()), "model", tmp_path / "model", best=False)
+    assert final_weights({"model": exported["path"]}) == final_weights(release.record["results"]["sgpo"])
+    assert find_rollouts(found, Heard(), 1, None, None, 0) and Path(report_run(found, Heard())["report"]).is_file()
 
 
 @pytest.mark.parametrize("case", ["sgpo", "lora"])

@@ -52,7 +52,7 @@ def test_a_cached_report_imports_neither_matplotlib_nor_torch(recipe, finished):
 
 
 def test_a_report_splits_the_gain_if_the_result_has_it(recipe, finished):
-    record = record_of(looked_up(recipe, finished))
+    record = record_of(looked_up(recipe, finished).results())
     released = {name: value for name, value in record.result.items() if name != "gains"}
     assert "Gain from base" not in run_page(replace(record, result=released))
     base, final = (pl.DataFrame({"problem_id": "a", "verdict": ["right", other]}) for other in ("cut_off", "right"))
@@ -70,12 +70,12 @@ def test_an_unfinished_run_has_no_report(recipe, tmp_path):
 def test_a_browser_shows_markup_as_text_and_requests_nothing(recipe, finished, tmp_path):
     from playwright.sync_api import sync_playwright
 
-    record = record_of(looked_up(recipe, finished))
-    completion = {"policy": "final", "text": MARKUP, "verdict": "right", "successes": 1, "samples": 2}
+    record = record_of(looked_up(recipe, finished).results())
+    completion = {"policy": "final", "answers": [{"text": MARKUP, "verdict": "right"}], "successes": 1, "samples": 2}
     example = ShownProblem(NAME, MARKUP, MARKUP, "best change", [completion])
     curve = [point | {"scores": {NAME: point["scores"]["test"]}} for point in record.curve]
     file = tmp_path / "report.html"
-    file.write_text(run_page(replace(record, model="</title><i>", examples=[example], curve=curve)))
+    file.write_text(run_page(replace(record, model="</title><i>", title="<i>a", examples=[example], curve=curve)))
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
@@ -87,7 +87,7 @@ def test_a_browser_shows_markup_as_text_and_requests_nothing(recipe, finished, t
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
         page.goto(file.as_uri())
-        assert page.title() == "sgpo on </title><i>"
+        assert page.title() == "<i>a: sgpo on </title><i>"
         assert page.locator("pre").all_text_contents() == [MARKUP, MARKUP]
         assert page.locator("script, i").count() == 0
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3

@@ -9,8 +9,13 @@ from pathlib import Path
 import pytest
 
 from sgpo.flows.subcommands.grade import grade_file
+from sgpo_core.config.data import Source
 from sgpo_core.config.load import load_settings
+from sgpo_core.config.reward import RewardSettings
 from sgpo_core.errors import InputError
+from sgpo_core.problems import Needs, load_problems
+from sgpo_core.problems.cleaning.suites import suite_of
+from sgpo_core.problems.problem_set import Unusable
 from sgpo_core.rewards.grade import Verdict
 from support.programs import C, graded, needs_sandbox
 from support.runs import all_steps, made, run, sgpo_json
@@ -186,6 +191,70 @@ def test_values_behave_as_in_one_process(program, test):
 def test_broken_tests_are_an_error_and_no_wrong_answer(test, cause):
     grade = graded(RIGHT, {"test": test})
     assert grade.verdict is Verdict.ERROR and cause in grade.error
+
+
+MBPP_ROW, ECHO = {"test_list": ["assert double(2) == 4"]}, {"tests": [{"input": "2", "output": "2"}]}
+
+
+@pytest.mark.parametrize(
+    ("answer", "row"),
+    [
+        (f"```python\n{RIGHT}```\nExample:\n```python\nprint(double(1))\n```", MBPP_ROW),
+        ("```python\nfrom operator import mul\n```\n```python\ndef double(x): return mul(2, x)```", MBPP_ROW),
+        (f"{RIGHT}```\nThis doubles it.", MBPP_ROW),
+        ("```\nprint(input())\n```\nOutput:\n```\n2\n```", ECHO),
+        (RIGHT, {"test": "from solution import double\ndef test_it():\n    assert np.isclose(double(2), 4)"}),
+        ("def f(x): return Counter(x)[1]", {"tests": {"fn_name": "f", "inputs": [[[1, 1]]], "outputs": [2]}}),
+        ("def f(x):\n    x.sort()\n    return 1", {"test": "x = [2, 1]\nk = f(x)\nassert x[:k] == [1]"}),
+        ("def f(n): yield from range(n)", {"test": "assert sum(f(1500)) == sum(range(1500))"}),
+    ],
+)
+def test_answers_and_rows_as_they_really_come(answer, row):
+    assert graded(answer, row).verdict is Verdict.RIGHT
+
+
+def test_a_program_can_change_neither_the_rows_helpers_nor_their_input():
+    helpers = "class Node:\n    def __init__(self, a): self.a = a\ndef same(x, y): return x.a == y.a\n"
+    row = {
+        "prompt": helpers,
+        "entry_point": "Solution().f",
+        "test": "def check(f):\n    assert same(f(Node(1)), Node(2))",
+    }
+    right, dodge = "class Solution:\n    def f(self, n): return Node(n.a + 1)", "def f(n): ...\nsame = lambda *_: True"
+    assert [graded(program, row).reward for program in (right, dodge)] == [1, 0]
+    row = {"test": "def total(x): return sum(x)\nx = [1, 2]\nassert f(x) == total(x)"}
+    assert [graded(f"def f(x): return {body}", row).reward for body in ("sum(x)", "x.clear() or 0")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("test", "reason"),
+    [
+        ("f(1) == 2", "assert nothing"),
+        ("assert f(1)\nclass TestF:\n    def test_it(self): assert f(2)", "in a class"),
+        ("assert f(1)\ndef test_it(capsys): assert f(2)", "take fixtures"),
+    ],
+)
+def test_tests_that_would_not_all_run_are_refused(test, reason):
+    with pytest.raises(Unusable, match=reason):
+        suite_of({"test": test})
+
+
+def test_a_row_of_livecodebenchs_size_is_read_and_its_solution_is_not_advised_as_a_prompt(tmp_path):
+    row = {"question_content": "Echo.", "code": "print(input())", "tests": [{"input": "1" * 2**23, "output": "1"}]}
+    (file := tmp_path / "large.jsonl").write_text(json.dumps(row))
+    found = load_problems(
+        Source(path=str(file)), 0, lambda golds: [True] * len(golds), None, Needs(gold=False, tests="any")
+    )
+    assert (len(found.problems), found.warnings) == (1, ())
+
+
+def test_a_wrong_command_is_not_taken_for_a_wrong_program(tmp_path, capsys):
+    grade = graded(c_program(C_RIGHT), {"tests": SUMS}, code=C | {"run": "./a.out"})
+    assert grade.verdict is Verdict.ERROR and "./a.out: not found" in grade.error
+    assert graded(c_program(C_RIGHT), {"tests": SUMS}, code=C | {"run": "cd . && ./main"}).reward == 1
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"tests": SUMS, "completion": c_program(C_RIGHT)}))
+    grade_file(str(file), RewardSettings(verifier="code", code=C | {"compile": "gcc -o main main.c -lnosuch"}))
+    assert "-lnosuch" in capsys.readouterr().err
 
 
 def c_program(body):

@@ -164,6 +164,14 @@ def test_bad_input_is_named_before_any_long_work(own, message, recipe, tmp_path)
     assert not list(tmp_path.glob("store/shard/*"))
 
 
+def test_one_row_that_cannot_begin_is_left_out_of_a_run(recipe, tmp_path):
+    (file := tmp_path / "one.py").write_text(
+        "class Long:\n    def reset(self, problem): return '!' * 999 * (problem == '?129')"
+    )
+    own = [f"environment.factory={file}:Long", "reward.max_failure_share=0.3", "data.eval=[]", "plan.strategy=frugal"]
+    assert all_steps(run(recipe, tmp_path / "store", *own))["grading_failures"].sum() == 8
+
+
 def test_episodes_are_not_distilled_into_single_answers(recipe, tmp_path):
     with pytest.raises(InputError, match="single answers"):
         run_distillation(Pipeline(load_settings(str(recipe), []), Store(tmp_path), Heard()))

@@ -41,6 +41,7 @@ CHANGES = {
         "model=OTHER", "prompt.template=?{problem}", "prompt.system=1", "sampling.max_tokens=4",
         'prompt.examples=[{problem="?1", answer="1"}]', "prompt.prefill=1", TOOL, "environment.factory=GAME",
     ],
+    "problems train base": [(GRPO, VOTE, "data.max_prompt_tokens=9")],
     "problems profile table plan train": [
         "data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}',
     ],
@@ -91,7 +92,7 @@ CHANGES = {
         (GRPO, VOTE, "environment.votes=2"),
         *((GRPO, TOOL, f"environment.{own}") for own in ("max_turns=2", "max_tool_tokens=9", "tool_timeout_seconds=9")),
         *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("processes=2", "file_mb=1", "output_mb=1")),
-        (GRPO, PYTHON, "reward.sandbox.packages=[]"),
+        *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("packages=[]", "folders=/usr", "command=python")),
     ],
     "base": [
         "data.eval=LATER", "eval.samples=4", "eval.limit=5", "eval.max_tokens=5", "eval.temperature=0.5",
@@ -108,10 +109,11 @@ CHANGES = {
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
         "resources.shard_problems=9", "resources.grading_workers=1", "resources.check_memory=false",
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
-        *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("folders=/usr", "command=python", "isolate=false")),
+        (GRPO, PYTHON, "reward.sandbox.isolate=false"),
         "environment.max_turns=2", "environment.controllers=direct",
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
-        "checkpoints.every_seconds=0", "checkpoints.keep=all", "log.tensorboard=logs", "log.wandb=p",
+        "checkpoints.every_seconds=0", "checkpoints.keep=all", "name=a", "log.rollout_groups=1",
+        "checkpoints.keep_best=false", "log.tensorboard=logs", "log.wandb=p",
         ("log.wandb=p", "log.wandb_entity=e"), ("log.wandb=p", "log.wandb_offline=true"),
     ],
 }  # fmt: skip

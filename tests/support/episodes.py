@@ -117,7 +117,7 @@ def playing(queue, own, questions, samples=1, max_tokens=40, tools=(), controlle
         problem = Problem(question, chat.prompt(messages), question, question[-1], origin=origin)
         jobs.append(Job(problem, range(100 * number, 100 * number + samples)))
     controllers = [controller] if controller else [*map(spec.controller, spec.settings.controllers or ["direct"])]
-    environment = Episodes(spec, controllers, {"": chat}, context, by_last_character)
+    environment = Episodes(spec, controllers, {"": chat}, context - max_tokens, by_last_character)
     for _, trajectory in roll_out(as_room_allows(jobs), environment, queue, Decoding(max_tokens, (own.eos_token_id,))):
         yield trajectory
 

@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import builtins
 import io
 import json
 import pickle
@@ -9,19 +10,21 @@ import re
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
-from sgpo_core.problems.cells import plain_name
+from sgpo_core.problems.cells import plain_name, structured
 from sgpo_core.problems.problem_set import Needs, Unusable
 
-_TESTS = (
+TESTS = (
     *("test", "tests", "testlist", "testcases", "unittests", "testcode", "inputoutput", "publictestcases"),
     *("privatetestcases", "publictests", "privatetests", "generatedtests"),
 )
 _SETUP = ("testimports", "testsetupcode")
-_ENTRY_POINTS = ("entrypoint", "fnname", "funcname", "functionname")
-_REFERENCES = ("reference", "referencesolution", "canonicalsolution", "solution", "code")
+ENTRY_POINTS = ("entrypoint", "fnname", "funcname", "functionname")
+REFERENCES = ("reference", "referencesolution", "canonicalsolution", "solution", "code")
 _DOCSTRING = re.compile(r'^([ \t]*)[rRuU]?("""|\'\'\').*?\2', re.MULTILINE | re.DOTALL)
 _BODY = "    ...\n"
 _NO_TESTS = "no tests in `test`, `test_list`, `tests`, `input_output` or `public_test_cases`"
@@ -38,49 +41,88 @@ class Suite:
     entry_point: str | None = None
     starter: str = ""
     """Source that ends in the entry point's signature. Its docstrings are gone, since they may quote the tests."""
+    helpers: str = ""
+    """The imports, classes and functions that the row gives both the program and the tests."""
     reference: str = ""
 
-    @property
-    def helpers(self) -> str:
-        """The starter's imports and other functions, as source that runs."""
-        return self.starter and self.starter + _BODY
+    @cached_property
+    def names(self) -> set[str]:
+        """Those that the program must define."""
+        if self.entry_point or not (tree := parsed(f"{self.helpers}\n{self.assertions}")):
+            return {self.entry_point} if self.entry_point else set()
+        nodes = list(ast.walk(tree))
+        called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+        return called - {getattr(node, "name", "") for node in nodes} - set(dir(builtins))
 
 
 def suite_of(columns: Mapping[str, Any]) -> Suite:
     """Raises Unusable, with the reason."""
     row = {plain_name(name): value for name, value in columns.items() if value not in (None, "", [])}
-    if isinstance(row.get("rewardmodel"), dict):
-        row.setdefault("groundtruth", row["rewardmodel"].get("ground_truth"))
-    found = [_decoded(row[name]) for name in _TESTS if name in row]
-    found = found or [
-        own for name in ("groundtruth", "answer") if isinstance(own := _decoded(row.get(name)), dict | list)
-    ]
-    tables = [row, *(own for own in (*found, _decoded(row.get("metadata"))) if isinstance(own, dict))]
-    named = (value for table in tables for name, value in table.items() if plain_name(name) in _ENTRY_POINTS)
-    entry_point = next((str(name).strip().rpartition(".")[2] for name in named if name), None)
-    tests = [test for own in found for test in _tests(own, entry_point)]
-    if not tests:
+    cells = _test_cells(row)
+    entry_point = _entry_point(row, cells)
+    if not (tests := [test for cell in cells for test in _tests(cell, entry_point)]):
         raise Unusable(_NO_TESTS)
+    sources, pairs = (
+        [test for test in tests if isinstance(test, str)],
+        tuple(test for test in tests if isinstance(test, tuple)),
+    )
+    if sources and pairs and not entry_point:
+        raise Unusable("tests mix assertions with input and output")
+    setup = [_lines(_decoded(row[name])) for name in _SETUP if name in row]
+    starter, helpers = _starter_and_helpers(row.get("prompt"), entry_point)
+    return Suite(
+        assertions=_runnable("\n".join([*setup, *sources]), entry_point) if sources else "",
+        calls=pairs if entry_point else (),
+        streams=() if entry_point else pairs,
+        entry_point=entry_point,
+        starter=starter,
+        helpers=helpers,
+        reference=_reference(row),
+    )
+
+
+def _test_cells(row: dict[str, Any]) -> list[Any]:
+    if cells := [_decoded(row[name]) for name in TESTS if name in row]:
+        return cells
+    verls = row["rewardmodel"].get("ground_truth") if isinstance(row.get("rewardmodel"), dict) else None
+    golds = map(_decoded, (verls, row.get("groundtruth"), row.get("answer")))
+    return [gold for gold in golds if isinstance(gold, dict | list)][:1]
+
+
+def _entry_point(row: dict[str, Any], cells: list[Any]) -> str | None:
+    tables = [table for table in (row, *cells, structured(row.get("metadata"))) if isinstance(table, dict)]
+    named = (value for table in tables for name, value in table.items() if plain_name(name) in ENTRY_POINTS)
+    # LeetCode's are written as Solution().name.
+    entry_point = next((str(name).strip().rpartition(".")[2] for name in named if name), None)
     if entry_point is not None and not entry_point.isidentifier():
         raise Unusable("entry point is no Python name")
-    sources, pairs = (
-        [own for own in tests if isinstance(own, str)],
-        tuple(own for own in tests if isinstance(own, tuple)),
-    )
-    setup = [_lines(_decoded(row[name])) for name in _SETUP if name in row] if sources else []
-    assertions = "\n".join([*setup, *sources])
-    if (tree := _parsed(assertions)) is None:
+    return entry_point
+
+
+def _runnable(source: str, entry_point: str | None) -> str:
+    """Tests that would not all run, or that check nothing, would pay any program."""
+    if (tree := parsed(source)) is None:
         raise Unusable("tests are not valid Python")
     if not entry_point and _only_defines_check(tree):
         raise Unusable("tests define check(candidate), but the row has no `entry_point`")
-    if sources and pairs and not entry_point:
-        raise Unusable("tests mix assertions with input and output")
-    listed = _decoded(row.get("solutions"))
-    reference = next(
-        (row[name] for name in _REFERENCES if name in row), listed[0] if isinstance(listed, list) and listed else ""
-    )
-    own = _starter(row.get("prompt"), entry_point), reference if isinstance(reference, str) else ""
-    return Suite(assertions, pairs if entry_point else (), () if entry_point else pairs, entry_point, *own)
+    if not re.search(r"assert|\braise\b", source):
+        raise Unusable("tests assert nothing")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for node in tree.body:
+        is_class = isinstance(node, ast.ClassDef) and any(
+            getattr(own, "name", "").startswith("test") for own in node.body
+        )
+        is_function = isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used
+        if is_class or (is_function and isinstance(node, ast.FunctionDef) and node.args.args):
+            raise Unusable("tests are in a class or take fixtures, and only plain functions and assertions are run")
+    return source
+
+
+def _reference(row: dict[str, Any]) -> str:
+    given = [row[name] for name in REFERENCES if name in row]
+    with suppress(Unusable):
+        given += listed[:1] if isinstance(listed := _decoded(row.get("solutions")), list) else []
+    return next((source for source in given if isinstance(source, str)), "")
 
 
 def require_suite(columns: Mapping[str, Any], needs: Needs) -> None:
@@ -152,10 +194,10 @@ def _decoded(value: Any) -> Any:
         try:
             return ast.literal_eval(value.strip())
         except (ValueError, TypeError, SyntaxError, RecursionError):
-            raise Unusable("a cell begins as JSON, but is none") from None
+            raise Unusable("tests begin as JSON, but cannot be read as that") from None
 
 
-def _parsed(source: str) -> ast.Module | None:
+def parsed(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -168,10 +210,13 @@ def _only_defines_check(tree: ast.Module) -> bool:
     return defined and not any(isinstance(node, ast.Name) and node.id == "check" for node in ast.walk(tree))
 
 
-def _starter(prompt: Any, entry_point: str | None) -> str:
-    if not (entry_point and isinstance(prompt, str) and f"def {entry_point}" in prompt):
-        return ""
+def _starter_and_helpers(prompt: Any, entry_point: str | None) -> tuple[str, str]:
+    """From a prompt that is Python."""
+    if not (isinstance(prompt, str) and re.search(r"^(?:def|class|import|from) ", prompt, re.MULTILINE)):
+        return "", ""
     source = _DOCSTRING.sub(r"\1...", prompt.replace("\r\n", "\n"))
     source = "\n".join(line for line in source.split("\n") if not line.lstrip().startswith("#"))
     signature = source.rstrip().removesuffix("...").rstrip() + "\n"
-    return signature if _parsed(signature + _BODY) else ""
+    if f"def {entry_point}" in source and parsed(signature + _BODY):
+        return signature, signature + _BODY
+    return "", source if parsed(source) else ""

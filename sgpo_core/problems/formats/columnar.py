@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sgpo_core.problems.formats.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed, Repeats, Request, Row
+from sgpo_core.problems.formats.rows import ROW_LIMIT, Malformed, Repeats, Request, Row, too_large
 
 _BATCH_ROWS = 8192
 _BATCH_BYTES = 64 << 20
@@ -41,8 +41,8 @@ def _batches(stream: IO[bytes], start: bytes) -> Iterator[Any]:
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             row_size = group.total_byte_size // max(1, group.num_rows) + 1
-            if row_size > MAX_ROW_SIZE:
-                raise Malformed(TOO_LARGE, first, "row" if group.num_rows == 1 else "at or after row")
+            if row_size > ROW_LIMIT.get():
+                raise Malformed(too_large(), first, "row" if group.num_rows == 1 else "at or after row")
             yield from file.iter_batches(min(_BATCH_ROWS, _BATCH_BYTES // row_size), row_groups=[index])
             first += group.num_rows
     elif start.startswith(b"ARROW1"):

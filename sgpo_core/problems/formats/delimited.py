@@ -8,7 +8,7 @@ from itertools import islice
 from typing import IO
 
 from sgpo_core.problems.formats.grid import HEADER_SEARCH, Line, find_header, grid_rows
-from sgpo_core.problems.formats.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed, Request, Row
+from sgpo_core.problems.formats.rows import ROW_LIMIT, Malformed, Request, Row, too_large
 from sgpo_core.problems.formats.text import lines
 
 # A decimal point, or commas that can only separate thousands or a list's items.
@@ -17,7 +17,7 @@ _DECIMAL_COMMA = re.compile(r"-?[\d.]+,(?:\d{1,2}|\d{4,})|-?0,\d+")
 
 
 def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT.get()))
     # The header is looked for a line at a time, so that a quote in a title cannot swallow it.
     top = list(islice(lines(text), HEADER_SEARCH))
     if not any(map(str.strip, top)):
@@ -55,7 +55,7 @@ def _records(source: Iterator[str], offset: int, delimiter: str, *, quoted: bool
             start = offset + reader.line_num + 1
     except csv.Error as error:
         quotes = f'a quoted cell does not end properly ({error}). A quote inside one is written "".'
-        raise Malformed(TOO_LARGE if "field limit" in str(error) else quotes, start) from error
+        raise Malformed(too_large() if "field limit" in str(error) else quotes, start) from error
 
 
 def _is_well_quoted(records: Iterator[Line]) -> bool:

@@ -10,15 +10,15 @@ from pydantic_core import from_json
 
 from sgpo_core.problems.formats.rows import (
     MAX_DOCUMENT_SIZE,
-    MAX_ROW_SIZE,
+    ROW_LIMIT,
     TOO_DEEP,
-    TOO_LARGE,
     Malformed,
     Repeats,
     Request,
     Row,
     Values,
     digest_of,
+    too_large,
 )
 from sgpo_core.problems.formats.text import checked, lines
 
@@ -72,7 +72,7 @@ def _line_rows(text: IO[str], request: Request) -> Iterator[Row]:
 
 def _is_one_row_a_line(text: IO[str]) -> bool:
     """True if the first line is a whole row and more follows."""
-    filled = (line for line in iter(lambda: text.readline(MAX_ROW_SIZE + 1), "") if line.strip("\ufeff \t\n"))
+    filled = (line for line in iter(lambda: text.readline(ROW_LIMIT.get() + 1), "") if line.strip("\ufeff \t\n"))
     first, second = next(filled, "").strip("\ufeff \t\n"), next(filled, "")
     text.seek(0)
     return first[:1] + first[-1:] in ("{}", "[]") and second.lstrip("\ufeff \t").startswith(first[0])
@@ -96,8 +96,8 @@ def _document_rows(document: str, request: Request) -> Iterator[Row]:
             request.unit = "row"
             yield from enumerate(_rows_within(value, request), 1)
             return
-        if end - counted > MAX_ROW_SIZE:
-            raise Malformed(TOO_LARGE, line)
+        if end - counted > ROW_LIMIT.get():
+            raise Malformed(too_large(), line)
         yield rows if in_array else line, _row(value, line)
         if in_array and document.startswith(",", position):
             position = _skip(document, position + 1)

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +12,12 @@ from sgpo_core.config.data import Source
 from sgpo_core.problems.columns import Layout
 from sgpo_core.problems.sources.splits import choose_split
 
-MAX_ROW_SIZE = 8 << 20
+MAX_ROW_SIZE, MAX_ROW_SIZE_WITH_TESTS = 8 << 20, 512 << 20
+ROW_LIMIT = ContextVar("ROW_LIMIT", default=MAX_ROW_SIZE)
 MAX_DEPTH = 32
 # For formats that cannot be read a row at a time.
 MAX_DOCUMENT_SIZE = 512 << 20
 
-TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_SIZE >> 20} MiB."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels."
 
 Values = dict[str, Any]
@@ -67,13 +68,17 @@ def digest_of(values: Values, layout: Layout) -> int:
     return xxhash.xxh3_128_intdigest(pickle.dumps([layout.compared, *map(values.get, layout.compared)]))
 
 
+def too_large() -> str:
+    return f"the row is larger than the limit of {ROW_LIMIT.get() >> 20} MiB."
+
+
 def check_limits(values: Values) -> None:
     size = 0
     level: list[Any] = [values]
     for _ in range(MAX_DEPTH + 1):
         size += sum(len(each) if isinstance(each, str | bytes) else 1 for each in level)
-        if size > MAX_ROW_SIZE:
-            raise Malformed(TOO_LARGE)
+        if size > ROW_LIMIT.get():
+            raise Malformed(too_large())
         nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         if not (level := [inner for each in nested for inner in each]):
             return

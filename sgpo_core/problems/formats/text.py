@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from sgpo_core.problems.formats.rows import MAX_ROW_SIZE, TOO_LARGE, Malformed
+from sgpo_core.problems.formats.rows import ROW_LIMIT, Malformed, too_large
 
 _READ = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # A few words among formulas cannot tell code pages apart. These are candidates only so that they are refused.
@@ -41,9 +41,9 @@ def decoded(stream: IO[bytes], notes: list[str], encoding: str | None = None) ->
 
 def lines(text: IO[str]) -> Iterator[str]:
     """Split at newlines only: form feeds and U+2028 occur inside problems."""
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
-        if len(line) > MAX_ROW_SIZE:
-            raise Malformed(TOO_LARGE, number)
+    for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT.get() + 1), ""), 1):
+        if len(line) > ROW_LIMIT.get():
+            raise Malformed(too_large(), number)
         # Files joined with `cat` have a byte-order mark at each seam.
         yield line if line.isascii() else checked(line, number).lstrip("\ufeff")
 

@@ -14,7 +14,7 @@ from sgpo_core.problems.problem_set import Needs
 from sgpo_core.rewards.code.extract import completed, program_in
 from sgpo_core.rewards.code.sandbox import Sandbox, SandboxError, require_sandbox
 from sgpo_core.rewards.code.speed import NOT_COMPILED, speed_reward
-from sgpo_core.rewards.code.testing import missing_command, run_tests
+from sgpo_core.rewards.code.testing import Result, missing_command, run_tests
 from sgpo_core.rewards.grade import DIGITS, Attempt, Grade, Verdict
 
 
@@ -32,6 +32,8 @@ class CodeGrader:
         self._settings, self._threads = settings, ThreadPoolExecutor(workers, "sgpo-code")
         self._tests_sandboxes: dict[int, Sandbox] = {}
         """One for each thread. They run no program, so they can serve many."""
+        self._has_run = False
+        self._complaint: str | None = None
         self.lowest = NOT_COMPILED if settings.code.score == "speed" else 0.0
 
     def verify_setup(self) -> None:
@@ -41,6 +43,13 @@ class CodeGrader:
                 f"reward.code's command does not start in the sandbox ({why}). "
                 "If it is installed outside /usr, add its folder to reward.sandbox.folders."
             )
+
+    @property
+    def doubt(self) -> str | None:
+        """A wrong command looks like a model that cannot program."""
+        if self._has_run or self._complaint is None or not self._settings.code.run:
+            return None
+        return f"No program has run yet, so check reward.code. The first said: {self._complaint.strip()[-400:]}"
 
     def submit(self, attempt: Attempt) -> Future[Grade]:
         return self._threads.submit(self._grade, attempt)
@@ -62,7 +71,12 @@ class CodeGrader:
             return Grade(Verdict.ERROR, None, f"No program could be tested on {attempt.described}: {error}.")
 
     def _run(self, program: str, suite: Suite) -> Grade:
-        run = partial(run_tests, suite=suite, settings=self._settings, tests_sandbox=self._tests_sandbox)
+        def run(source: str) -> Result:
+            result = run_tests(source, suite, self._settings, self._tests_sandbox)
+            self._has_run |= result.complaint is None
+            self._complaint = self._complaint or result.complaint
+            return result
+
         # Equal programs vote together.
         answer = hashlib.sha256(program.strip().encode(errors="replace")).hexdigest()[:16]
         if self._settings.code.score == "speed":

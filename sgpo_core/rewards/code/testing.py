@@ -13,7 +13,14 @@ from sgpo_core.rewards.code.sandbox import Ended, Sandbox, SandboxError, modules
 # After this many, the tests that are left count as failed.
 _MOST_TIME_OUTS = 2
 _TESTS_SECONDS = 60
-_NOT_FOUND = 127
+_NOT_STARTED = (126, 127)
+# Contest sites have these imported, and so the answers to their problems leave them out.
+_CONTEST_IMPORTS = """
+import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
+from bisect import *; from collections import *; from functools import *; from heapq import *
+from itertools import *; from math import *; from typing import List, Optional
+from builtins import pow
+"""
 _DECIMAL = re.compile(r"-?\d+\.\d+(?:[eE][-+]?\d+)?")
 
 
@@ -28,6 +35,8 @@ class Result:
     seconds: float = 0.0
     """The program's processor time."""
     compiled: bool = True
+    complaint: str | None = None
+    """What the compiler or the program said as it failed, if it never ran to its end."""
 
     @property
     def is_right(self) -> bool:
@@ -38,18 +47,24 @@ def run_tests(program: str, suite: Suite, settings: VerifierSettings, tests_sand
     """Each program gets a new sandbox, in which no expected value ever is. Assertions run in `tests_sandbox`."""
     code, stops_early = settings.code, settings.code.score == "all"
     with Sandbox(settings) as sandbox:
-        if not _build(program, sandbox, settings):
-            return Result(0, 1, compiled=False)
+        if (built := _build(program, sandbox, settings)) and not built.ok:
+            return Result(0, 1, compiled=False, complaint=built.stderr)
         if not suite.streams:
             return _call(_Callee(sandbox, program, suite), suite, tests_sandbox(), stops_early)
         passed, time_outs, seconds = 0, 0, 0.0
         for given, expected in suite.streams:
-            ended = sandbox.run_command(f"exec {code.run}", given) if code.run else sandbox.run_python(program, given)
+            ended = _run_command(code.run, given, sandbox) if code.run else sandbox.run_python(program, given)
             is_right = ended.ok and same_output(ended.stdout, expected)
             passed, time_outs, seconds = passed + is_right, time_outs + (ended.limit == "time"), seconds + ended.seconds
             if (stops_early and not is_right) or time_outs == _MOST_TIME_OUTS:
                 break
-        return Result(passed, len(suite.streams), seconds)
+        return Result(passed, len(suite.streams), seconds, complaint=None if passed or ended.ok else ended.stderr)
+
+
+def _run_command(command: str, given: str, sandbox: Sandbox) -> Ended:
+    if (ended := sandbox.run_command(command, given)).status in _NOT_STARTED and ended.stderr.startswith("sh: "):
+        raise BrokenTests(f"reward.code.run does not start ({ended.stderr.strip()})")
+    return ended
 
 
 def missing_command(settings: VerifierSettings) -> str | None:
@@ -59,7 +74,7 @@ def missing_command(settings: VerifierSettings) -> str | None:
         return None
     with Sandbox(settings) as sandbox:
         ended = sandbox.build(command, code.file, "")
-    return ended.stderr.strip() if ended.status in (_NOT_FOUND - 1, _NOT_FOUND) else None
+    return ended.stderr.strip() if ended.status in _NOT_STARTED else None
 
 
 def same_output(printed: str, expected: str) -> bool:
@@ -79,12 +94,12 @@ def _same_word(word: str, expected: str) -> bool:
         return False
 
 
-def _build(program: str, sandbox: Sandbox, settings: VerifierSettings) -> bool:
+def _build(program: str, sandbox: Sandbox, settings: VerifierSettings) -> Ended | None:
     code = settings.code
     if code.run:
-        return sandbox.build(code.compile or "true", code.file, program).ok
+        return sandbox.build(code.compile or "true", code.file, program)
     # Only this score tells a syntax error from a failed test.
-    return code.score != "speed" or sandbox.run_python(f"compile({program!r}, 'main.py', 'exec')").ok
+    return sandbox.run_python(f"compile({program!r}, 'main.py', 'exec')") if code.score == "speed" else None
 
 
 class _Callee:
@@ -92,7 +107,8 @@ class _Callee:
 
     def __init__(self, sandbox: Sandbox, program: str, suite: Suite) -> None:
         self._sandbox, self._running, self._time_outs = sandbox, False, 0
-        self._loading = json.dumps({"starter": suite.helpers, "program": program, "entry_point": suite.entry_point})
+        starter = _CONTEST_IMPORTS * bool(suite.calls) + suite.helpers
+        self._loading = json.dumps({"starter": starter, "program": program, "entry_point": suite.entry_point})
         self.seconds, self.called = 0.0, False
 
     def answer(self, call: str) -> str | None:

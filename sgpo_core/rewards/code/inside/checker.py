@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from sgpo_core.rewards.code.inside.remote import Program, Remote, Unsendable
@@ -30,7 +31,22 @@ class _Names(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         is_module = name in sys.stdlib_module_names and name not in self._called
+        if name == "np":
+            return __import__("numpy")
         return __import__(name) if is_module else Remote(self._program, name)
+
+
+class _Solution(ModuleType):
+    """For tests that import the program's names."""
+
+    def __init__(self, name: str, program: Program) -> None:
+        super().__init__(name)
+        self.__program, self.__all__ = program, list[str]()
+
+    def __getattr__(self, name: str) -> Remote:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Remote(self.__program, name)
 
 
 class Checker:
@@ -42,6 +58,9 @@ class Checker:
     def run(self, source: str, starter: str, entry_point: str | None, pairs: list[Any]) -> dict[str, Any]:
         program, tree, whole = self._program, ast.parse(source), True
         names = self._namespace(tree, entry_point)
+        # A program could empty an input from which the tests then work out what they expect.
+        helpers = (node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        program.may_change_arguments = all(name.startswith(("check", "test")) for name in helpers)
         try:
             exec(starter, names)
             if entry_point:
@@ -55,7 +74,7 @@ class Checker:
         except Unsendable as error:
             return {"error": f"its tests pass {error} to the program, which cannot be sent to another sandbox"}
         except BaseException as error:
-            if not program.requests or _is_own_import(error):
+            if not (program.requests or isinstance(error, _Stop)) or _is_own_import(error):
                 return {"error": f"its tests raised {error!r} on their own"}
             whole = False
         if not program.requests:
@@ -70,6 +89,7 @@ class Checker:
             for node in ast.walk(tree)
         ):
             __import__("random").seed(0)
+        sys.modules["solution"] = _Solution("solution", self._program)
         names = {"__name__": "__main__", "__builtins__": _Names(self._program, _called(tree)), "__test__": self._test}
         return names | {"__entry_point__": Remote(self._program, entry_point or "")}
 

@@ -29,13 +29,13 @@ class Host:
 
     def answer(self, line: str) -> dict[str, Any]:
         try:
-            action, target, arguments, keywords = unpacked(json.loads(line), self._object)
+            action, target, arguments, keywords = unpacked(sent := json.loads(line), self._object)
             if action != "call":
                 function = getattr(builtins, action, None) or getattr(operator, action)
                 return {"value": packed(function(target, *arguments), self._handle)}
             value = target(*arguments, **keywords)
-            # A function that returns nothing does its work on its arguments.
-            changed = {"arguments": packed(arguments, self._handle)} if value is None else {}
+            after = packed(arguments, self._handle)
+            changed = {"arguments": after} if after != sent[1][2] else {}
             return {"value": packed(value, self._handle), **changed}
         except Exception as error:
             kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")

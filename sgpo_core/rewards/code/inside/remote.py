@@ -22,6 +22,8 @@ class Program:
     def __init__(self, ask: Callable[[str], str | None]) -> None:
         self._ask = ask
         self.requests = self.abandoned = 0
+        self.may_change_arguments = True
+        """Otherwise only a function that returns nothing may, since that is how it does its work."""
 
     def do(self, action: str, target: Remote, *arguments: Any, **keywords: Any) -> Any:
         try:
@@ -32,7 +34,8 @@ class Program:
         try:
             reply = json.loads(self._ask(request) or "")
             if "raised" not in reply:
-                changed = unpacked(reply["arguments"], self._remote) if "arguments" in reply else arguments
+                is_changed = "arguments" in reply and (self.may_change_arguments or reply["value"] is None)
+                changed = unpacked(reply["arguments"], self._remote) if is_changed else arguments
                 for own, new in zip(arguments, changed, strict=True):
                     _update(own, new)
                 return unpacked(reply["value"], self._remote)

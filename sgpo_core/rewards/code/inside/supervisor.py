@@ -74,6 +74,8 @@ class Supervisor:
         self._disk_before = _disk_bytes(self._streams[0])
         self._channel, theirs = _socket.socketpair()
         self._child = os.fork()
+        self._alive: list[int] = []
+        self._unseen, self._watched = self._child, time.monotonic()
         if self._child:
             theirs.close()
             self._channel.setblocking(False)
@@ -114,7 +116,7 @@ class Supervisor:
     def _wait(self, line: str | None) -> dict[str, Any]:
         """For the answer to this line, or with none for the program's end."""
         unsent, received, pause = memoryview(b"" if line is None else line.encode() + b"\n"), bytearray(), 0.0005
-        started = watched = time.monotonic()
+        started = time.monotonic()
         if line is None:
             self._channel.close()
         listening: list[Any] = [] if line is None else [self._channel]
@@ -131,8 +133,8 @@ class Supervisor:
                 listening = []
             now, limit, pause = time.monotonic(), None, min(2 * pause, _LONGEST_PAUSE)
             ended, status = (0, 0) if more else os.waitpid(self._child, os.WNOHANG)
-            if ended or more.endswith(b"\n") or now - watched >= _LONGEST_PAUSE:
-                watched, limit = now, self._broken_limit(self._waited + now - started, len(received))
+            if ended or len(received) > self._limits["output"] or now - self._watched >= _LONGEST_PAUSE:
+                limit, self._watched = self._broken_limit(self._waited + now - started, len(received)), now
             if ended or limit:
                 return self._report(os.waitstatus_to_exitcode(status) if ended else -signal.SIGKILL, limit)
             if more.endswith(b"\n"):
@@ -154,11 +156,12 @@ class Supervisor:
         return None
 
     def _processes(self) -> int:
-        """With no /proc, the ids that were given out since the program's are tried one by one."""
+        """With no /proc, a child of our own shows which ids were given out since we last looked."""
         if not (newest := os.fork()):
             os._exit(0)
-        os.waitpid(newest, 0)
-        return sum(map(_exists, range(self._child, newest)))
+        self._used_before += sum(os.wait4(newest, 0)[2][:2])
+        self._alive, self._unseen = list(filter(_exists, [*self._alive, *range(self._unseen, newest)])), newest
+        return len(self._alive)
 
     def _report(self, status: int, limit: str | None) -> dict[str, Any]:
         self._end()

@@ -1,10 +1,12 @@
 """The flow that compares strategies, seeds and settings. Each of its runs is a subflow."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect import flow
 
+from sgpo.tasks.cancelling import cancellable
 from sgpo.tasks.labels import label
 from sgpo.tasks.publishing import publish, summary
 from sgpo.tasks.relay import Relay
@@ -18,6 +20,7 @@ from sgpo_core.store.store import Store
 
 
 @flow(name="sgpo", persist_result=False)
+@cancellable
 def compare(
     recipe: str = "demo",
     strategies: str | None = None,
@@ -64,6 +67,7 @@ def _train_and_compare(variants: list[Variant], store: str, relay: Relay, target
 def _run_as_subflow(comparison: Comparison, name: str, settings: Settings) -> None:
     # A closure, since Prefect would copy the comparison into its database if it were a parameter.
     @flow(name="sgpo-compared", flow_run_name="{variant}, seed {seed}", persist_result=False)
+    @partial(cancellable, within_ours=True)
     def run(variant: str, seed: int) -> None:
         with Relay() as relay:
             result = comparison.run(variant, settings, relay, TaskExecutor())

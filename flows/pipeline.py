@@ -9,6 +9,7 @@ from typing import Any
 from prefect import flow
 
 from sgpo.tasks import publishing
+from sgpo.tasks.cancelling import cancellable
 from sgpo.tasks.labels import is_deployed, label
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskExecutor, retried_files
@@ -30,6 +31,7 @@ _Work = Callable[[Pipeline], dict[str, Any]]
 
 
 @_sgpo_flow
+@cancellable
 def full_pipeline(
     recipe: str = "demo",
     model: str | None = None,
@@ -54,6 +56,7 @@ def full_pipeline(
 
 
 @_sgpo_flow
+@cancellable
 def profile(
     recipe: str = "demo",
     model: str | None = None,
@@ -66,6 +69,7 @@ def profile(
 
 
 @_sgpo_flow
+@cancellable
 def plan(
     recipe: str = "demo",
     model: str | None = None,
@@ -86,6 +90,7 @@ def plan(
 
 
 @_sgpo_flow
+@cancellable
 def train(
     recipe: str = "demo",
     model: str | None = None,
@@ -100,6 +105,7 @@ def train(
 
 
 @_sgpo_flow
+@cancellable
 def evaluate(
     recipe: str = "demo",
     model: str | None = None,
@@ -127,6 +133,7 @@ def evaluate(
 
 
 @_sgpo_flow
+@cancellable
 def distill(
     recipe: str = "demo",
     model: str | None = None,
@@ -141,6 +148,7 @@ def distill(
 
 
 @_sgpo_flow
+@cancellable
 def merge(
     recipe: str = "demo",
     model: str | None = None,

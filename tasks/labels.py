@@ -1,6 +1,4 @@
-"""How a flow run appears in the UI's lists and log."""
-
-import logging
+"""How a flow run appears in the UI's lists."""
 
 from prefect import get_client
 from prefect.context import FlowRunContext
@@ -16,13 +14,3 @@ def label(name: str, *tags: str) -> None:
 
 def is_deployed() -> bool:
     return bool((context := FlowRunContext.get()) and context.flow_run and context.flow_run.deployment_id)
-
-
-def _cancelling_is_no_error(record: logging.LogRecord) -> bool:
-    if str(record.msg).startswith("Finished in state Cancelled"):
-        record.levelno, record.levelname = logging.INFO, "INFO"
-    return True
-
-
-for _logger in ("prefect.task_runs", "prefect.flow_runs"):
-    logging.getLogger(_logger).addFilter(_cancelling_is_no_error)

@@ -14,6 +14,7 @@ from prefect.states import Cancelled, Completed
 from prefect.utilities.annotations import opaque
 
 from sgpo.tasks import publishing
+from sgpo.tasks.cancelling import STOPPED
 from sgpo.tasks.reports import publish_report
 from sgpo_core.errors import DownloadError
 from sgpo_core.stages.model_source import ModelSource, find_model
@@ -71,7 +72,7 @@ def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], N
         except (TerminationSignal, KeyboardInterrupt) as stop:
             # Raised within a task, it would count as a crash. The executor raises it outside.
             outcomes.append(stop)
-            return Cancelled(message="Stopped. A run with the same settings goes on from here.")
+            return Cancelled(message=STOPPED)
         outcomes.append(outcome)
         verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
         stage.workspace.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")

@@ -8,6 +8,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -45,6 +46,14 @@ def serving(tmp_path, store, *options):
     wait_until(lambda: not alive(children), "the server to end")
 
 
+def post(env, path, body=None):
+    request = Request(
+        env["PREFECT_API_URL"] + path, json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
+    )
+    with urlopen(request) as response:
+        return json.load(response)
+
+
 def deploy(env, name, *parameters, watch=True):
     command = [PREFECT, "deployment", "run", f"sgpo/{name}", *(f"--param={parameter}" for parameter in parameters)]
     command += ["--watch", "--watch-interval", "1"] if watch else []
@@ -54,14 +63,7 @@ def deploy(env, name, *parameters, watch=True):
 
 def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, finished):
     process, env, log = served
-
-    def api(path, body=None):
-        request = Request(
-            env["PREFECT_API_URL"] + path, json.dumps(body or {}).encode(), {"Content-Type": "application/json"}
-        )
-        with urlopen(request) as response:
-            return json.load(response)
-
+    api = partial(post, env)
     wanted = {"full-pipeline", "profile", "plan", "train", "evaluate", "distill", "merge", "compare"}
     wait_until(lambda: {deployment["name"] for deployment in api("/deployments/filter")} >= wanted, "deployments")
     deploy(env, "full-pipeline", f"recipe={recipe}", "alpha=0.4")
@@ -120,15 +122,7 @@ def test_a_browser_finds_a_run_its_model_and_its_report(served, recipe, finished
 
     (_, env, _), name = served, "<img src=x onerror=alert(1)> *mine*"
     benchmark = f"data.eval=[{{path={json.dumps(str(recipe.with_name('test.jsonl')))}, name={json.dumps(name)}}}]"
-    wait_until(
-        lambda: (
-            "full-pipeline"
-            in subprocess.run(
-                [PREFECT, "deployment", "ls"], env=env | {"COLUMNS": "200"}, capture_output=True, text=True
-            ).stdout
-        ),
-        "deployments",
-    )
+    wait_until(lambda: "full-pipeline" in {own["name"] for own in post(env, "/deployments/filter")}, "deployments")
     deploy(env, "full-pipeline", f"recipe={recipe}", f"name={name}", f"overrides={json.dumps([benchmark])}")
     [weights], ui = (finished / "weights").iterdir(), env["PREFECT_API_URL"].removesuffix("/api")
     with sync_playwright() as playwright:
@@ -136,14 +130,18 @@ def test_a_browser_finds_a_run_its_model_and_its_report(served, recipe, finished
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), **options).new_page()
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
+        # Prefect may greet a visitor with a notice.
+        page.add_locator_handler(page.get_by_role("button", name="Dismiss"), lambda button: button.click())
+        artifacts = {own["key"]: f"{ui}/artifacts/artifact/{own['id']}" for own in post(env, "/artifacts/filter")}
         page.goto(f"{ui}/runs")
         page.get_by_role("link", name=name).first.click()
-        expect(page.get_by_text(f"The trained model is in {weights}").first).to_be_attached()
-        page.goto(f"{ui}/artifacts/key/summary")
+        page.get_by_text("Artifacts", exact=True).last.click()
+        expect(page.get_by_text(f"The trained model is in {weights}").first).to_be_visible()
+        page.goto(artifacts["summary"])
         expect(page.get_by_role("cell", name=str(weights), exact=True)).to_be_visible()
         expect(page.get_by_role("cell", name=name, exact=True).first).to_be_visible()
         assert page.locator("img[src=x], td em").count() == 0
-        page.goto(f"{ui}/artifacts/key/report")
+        page.goto(artifacts["report"])
         page.goto(page.get_by_role("link", name="Open the report").first.get_attribute("href"))
         expect(page.locator("h1")).to_contain_text(name)
         expect(page.get_by_text(f"weights/{weights.name}")).to_be_visible()

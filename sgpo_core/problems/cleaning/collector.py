@@ -100,6 +100,9 @@ class Collector:
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
         layout = layout_for(self.needs.prompt, layout_of(names, self.source), names)
+        if self.needs.tests:
+            # They stand for the gold where a header, or the rows within a document, are looked for.
+            layout = replace(layout, answer=tuple(name for name in names if plain_name(name) in TESTS) or layout.answer)
         return replace(layout, used=names, compared=names) if self.needs.is_the_row else layout
 
     def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:

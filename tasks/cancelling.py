@@ -39,7 +39,7 @@ def _was_cancelled() -> bool:
 def _is_no_error(record: logging.LogRecord) -> bool:
     if str(record.msg).startswith("Finished in state Cancelled"):
         record.levelno, record.levelname = logging.INFO, "INFO"
-    return True
+    return not (record.exc_info and isinstance(record.exc_info[1], CancelledRun) and STOPPED in str(record.exc_info[1]))
 
 
 for _logger in ("prefect.task_runs", "prefect.flow_runs"):

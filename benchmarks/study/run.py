@@ -28,6 +28,7 @@ STRATEGIES = {
 }
 ABLATIONS = {
     "any right answer": (),
+    "all-right groups too": (),
     "no cooling": ("plan.cooling=1",),
     "G = 8": ("plan.group_size=8",),
     "nothing profiled": ("plan.profiled=0",),
@@ -54,7 +55,11 @@ class Study:
     def ablations(self, names):
         """Of `frugal`, at its tuned rate and for half of its budget."""
         half = f"train.max_flops={self._budget() / 2}"
-        runs = {name: self._test("frugal", (*own, half), not own) for name, own in ABLATIONS.items() if name in names}
+        runs = {
+            name: self._test("frugal", (*own, half), not own and name)
+            for name, own in ABLATIONS.items()
+            if name in names
+        }
         self._show({"dapo": self._test("dapo", ()), "frugal": self._test("frugal", (half,))} | runs)
 
     def objectives(self, names):
@@ -79,10 +84,12 @@ class Study:
             self._show(runs)
 
     def confirm(self, names):
-        """On the 135M model's `quickstart` task, at the recipe's rate and with three seeds."""
+        """On the 135M model's `quickstart` task, at the recipe's rate, with groups of 8 and three seeds."""
         dapo = self._seeds((*STRATEGIES["dapo"], "eval.every=4"), range(3))
-        budget = f"train.max_flops={fmean(run.result()[-1]['flops'] for run in dapo) / 2}"
-        frugal = self._seeds((*STRATEGIES["frugal"], "plan.epochs=99", budget, "eval.every=8"), range(3))
+        budget = f"train.max_flops={fmean(run.result()[-1]['flops'] for run in dapo) * 0.75}"
+        frugal = self._seeds(
+            (*STRATEGIES["frugal"], "plan.group_size=8", "plan.epochs=99", budget, "eval.every=8"), range(3)
+        )
         self._show({"dapo": dapo, "frugal": frugal})
 
     def _settings(self, split):
@@ -111,16 +118,14 @@ class Study:
         print(f"| {name} | {' | '.join(f'{score:.3f}' for score in scores)} |", flush=True)
         return RATES[best := scores.index(max(scores))], curves[best]
 
-    def _test(self, name, more, any_right_answer=False):
+    def _test(self, name, more, patched=False):
         rate, curve = self._tuned(name)
         own = (*self._settings("test"), *STRATEGIES[name], *self._length(name), f"train.lr={rate}")
         steps, evaluations = curve[-1]["step"], TASKS[self._task].evaluations
         if evaluations:
-            return self._seeds(
-                (*own, f"eval.every={max(1, round(steps / evaluations))}", *more), SEEDS, any_right_answer
-            )
+            return self._seeds((*own, f"eval.every={max(1, round(steps / evaluations))}", *more), SEEDS, patched)
         scored = tuple(round(steps / sqrt(2) ** power) for power in range(1, EARLIER_SCORES.get(name, 2) + 1))
-        return self._seeds((*own, *more), SEEDS, any_right_answer, scored)
+        return self._seeds((*own, *more), SEEDS, patched, scored)
 
     def _seeds(self, settings, seeds=SEEDS, *more):
         recipe = "demo" if self._task in TASKS else self._task

@@ -27,7 +27,12 @@ def first_right(self, group):
     return LIKELIEST(self, group.only([group.successes.index(True)]))
 
 
+def every_solved(self, groups):
+    return [self.to_train_on(group) for group in groups if any(group.successes)]
+
+
 LIKELIEST = LikeliestRight.to_train_on
+PATCHES = {"any right answer": ("to_train_on", first_right), "all-right groups too": ("observe", every_solved)}
 
 
 def merged(folder, settings):
@@ -49,13 +54,13 @@ class Run:
     recipe: str
     settings: tuple
     seed: int
-    any_right_answer: bool = False
-    """The one ablation that no setting offers. It gets a store of its own, since no key can tell it apart."""
+    patched: str | bool = False
+    """An ablation that no setting offers. It gets a store of its own, since no key can tell it apart."""
     scored_steps: tuple | None = None
     """In place of `eval.every`."""
 
     def record(self):
-        named = [self.recipe, self.settings, self.seed, self.any_right_answer, *(self.scored_steps or ())]
+        named = [self.recipe, self.settings, self.seed, self.patched, *(self.scored_steps or ())]
         file = self.folder / "records" / f"{digest(named)}.json"
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -65,10 +70,10 @@ class Run:
 
     def _train(self):
         settings = load_settings(self.recipe, [*self.settings, f"seed={self.seed}", f"profile.seed={self.seed}"])
-        pipeline = Pipeline(settings, Store(self.folder / ("ablated" if self.any_right_answer else "store")), Quiet())
+        pipeline = Pipeline(settings, Store(self.folder / (self.patched or "store")), Quiet())
         if self.scored_steps is not None:
             pipeline._is_evaluated = self.scored_steps.__contains__
-        ablation = patch.object(LikeliestRight, "to_train_on", first_right) if self.any_right_answer else nullcontext()
+        ablation = patch.object(LikeliestRight, *PATCHES[self.patched]) if self.patched else nullcontext()
         with ablation, pipeline.workspace.opened("run"):
             pipeline.everything()
             record = record_of(pipeline.results())

@@ -151,7 +151,8 @@ class Settings(Section):
         if plan.table and plan.reprofile:
             raise ValueError("plan.table stands in for the profile, so unset plan.reprofile")
         uniform = not plan.profiles or not plan.adaptive_groups
-        compares = plan.method.resamples or plan.method.tops_up or self.train.objective not in BASELINE_FREE
+        method = plan.method
+        compares = method.resamples or method.tops_up or method.imitates or self.train.objective not in BASELINE_FREE
         if uniform and plan.group_size == 1 and compares:
             raise ValueError("plan.group_size=1 leaves a rollout nothing to be compared with, so nothing is learned")
         ablations = plan.changed("redraw_unsolved", "curriculum", "adaptive_groups", "filter", "reprofile")

@@ -20,8 +20,9 @@ def graded(problem_id, right, logprobs=None):
     return Group(problem_id, [0], rollouts, list(map(float, right)), list(map(bool, right)))
 
 
-def test_frugal_keeps_the_likeliest_right_answer_without_an_importance_weight():
-    groups = [graded("a", [1, 0, 1, 1], [-3, -1, -2, -4]), graded("b", [0, 0]), graded("c", [1, 1], [-2, -1])]
+def test_frugal_keeps_a_mixed_groups_likeliest_right_answer_without_an_importance_weight():
+    groups = [graded("a", [1, 0, 1, 1], [-3, -1, -2, -4]), graded("b", [0, 0]), graded("c", [1, 1, 0], [-2, -1, 0])]
+    groups.append(graded("d", [1, 1]))
     kept = LikeliestRight([], 3, cooling=0.7).observe(groups)
     assert [(group.problem_id, group.rollouts) for group in kept] == [
         ("a", [Completion([2], ())]),

@@ -1,4 +1,4 @@
-"""The batch source of `frugal`: it imitates the likeliest right answer to each problem."""
+"""The batch source of `frugal`: it imitates the likeliest right answer of each mixed group."""
 
 from dataclasses import dataclass, field, replace
 from math import fsum
@@ -17,7 +17,8 @@ class LikeliestRight(FixedPlan):
         return self.cooling * of_the_policy
 
     def observe(self, groups: list[Group]) -> list[Group]:
-        return [self.to_train_on(group) for group in groups if any(group.successes)]
+        # Imitating a group that is all right costs an update, and hardens whatever shortcut got it right.
+        return [self.to_train_on(group) for group in groups if group.mixed]
 
     def to_train_on(self, group: Group) -> Group:
         right = (index for index, success in enumerate(group.successes) if success)

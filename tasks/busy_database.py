@@ -8,19 +8,25 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+_REPEATS, _PAUSE_SECONDS = 100, 0.05
 _UNAVAILABLE = 503
 
 
 def repeating(app: ASGIApp) -> ASGIApp:
+    turn = asyncio.Lock()
+
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await app(scope, receive, send)
         body: list[Message] = []
-        for pause in _PAUSES:
-            if await _is_answered(app, scope, _replaying(body, receive), send):
-                return None
-            await asyncio.sleep(pause)
+        if await _is_answered(app, scope, _replaying(body, receive), send):
+            return None
+        # One at a time, or the repeats would turn each other away.
+        async with turn:
+            for _ in range(_REPEATS):
+                if await _is_answered(app, scope, _replaying(body, receive), send):
+                    return None
+                await asyncio.sleep(_PAUSE_SECONDS)
         return await app(scope, _replaying(body, receive), send)
 
     return wrapped

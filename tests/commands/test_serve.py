@@ -114,6 +114,7 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
     form = f"/deployments/{running['deployment_id']}/create_flow_run", {"state": {"type": "PENDING"}}
     with ThreadPoolExecutor(8) as threads:
         assert len({run["id"] for run in threads.map(lambda _: api(*form), range(40))}) == 40
+    assert post(env, "/flow_runs/count") == 2 + 40
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium is on PATH")

@@ -146,10 +146,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+def _require_recipe(arguments: argparse.Namespace) -> None:
+    """Where a run may take its place."""
+    from sgpo_core.config.load import builtin_recipes
+
+    if not ("run" in arguments and (named := arguments.recipe)):
+        return
+    if arguments.run:
+        raise InputError("Give either a recipe or --run, since a run has its own settings.")
+    if named not in (recipes := builtin_recipes()) and not Path(named).expanduser().exists():
+        raise InputError(
+            f"There is no recipe {named!r}. Give a TOML file, a run after --run, or one of: {', '.join(recipes)}."
+        )
+
+
 def _run_command(arguments: argparse.Namespace) -> int:
     if "recipe" in arguments:
-        if arguments.recipe and getattr(arguments, "run", None):
-            raise InputError("Give either a recipe or --run, since a run has its own settings.")
+        _require_recipe(arguments)
         arguments.named, arguments.recipe = arguments.recipe, arguments.recipe or "demo"
     # Libraries print too, and standard output is for the result alone.
     with redirect_stdout(sys.stderr):

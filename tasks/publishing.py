@@ -9,9 +9,10 @@ from sgpo_core.curriculum.difficulty import histogram
 from sgpo_core.report import tables
 from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_difficulty, read_score
 from sgpo_core.stages.stage import Outcome, Stage
-from sgpo_core.stages.step_log import STEPS
+from sgpo_core.stages.step_log import ROLLOUTS, STEPS
 from sgpo_core.text import markdown_text
 
+_ROLLOUTS_SHOWN, _LONGEST_TEXT = 16, 600
 _STEP_COLUMNS = ("step", "reward", "mixed_groups", "length", "cut_offs", "loss", "entropy", "grad_norm", "seconds")
 
 
@@ -53,7 +54,21 @@ def phase(outcome: Outcome[Stage]) -> None:
         return
     shown = steps.select(_STEP_COLUMNS).gather_every(len(steps) // 100 + 1)
     rows = [["-" if value is None else f"{value:.5g}" for value in row] for row in shown.rows()]
-    publish(outcome.stage.name, "The steps of this phase.", tables.Table(outcome.stage.name, _STEP_COLUMNS, rows))
+    publish(
+        outcome.stage.name,
+        "The steps of this phase, and some of its last rollouts.",
+        tables.Table(outcome.stage.name, _STEP_COLUMNS, rows),
+        _rollouts(outcome),
+    )
+
+
+def _rollouts(phase: Outcome[Stage]) -> tables.Table:
+    last = pl.read_parquet(phase.artifact.path / ROLLOUTS, glob=False).tail(_ROLLOUTS_SHOWN)
+    rows = [
+        (step, f"{reward:g}", text if len(text) <= _LONGEST_TEXT else f"…{text[-_LONGEST_TEXT:]}")
+        for step, reward, text in last.select("step", "reward", "text").rows()
+    ]
+    return tables.Table("What the model wrote", ("step", "reward", "text"), rows)
 
 
 def scores(outcome: Outcome[EvaluationStage]) -> None:

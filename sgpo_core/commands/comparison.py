@@ -63,7 +63,8 @@ def compare_runs(
     for run in runs:
         with run.opened("check", events) as results:
             if not results.before_and_after:
-                raise InputError(f"The run {run.title} has not been scored, so evaluate it first.")
+                remedy = "Evaluate it first" if run.settings.data.eval else "Run it again with a data.eval"
+                raise InputError(f"The run {run.title} has no scores. {remedy}.")
             finished[run.title if titles[run.title] == 1 else f"{run.title} ({run.record.id})"] = [Finished.of(results)]
     return report_comparison(finished, target, runs[0].results(events).workspace, executor)
 

@@ -15,6 +15,7 @@ from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.commands.smoke import smoke_test
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.config.settings import Settings
+from sgpo_core.cost.display import duration
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.dag import Pipeline
@@ -119,4 +120,4 @@ def _memory(settings: Settings, store: Store) -> str:
     peak = f"an estimated peak of {estimate['peak_memory'] / 1e9:.3g} GB on each device"
     if not estimate["fits"]:
         raise SgpoError(f"{peak} does not fit. `sgpo estimate` names the smallest change that would.")
-    return f"{peak} fits; the run should take about {estimate['seconds'] / 3600:.2g} hours"
+    return f"{peak} fits; the run should take about {duration(estimate['seconds'])}"

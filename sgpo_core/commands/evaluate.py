@@ -40,6 +40,8 @@ class StoredWeights(Policy):
 def evaluate_model(pipeline: Pipeline) -> dict[str, Any]:
     with pipeline.workspace.opened("evaluate"):
         _prepare(pipeline)
+        benchmarks = ", ".join(pipeline.benchmarks)
+        pipeline.workspace.events.say(f"Scoring on {benchmarks}, with the prompt and the limits of the recipe.")
         pipeline.score("base", 0, pipeline.specs.base())
         return summary_of(pipeline.results()) | {"stages": [own.row() for own in pipeline.outcomes.values()]}
 
@@ -47,6 +49,9 @@ def evaluate_model(pipeline: Pipeline) -> dict[str, Any]:
 def evaluate_run(pipeline: Pipeline, run: Run) -> dict[str, Any]:
     """The pipeline has the run's settings, with any changes. Its verifier and benchmarks are read as they are now."""
     workspace = pipeline.workspace
+    for section in ("seed", "profile", "plan", "train", "sft"):
+        if getattr(pipeline.settings, section) != getattr(run.settings, section):
+            raise InputError(f"The run {run.title} is trained already, so its `{section}` cannot be changed.")
     with run.opened("check", workspace.events) as trained, workspace.opened("evaluate"):
         _prepare(pipeline)
         start = base = pipeline.specs.base()

@@ -74,7 +74,11 @@ def _require_free(target: Path, is_folder: bool) -> None:
 def _write_weights(run: Results, what: str, folder: Path, best: bool) -> dict[str, Any]:
     step, key = _best_step(run) if best else (run.phases[-1].facts["last_step"], run.last.key)
     if not (found := run.workspace.find("weights", key)):
-        why = " They are kept if eval.every and checkpoints.keep_best are set in training." if best else ""
+        why = (
+            " Only a run that trains with checkpoints.keep_best stores them, so train it again in another store."
+            if best
+            else ""
+        )
         raise InputError(f"The store does not have the weights of step {step}.{why}")
     if not (weights := found.path / ADAPTER if what == "adapter" else found.path).is_dir():
         raise InputError("This model has no adapter stored. Train with train.lora_rank, or export --what model.")
@@ -95,6 +99,11 @@ def _best_step(run: Results) -> tuple[int, str]:
     if not any(is_along_the_way for _, is_along_the_way in scores):
         raise InputError("This run has no scores along the way to choose a best step by. Train with eval.every.")
     step, is_along_the_way = max(sorted(scores), key=lambda place: fmean(scores[place]))
+    base = [own.score["avg"] for own in run.evaluations if own.policy == "base"]
+    if base and fmean(scores[step, is_along_the_way]) <= fmean(base):
+        run.workspace.events.say(
+            f"Even the best step, {step}, scores no higher than the base model's {fmean(base):.3f}."
+        )
     phase = next(phase for phase in run.phases if step <= phase.facts["last_step"])
     is_final = not is_along_the_way or (phase is run.last and step == phase.facts["last_step"])
     return step, run.last.key if is_final else step_key(phase.key, step)

@@ -12,6 +12,7 @@ from sgpo_core.store.upkeep import dotted
 from sgpo_core.text import markdown_text
 
 _SECTIONS = {"seed", "prompt", "sampling", "reward", "environment", "profile", "plan", "train", "eval"}
+_RESULTS = ("no_signal", "scores", "gains", "moves", "curve", "rewards", "histogram", "sources", "plan", "ledger")
 _FILES = re.compile(
     r"plan\.(strategy|table)|train\.critic|reward\.(verifier|model)|environment\.(tools|factory|\w*controllers)"
 )
@@ -36,7 +37,11 @@ def model_card(run: Results, what: str, best_step: int | None) -> str:
             "that score, expect a little less on other problems. The tables' final model is a later one."
         )
     lineage = [("base model", identity), *((stage["name"], stage["key"]) for stage in result["stages"])]
-    tables = [*reversed(result_tables(result)), Table("Lineage", ("stage", "key"), lineage), _settings(run)]
+    tables = [
+        *(table for part in _RESULTS for table in result_tables({part: result.get(part)})),
+        Table("Lineage", ("stage", "key"), lineage),
+        _settings(run),
+    ]
     return "\n\n".join(["\n".join(["---", *header, "---"]), introduction, *(table.markdown() for table in tables)])
 
 

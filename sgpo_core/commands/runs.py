@@ -81,7 +81,7 @@ class Run:
         """Its artifacts are safe from `gc` meanwhile."""
         if not self.finished:
             raise InputError(
-                f"The run {self.title} ({self.record.id}) has not finished. The command that began it goes on."
+                f"The run {self.title} ({self.record.id}) has not finished. If it has stopped, repeat its command."
             )
         results = self.results(events)
         if not results.phases or any(self.store.find("phase", key) is None for key in self.phases):
@@ -164,12 +164,12 @@ def distinct_runs(store: Store) -> list[Run]:
 
 
 def find_run(store: Store, wanted: str) -> Run:
-    """The newest with this name, or else the one whose id begins or ends so."""
+    """The newest with this name, passing over any that broke off, or else the one whose id begins or ends so."""
     runs = all_runs(store)
     if named := [run for run in runs if wanted == run.name] or [
         run for run in runs if wanted == run.record.title != ""
     ]:
-        return named[-1]
+        return ([run for run in named if run.finished or is_running(store, run.record.id)] or named)[-1]
     found = [
         run
         for run in runs

@@ -21,7 +21,7 @@ def recommendation(estimate: dict[str, Any]) -> list[str]:
         refused = [] if estimate["fits"] else ["The recipe's own layout does not fit."]
         settings = " ".join(f"--set {setting}" for setting in best["settings"]) or "The recipe needs no change."
         layout, nodes = best["layout"], estimate["cluster"]["nodes"]
-        found = f"Best that sgpo runs: {layout['schedule']}, {layout['name']}, about {_duration(best['seconds'])}."
+        found = f"Best that sgpo runs: {layout['schedule']}, {layout['name']}, about {duration(best['seconds'])}."
         launch = [f"Start it with torchrun on each of the {nodes} nodes."] if nodes > 1 else []
         return [*refused, found, settings, *launch]
     if shortfall := estimate.get("shortfall"):
@@ -44,7 +44,7 @@ def _summary(estimate: dict[str, Any]) -> Table:
         ("parameters", f"{estimate['parameters']:,}"),
         ("hardware", f"{cluster['devices']:,} × {device['name']}{nodes}"),
         ("the recipe's layout", f"{estimate['layout']['schedule']}: {estimate['layout']['name']}"),
-        ("time", _duration(estimate["seconds"]) + hours if estimate["fits"] else "none, since it does not fit"),
+        ("time", duration(estimate["seconds"]) + hours if estimate["fits"] else "none, since it does not fit"),
         ("peak memory per device", f"{_bytes(estimate['peak_memory'])} of {_bytes(device['memory'])}: {verdict}"),
     ]
     if estimate["fits"]:
@@ -68,7 +68,7 @@ def _parts(estimate: dict[str, Any]) -> Table:
         causes = sorted(part["causes"].items(), key=lambda cause: -cause[1])
         bound = ", ".join(f"{name} {s / part['seconds']:.0%}" for name, s in causes if s > part["seconds"] / 20)
         memory = _bytes(part["memory"]) if part["memory"] else "-"
-        timed = (_duration(part["seconds"]), bound) if estimate["fits"] else ("-", "-")
+        timed = (duration(part["seconds"]), bound) if estimate["fits"] else ("-", "-")
         rows.append((part["name"], _si(part["work"]), _si(part["depth"]), memory, *timed))
     held = ", ".join(f"{name} {_bytes(size)}" for name, size in estimate["memory"].items() if size)
     header = ("", "work (FLOPs)", "depth", "memory", "time", "bound by")
@@ -112,10 +112,10 @@ def _counts(row: dict[str, Any]) -> tuple[str, ...]:
 def _time(row: dict[str, Any], fits: bool) -> tuple[str, str]:
     if not fits:
         return "-", "-"
-    return _duration(row["seconds"]), f"{row['gpu_hours']:,.1f}" if row["gpu_hours"] else "-"
+    return duration(row["seconds"]), f"{row['gpu_hours']:,.1f}" if row["gpu_hours"] else "-"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {unit}"

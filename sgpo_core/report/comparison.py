@@ -1,10 +1,14 @@
 """A comparison's results as plain tables."""
 
+import re
 from typing import Any
 
 from sgpo_core.report.tables import Table, flops
 
 _MOST_POINTS = 8
+_SCORING = re.compile(
+    r"eval\.(temperature|top_p|max_tokens)|reward\.(verifier|extract|grade_cut_off)|the verifier's source"
+)
 
 
 def comparison_tables(result: dict[str, Any]) -> list[Table]:
@@ -52,6 +56,8 @@ def _differences(result: dict[str, Any]) -> Table:
         if seeds > 1
         else "With one seed, intervals cover only the choice of problems. Three seeds also cover training's luck."
     )
+    if unlike := [name for name in result.get("settings", ()) if _SCORING.fullmatch(name)]:
+        note = f"They were scored with different {', '.join(unlike)}, which alone may make the difference. {note}"
     header = ("variant", "benchmark", "difference", "95%", "problems", "reading")
     return Table(f"Final score against {result['baseline']}", header, list(map(row, result["differences"])), note)
 

@@ -31,7 +31,6 @@ class Trackers:
         self._writers: list[_Write] = []
         self._last_step = 0
         self._scored: dict[str, int] = {}
-        self._bases: set[str] = set()
 
     @contextmanager
     def opened(self, log: LogSettings, settings: Mapping[str, Any], store: Path) -> Iterator[None]:
@@ -61,11 +60,10 @@ class Trackers:
     def scores(self, benchmark: str, step: int, score: Mapping[str, Any]) -> None:
         values = {name: score[name] for name in ("avg", "majority", "cut_off", "mean_tokens")}
         values |= {f"pass_at_{k}": value for k, value in score["pass_at"].items()}
-        # The last step may be evaluated twice, and the base model after training.
-        if step > self._scored.get(benchmark, -1) or (step == 0 and benchmark not in self._bases):
+        # They come in order, and again when the run sums them up.
+        if step > self._scored.get(benchmark, -1):
+            self._scored[benchmark] = step
             self._write(step, _numbers(f"eval/{benchmark}", values))
-        self._scored[benchmark] = max(step, self._scored.get(benchmark, -1))
-        self._bases |= {benchmark} if step == 0 else set()
 
     def _write(self, step: int, values: dict[str, float]) -> None:
         for write in self._writers:

@@ -162,14 +162,13 @@ class Pipeline:
     def evaluate(self) -> None:
         last = self.train()
         final = self.final()
+        if not any(evaluation.stage.policy == "base" for evaluation in self.evaluations):
+            self.score("base", 0, self.start())
         if not self.workspace.is_dry:
-            # Training has drawn these samples. The final weights come next, while the engines still hold them.
             self._held_out_scores.catch_up(self._evaluated_steps(), self._scores_of, None)
         self.score("final", last.facts["last_step"] if last.found else None, final)
         for stage, step in self._evaluated_steps():
             self.score("step", step, stage.snapshot(step))
-        if not any(evaluation.stage.policy == "base" for evaluation in self.evaluations):
-            self.score("base", 0, self.start())
 
     def score(self, label: str, step: int | None, policy: Policy) -> None:
         scores = []
@@ -182,9 +181,6 @@ class Pipeline:
             self.workspace.trackers.scores(own["benchmark"], own["step"], own)
         if scores and label != "step":
             self.workspace.events.say(describe(f"The {label} model", scores))
-
-    def evaluation(self, policy: str, benchmark: str) -> Outcome[EvaluationStage]:
-        return next(own for own in self.evaluations if (own.stage.policy, own.stage.benchmark) == (policy, benchmark))
 
     def _held_out(self) -> list[Outcome[ProblemsStage]]:
         """The benchmarks whose problems may not be trained on."""

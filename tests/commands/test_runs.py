@@ -83,6 +83,18 @@ def test_a_name_changes_no_result_and_a_repeat_is_no_new_run(recipe, finished, s
     assert "--set does not apply" in sgpo("report", "--run", "a", "--set", "seed=1", status=2)
 
 
+def test_a_failed_run_hides_no_finished_one_and_slips_are_named(recipe, finished, sgpo):
+    run(recipe, finished, "name=a")
+    with pytest.raises(InputError, match="cut off"):
+        run(recipe, finished, "name=a", "sampling.max_tokens=1")
+    assert sgpo("report", "--run", "a")["scores"] and "after --run" in sgpo("report", "a", status=2)
+    found = find_run(Store(finished), "a")
+    with pytest.raises(InputError, match="`train` cannot be changed"):
+        evaluate_run(Pipeline(load_settings(found.settings, ["train.lr=1"]), Store(finished), Heard()), found)
+    run(recipe, finished, "name=b", "eval.temperature=0.3")
+    assert "scored with different eval.temperature" in sgpo("compare", "a", "b", status=0)
+
+
 def test_a_title_says_what_differs_from_the_recipe():
     assert (
         title_of("demo", ["train.lr=2e-5", "plan.alpha=0.3", "model=/models/mine"]) == "demo plan.alpha=0.3 model=mine"

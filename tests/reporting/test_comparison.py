@@ -53,7 +53,7 @@ def test_other_resources_really_run_and_a_missed_target_says_so(recipe, tmp_path
     result, ran = compare(recipe, tmp_path, "grpo", ["resources.max_samples=16,256"], target=1.0)
     assert all("train-epoch1-g8" in made(run) for run in ran)
     assert [variant["to_target"] for variant in result["variants"]] == [None, None]
-    assert comparison_tables(result)[2].rows[0][1:] == ("never reached", "never reached", "-", "0 of 1")
+    assert comparison_tables(result)[-2].rows[0][1:] == ("never reached", "never reached", "-", "0 of 1")
 
 
 def test_a_missing_file_in_the_last_variant_stops_the_first(recipe, tmp_path):

@@ -13,13 +13,14 @@ ROWS = [{"step": step, "reward": step / 4, "entropy": None} for step in (1, 2, 3
 
 
 def track(store, **log):
-    """In a run's order: the base score, a cached phase, a live one, the final score, and then earlier ones."""
+    """In a run's order: the base score, a cached phase, a live one, a score on the way, the final one, and a repeat."""
     pl.DataFrame(ROWS[:1]).write_parquet(store / "steps.parquet")
     tracking, score = trackers.Trackers(), {"majority": 1.0, "cut_off": 0.0, "mean_tokens": 2.0, "pass_at": {"1": 0.5}}
-    with tracking.opened(LogSettings(**log), {"seed": 7, "plan": {"strategy": "sgpo"}}, store):
+    with tracking.opened(LogSettings(**log), {"name": None, "seed": 7, "plan": {"strategy": "sgpo"}}, store):
         tracking.scores("test", 0, score | {"avg": 0.25})
         for rows in (store / "steps.parquet", ROWS[1:2], ROWS[1:]):
             tracking.steps(rows)
+        tracking.scores("test", 2, score | {"avg": 0.5})
         tracking.scores("test", 3, score | {"avg": 0.75})
         tracking.scores("test", 2, score | {"avg": 0.5})
 

@@ -9,6 +9,7 @@ from sgpo.flows.subcommands.grade import grade_file
 from sgpo_core.config.load import load_settings
 from support.judges import judge_server
 from support.runs import all_steps, run
+from support.tiny import save_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,8 +20,9 @@ def _in_the_checkout(monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(recipe.parent.name for recipe in ROOT.glob("examples/*/recipe.toml")))
-def test_an_example_runs(name, tiny, tmp_path):
-    small = [f"model={tiny()}", "data.limit=8", "eval.limit=2", "train.max_steps=1", "sampling.max_tokens=24"]
+def test_an_example_runs(name, tmp_path):
+    model = save_model(tmp_path / "model", max_position_embeddings=1024)
+    small = [f"model={model}", "data.limit=8", "eval.limit=2", "train.max_steps=1", "sampling.max_tokens=24"]
     with judge_server(lambda question: json.dumps({"score": len(question) % 4})) as server:
         result = run(f"examples/{name}/recipe.toml", tmp_path, *small, f"reward.judge.url={server.url}")
     assert all_steps(result).select("prompts", "grading_failures").rows() == [(8, 0)]

@@ -48,6 +48,14 @@ def load_whole(kind: Any, called: str, spec: ModelSpec, **options: Any) -> PreTr
     return ready
 
 
+def saved_buffers(model: nn.Module) -> NamedTensors:
+    """Those that a checkpoint holds beside the parameters, such as a router's bias. Training never changes them."""
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                yield name.replace(".base_layer.", "."), buffer
+
+
 def is_packed(model: PreTrainedModel) -> bool:
     return bool(model.config._attn_implementation == IMPLEMENTATION)
 

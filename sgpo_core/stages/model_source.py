@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sgpo_core.cost.shape import Shape, read_shape
 from sgpo_core.errors import DownloadError, InputError, SgpoError
 from sgpo_core.rollout.sampler import Decoding
 from sgpo_core.rollout.stop_strings import StopStrings
+from sgpo_core.stages.weight_files import adapter_fault, weight_files, weights_fault
 from sgpo_core.store.digests import digest, file_digest
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
@@ -85,8 +87,7 @@ class ModelSource:
     def stop_ids(self, stop: tuple[str, ...]) -> tuple[int, ...]:
         """Every EOS id that the model's files name, and the recipe's stop tokens."""
         ids: list[int] = []
-        generation = self._json("generation_config.json") if (self.folder / "generation_config.json").exists() else {}
-        for eos in (generation.get("eos_token_id"), self.config.get("eos_token_id"), self.tokenizer.eos_token_id):
+        for eos in (self._generation.get("eos_token_id"), self.config.get("eos_token_id"), self.tokenizer.eos_token_id):
             ids += eos if isinstance(eos, list) else [] if eos is None else [eos]
         ids += self.stop_tokens(stop).values()
         if not ids:
@@ -105,20 +106,36 @@ class ModelSource:
 
     def with_weights(self) -> str:
         """The folder, once its weights are there."""
-        if self.repository and not _has_weights(self.folder):
-            _download(self.repository, self.identity, ["model*.safetensors"])
-        if not _has_weights(self.folder):
-            raise InputError(f"The model {self.name} has no safetensors weights. Pickled ones are never loaded.")
+        with self._explained("find the weights of"):
+            if self.repository and not all(map(Path.is_file, weight_files(self.folder))):
+                _download(self.repository, self.identity, ["model*.safetensors"])
+            fault = weights_fault(self.folder, self.config)
+        if fault:
+            raise InputError(f"The model {self.name} {fault}")
         return str(self.folder)
 
     def describe_into(self, folder: Path, stop_ids: tuple[int, ...]) -> None:
         """Writes what trained weights need beside them to open as a model."""
         self.tokenizer.save_pretrained(folder)
-        config = {name: value for name, value in self.config.items() if name != "torch_dtype"} | {"dtype": "float32"}
-        (folder / "config.json").write_text(json.dumps(config, indent=1))
-        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
+        # Trained weights are plain float32, whatever the base's were.
+        config = {
+            name: value for name, value in self.config.items() if name not in ("torch_dtype", "quantization_config")
+        }
+        (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32"}, indent=1))
+        (folder / "generation_config.json").write_text(json.dumps(self._generation | {"eos_token_id": stop_ids}))
         for code in self.folder.glob("*.py") if self.trust_remote_code else ():
             (folder / code.name).write_bytes(code.read_bytes())
+
+    def require_embeddings(self, largest_token: int) -> None:
+        if largest_token >= (size := self.config.get("text_config", self.config).get("vocab_size") or inf):
+            raise InputError(
+                f"A prompt has the token {self.tokenizer.decode([largest_token])!r} (id {largest_token}), but the "
+                f"model {self.name} has only {size} embeddings. Its tokenizer got tokens that its weights did not."
+            )
+
+    @property
+    def _generation(self) -> dict[str, Any]:
+        return self._json("generation_config.json") if (self.folder / "generation_config.json").exists() else {}
 
     def _json(self, name: str) -> dict[str, Any]:
         with self._explained(f"read {name} of"):
@@ -136,6 +153,8 @@ def find_model(name: str, trust_remote_code: bool = False) -> ModelSource:
     """A hub model that was fetched before stays at that revision, so cached runs need no network."""
     folder = Path(name).expanduser()
     if folder.is_dir():
+        if fault := adapter_fault(folder):
+            raise InputError(f"The model folder {folder} {fault}")
         if not (folder / "config.json").is_file():
             raise InputError(f"The model folder {folder} has no config.json.")
         stamps = _stamps(folder)
@@ -152,12 +171,6 @@ def _stamps(folder: Path) -> frozenset[tuple[Any, ...]]:
     files = (file for pattern in (*_SMALL_FILES, "*.safetensors") for file in folder.glob(pattern) if file.is_file())
     found = {file.name: file.stat() for file in files if file.name != "manifest.json"}
     return frozenset((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in found.items())
-
-
-def _has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    files = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return all((folder / file).is_file() for file in set(files))
 
 
 def _fetched(repository: str, revision: str | None) -> Path | None:

@@ -47,6 +47,7 @@ class PairsStage(ReadingStage):
         encoded = model.tokenizer(answers, add_special_tokens=False, split_special_tokens=True, verbose=False)
         end = self._end_of_answer()
         pairs = found.problems.with_columns(answer_ids=pl.Series([[*ids, end] for ids in encoded["input_ids"]]))
+        model.require_embeddings(pairs.select(pl.concat_list("prompt_ids", "answer_ids").list.max().max()).item())
         length = pairs["prompt_ids"].list.len() + pairs["answer_ids"].list.len()
         pairs, dropped = drop(pairs, found.dropped, length > (model.context or max(length)), "pair too long")
         if pairs.is_empty():

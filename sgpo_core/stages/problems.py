@@ -88,6 +88,7 @@ class ProblemsStage(ReadingStage):
         except InputError as error:
             limits = f"The context is {self.model.context} tokens, and {self.answer_limit}."
             raise InputError(f"{self.source.path}: {error} {limits}") from None
+        self.model.require_embeddings(found.problems.select(pl.col("prompt_ids").list.max().max()).item() or 0)
         # What a sample depends on. It is how samples are found again, whatever file a problem came from.
         keys = [digest(row) for row in found.problems.select("problem_id", "prompt_ids").iter_rows()]
         found.problems.with_columns(prompt_key=pl.Series(keys)).write_parquet(folder / PROBLEMS)

@@ -10,6 +10,7 @@ from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import RewardSettings, VerifierSettings
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.problems import messages_for
+from sgpo_core.problems.prompts.template import templated
 from sgpo_core.rewards.grade import Failure, Grade, Score, Verdict
 from sgpo_core.rewards.health import Health
 from sgpo_core.rl.step import Step
@@ -113,9 +114,7 @@ def _encode(model: ModelSource, problem: dict[str, Any], completion: str) -> dic
             *messages_for(problem["problem"], problem["history"], _BARE),
             {"role": "assistant", "content": completion},
         ]
-        encoded = tokenizer(
-            tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False, verbose=False
-        )
+        encoded = tokenizer(templated(tokenizer, chat), add_special_tokens=False, verbose=False)
     else:
         encoded = tokenizer(problem["problem"], completion, verbose=False)
     if model.context and (length := len(encoded["input_ids"])) > model.context:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sgpo_core.cost.work import Work
-from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model, saved_buffers
 from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.lora import add_adapters, merged_weights
@@ -84,7 +85,7 @@ class Learner:
     def master_weights(self) -> NamedTensors:
         """For a checkpoint: a plain model in float32."""
         merged = merged_weights(self._policy.model, self._backend.master)
-        return ((name, tensor.float()) for name, tensor in merged)
+        return chain(((name, tensor.float()) for name, tensor in merged), saved_buffers(self._policy.model))
 
     def adapters(self) -> NamedTensors:
         """The LoRA matrices alone, in float32, under their names in the model."""

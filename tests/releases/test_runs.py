@@ -80,19 +80,20 @@ def test_a_stored_model_is_exported_even_under_new_rules(release, old_store, new
 
 
 def test_every_stored_run_is_listed_and_opens_by_its_id(release, old_store, tmp_path):
-    runs = {row["model"] and Path(row["model"]).name: row for row in sgpo_json("runs", "--store", old_store)["runs"]}
-    results = [
-        own for own in release.record["results"].values() if own.get("report") and "scores" in own and "plan" in own
-    ]
-    assert len(results) > 10
-    for result in results:
-        row = runs[Path(result["model"]).name]
-        assert {(own["policy"], own["avg"]) for own in row["scores"]} == {
-            (own["policy"], own["avg"]) for own in result["scores"]
-        }
-        with find_run(Store(old_store), row["id"]).opened("check", Heard()) as stored:
-            assert record_of(stored).result["flops"] == result["flops"]
-    found = find_run(Store(old_store), runs[Path(release.record["results"]["sgpo"]["model"]).name]["id"])
+    rows, results = sgpo_json("runs", "--store", old_store)["runs"], release.record["results"]
+    ids = {}
+    for case in (case for case in results if CASES[case].command in ("run", "train", "evaluate")):
+        own, wanted = results[case], [(score["policy"], score["avg"]) for score in results[case].get("scores", ())]
+        alike = [row for row in rows if Path(row["model"] or "").name == Path(own["model"]).name]
+        ids[case] = next(
+            row["id"]
+            for row in alike
+            if not wanted or [(score["policy"], score["avg"]) for score in row["scores"]] == wanted
+        )
+        with find_run(Store(old_store), ids[case]).opened("check", Heard()) as stored:
+            assert record_of(stored).result["flops"] == own["flops"], case
+    assert len(ids) > 20
+    found = find_run(Store(old_store), ids["sgpo"])
     exported = export_results(found.opened("export model", Heard()), "model", tmp_path / "model", best=False)
     assert final_weights({"model": exported["path"]}) == final_weights(release.record["results"]["sgpo"])
     assert find_rollouts(found, Heard(), 1, None, None, 0) and Path(report_run(found, Heard())["report"]).is_file()

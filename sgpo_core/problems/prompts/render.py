@@ -14,6 +14,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Chat, Message, is_templated
 from sgpo_core.problems.problem_set import ProblemSet, drop
 from sgpo_core.problems.prompts.instructions import has_instruction, without_instruction
+from sgpo_core.problems.prompts.template import templated
 from sgpo_core.problems.prompts.tools import describing, shows_tools
 
 if TYPE_CHECKING:
@@ -106,9 +107,7 @@ def render(
         parts = [tools, *(each.get(key) for each in messages for key in ("content", "tool_calls")), prefill]
         return "\n\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts if part)
     try:
-        text = tokenizer.apply_chat_template(
-            messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **variables
-        )
+        text = templated(tokenizer, messages, tools=tools or None, add_generation_prompt=True, **variables)
     except (TemplateError, TypeError) as error:
         roles = ", ".join(message["role"] for message in messages)
         raise InputError(

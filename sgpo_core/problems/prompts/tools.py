@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from sgpo_core.problems.chat import Message
+from sgpo_core.problems.prompts.template import templated
 
 _HOW = (
     "You can call these functions:\n{}\n\n"
@@ -19,9 +20,7 @@ def shows_tools(tokenizer: Any, tools: Sequence[Any], variables: dict[str, Any])
         return False
     try:
         chat = [{"role": "user", "content": "?"}]
-        texts = {
-            tokenizer.apply_chat_template(chat, tools=own, tokenize=False, **variables) for own in (list(tools), None)
-        }
+        texts = {templated(tokenizer, chat, tools=own, **variables) for own in (list(tools), None)}
     except (TemplateError, TypeError):
         return False
     return any(all(tool["function"]["name"] in text for tool in tools) for text in texts) and len(texts) > 1

@@ -80,6 +80,9 @@ def test_a_stored_model_is_exported_even_under_new_rules(release, old_store, new
 
 
 def test_every_stored_run_is_listed_and_opens_by_its_id(release, old_store, tmp_path):
+    # The driver has `evaluate` train too, which spares it a report. For a user, only `run` does both.
+    for record in old_store.glob("runs/*.json"):
+        record.write_text(record.read_text().replace('"command": "evaluate"', '"command": "run"'))
     rows, results = sgpo_json("runs", "--store", old_store)["runs"], release.record["results"]
     ids = {}
     for case in (case for case in results if CASES[case].command in ("run", "train", "evaluate")):

@@ -13,14 +13,13 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import torch
-from transformers import PreTrainedModel
 
 from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.config.defaults import VLLM_SHARE_ALONE
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.adapter_files import write_adapter
 from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory
-from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model, mapped_model, text_parameters
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
 from sgpo_core.rollout.checksums import Checksum, digests_of, recorded
 from sgpo_core.rollout.sample_queue import LocalQueue
@@ -76,7 +75,8 @@ class Engines:
         """Ends any training, and gives the sampler a saved model of the base's architecture, with peft's adapter."""
         self._drop_learner()
         if adapter and self._layout.merges_adapters:
-            self._load(with_adapter_merged(self._on_host(folder), adapter).named_parameters(), version)
+            model = load_model(replace(self._spec, folder=folder, device="cpu"))
+            self._load(text_parameters(with_adapter_merged(model, adapter)), version)
         else:
             self._hold(folder, Path(adapter) if adapter else None, version)
 
@@ -131,11 +131,7 @@ class Engines:
             self._load(learner.weights(), version)
 
     def write_adapter(self, folder: Path) -> None:
-        learner = self._training()
-        # Gathering a tensor takes every rank.
-        matrices = list(learner.adapters())
-        if learner.writes:
-            write_adapter(folder, matrices, learner.options.lora_alpha)
+        checkpoint.save_adapter(self._training(), folder)
 
     def describe_weights(self, adapter: bool) -> list[tuple[str, list[int], str]]:
         return describe(self._outgoing(adapter))
@@ -143,7 +139,7 @@ class Engines:
     def send_weights(self, route: Route, adapter: bool) -> dict[str, int] | None:
         """To samplers in other processes. Returns the checksums on the rank that sends, and None if they died."""
         weights, digests = self._outgoing(adapter), None
-        if self._training().writes:
+        if self._training().writer.rank == 0:
             with suppress(BrokenTransfer):
                 digests = self._transfer.send(route, weights)
         # Gathering a tensor takes every rank.
@@ -197,16 +193,13 @@ class Engines:
 
     def _hold(self, folder: str, adapter: Path | None, version: int) -> None:
         if folder != self._folder:
-            self._load(self._on_host(folder).named_parameters(), version)
+            self._load(text_parameters(mapped_model(replace(self._spec, folder=folder))), version)
             self._folder = folder
         self._sampler.load_adapter(adapter, version)
 
     def _load(self, weights: NamedTensors, version: int) -> None:
         self._folder = None
         self._sampler.load_weights(weights, version)
-
-    def _on_host(self, folder: str) -> PreTrainedModel:
-        return load_model(replace(self._spec, folder=folder, device="cpu"))
 
     def _training(self) -> Learner:
         assert self._learner is not None, "start_training comes first"
@@ -218,7 +211,7 @@ class Engines:
             from sgpo_core.training.deepspeed_backend import DeepSpeedBackend
 
             backend = partial(DeepSpeedBackend, spec=spec, memory=layout.memory)
-            return Learner(load_model(spec), spec, options, layout.memory, backend)
+            return Learner(mapped_model(spec), spec, options, layout.memory, backend)
         if options.lora_rank:
             model = load_model(spec)
         elif layout.sampler and isinstance(self._sampler, TorchSampler) and spec.dtype == torch.float32:

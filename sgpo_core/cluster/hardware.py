@@ -98,6 +98,8 @@ def choose_layout(
     learner = resources.learner or ("deepspeed" if learners > 1 else "torch")
     if learner == "torch" and learners > 1:
         raise InputError(f'The torch learner runs on one device, not {learners}. Set resources.learner="deepspeed".')
+    if obstacle := resources.degrees.obstacle(learners):
+        raise InputError(f"{obstacle}.")
     if sampler == "vllm":
         require("vllm", 'resources.sampler="vllm"')
     if learner == "deepspeed":
@@ -127,7 +129,9 @@ def choose_layout(
         precision=precision,
         tensor_parallel=split,
         max_samples=resources.max_samples,
-        memory=MemoryOptions(micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload),
+        memory=MemoryOptions(
+            micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload, *resources.degrees
+        ),
         vllm=dict(resources.vllm),
         continuous=demands.continuous,
     )

@@ -18,6 +18,7 @@ from sgpo_core.rl.roll_out import as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Problem, Trajectory
 from sgpo_core.rollout.sampler import derive_seed
 from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.saved_models import whole_model
 from sgpo_core.stages.workspace import Events
 
 
@@ -30,7 +31,8 @@ def chatting(run: Run, overrides: list[str], events: Events) -> Iterator[Callabl
         if not (weights := trained.workspace.find("weights", trained.last.key)):
             raise InputError(f"The store no longer has this run's weights, weights/{trained.last.key}.")
         # The stored model is whole, and one question needs none of the run's hardware.
-        own = run.settings.model_copy(update={"model": str(weights.path), "resources": type(run.settings.resources)()})
+        folder = whole_model(trained.workspace, weights)
+        own = run.settings.model_copy(update={"model": str(folder), "resources": type(run.settings.resources)()})
         settings = load_settings(own, ["resources.sampler=torch", *overrides])
         pipeline = Pipeline(settings, run.store, events)
         with pipeline.workspace.opened("check"):

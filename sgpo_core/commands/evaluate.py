@@ -11,6 +11,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.results import Results, Stored
+from sgpo_core.stages.saved_models import whole_model
 from sgpo_core.training.options import ADAPTER
 
 
@@ -28,7 +29,7 @@ class StoredWeights(Policy):
     def folder(self) -> str:
         if not (weights := self.workspace.find("weights", self.key)):
             raise InputError(f"The store no longer has the weights of {self.stage.name}, weights/{self.key}.")
-        return str(weights.path)
+        return str(whole_model(self.workspace, weights))
 
     def files(self) -> tuple[str, str | None]:
         adapter = Path(self.folder(), ADAPTER)

@@ -18,6 +18,7 @@ from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.grades import read_difficulty
 from sgpo_core.stages.plan import read_plan
 from sgpo_core.stages.results import Results
+from sgpo_core.stages.saved_models import whole_model
 from sgpo_core.stages.states import step_key
 from sgpo_core.store.artifact import MANIFEST
 from sgpo_core.training.options import ADAPTER
@@ -80,7 +81,7 @@ def _write_weights(run: Results, what: str, folder: Path, best: bool) -> dict[st
             else ""
         )
         raise InputError(f"The store does not have the weights of step {step}.{why}")
-    if not (weights := found.path / ADAPTER if what == "adapter" else found.path).is_dir():
+    if not (weights := found.path / ADAPTER if what == "adapter" else whole_model(run.workspace, found)).is_dir():
         raise InputError("This model has no adapter stored. Train with train.lora_rank, or export --what model.")
     if what == "adapter" and run.supervised:
         raise InputError("The adapter holds only the last stage of this training, so export --what model instead.")

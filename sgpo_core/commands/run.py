@@ -12,6 +12,7 @@ from sgpo_core.commands.summary import summarise, summary_of
 from sgpo_core.errors import InputError
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.report import REPORT
+from sgpo_core.stages.saved_models import whole_model
 from sgpo_core.stages.stage import Executor, Outcome, SomeStage, Stage, look_up
 from sgpo_core.stages.workspace import Events
 
@@ -46,8 +47,9 @@ def report_run(run: Run, events: Events) -> dict[str, Any]:
         if run.settings.data.eval and not results.before_and_after:
             raise InputError(f"This run has not been scored. Run `sgpo evaluate --run {run.record.id}` first.")
         report, result = report_stage(run.settings, results.workspace, lambda: results).make(), summary_of(results)
-        model = results.workspace.find("weights", results.last.key)
-    places = {"model": model and str(model.path), "report": str(report.artifact.path / REPORT)}
+        weights = results.workspace.find("weights", results.last.key)
+        model = weights and str(whole_model(results.workspace, weights))
+    places = {"model": model, "report": str(report.artifact.path / REPORT)}
     return result | places | {"stages": [*result["stages"], report.row()]}
 
 

@@ -180,6 +180,7 @@ EQUIVALENTS = {
         Equivalent(
             "resources.vllm.gpu_memory_utilization", "vllm_gpu_memory_utilization", f"{_ROLLOUT}.gpu_memory_utilization"
         ),
+        Equivalent("resources.sequence_parallel", "", "actor_rollout_ref.actor.ulysses_sequence_parallel_size"),
         Equivalent("resources.vllm.max_num_seqs", "", f"{_ROLLOUT}.max_num_seqs"),
         Equivalent(
             "resources.micro_batch_tokens",

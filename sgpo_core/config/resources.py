@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from sgpo_core.config.defaults import CPU_LEARNER, CUDA_LEARNER, MAX_SAMPLES, LearnerDefaults
+from sgpo_core.config.parallelism import Degrees
 from sgpo_core.config.section import Section
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9a-fA-F:]+\]):(\d+)")
@@ -54,6 +55,12 @@ class ResourceSettings(Section):
     """Further arguments for vLLM's `LLM`, such as `gpu_memory_utilization` or `speculative_config`."""
     zero_stage: Literal[1, 2, 3] = 2
     """What DeepSpeed splits over ranks: optimizer state (1), gradients too (2), weights too (3)."""
+    sequence_parallel: PositiveInt = 1
+    """Devices that divide the tokens of each micro-batch among them, for answers too long for one."""
+    train_tensor_parallel: PositiveInt = 1
+    """Devices that divide each of the learner's layers among them."""
+    expert_parallel: PositiveInt = 1
+    """Devices that divide the learner's experts among them."""
     offload: bool = False
     """Keep DeepSpeed's optimizer state in host memory."""
     activation_checkpointing: bool | None = None
@@ -68,6 +75,10 @@ class ResourceSettings(Section):
     """Grading processes. Unset: chosen from the cores."""
     check_memory: bool = True
     """Refuse to start on GPUs that training is estimated not to fit."""
+
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees(self.sequence_parallel, self.train_tensor_parallel, self.expert_parallel)
 
     def samplers_among(self, devices: int, asynchronous: bool) -> int:
         if self.samplers is not None or self.server or not asynchronous:

@@ -1,11 +1,13 @@
 """A model's dimensions and counts, from its config.json. The common families need neither torch nor transformers."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from math import log2, pow
 from typing import Any
 
+from sgpo_core.config.architectures import text_part
+from sgpo_core.config.parallelism import Divisible
 from sgpo_core.cost.shape import Shape, read_shape
 from sgpo_core.errors import InputError
 
@@ -26,6 +28,7 @@ class Architecture(Shape):
     experts: int = 0
     active_experts: int = 0
     expert_parameters: int = 0
+    divisible: Divisible = field(default_factory=Divisible)
 
     @property
     def kv_elements(self) -> int:
@@ -39,9 +42,10 @@ class Architecture(Shape):
         return 6 * self.width, attention + (4 if self.gated else 2) * self.inner
 
     def adapter_parameters(self, rank: int) -> int:
-        """LoRA on every linear layer but the head."""
+        """LoRA on every linear layer but the head. Experts get none."""
         attention = 4 * self.width + 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * rank * (attention + (3 if self.gated else 2) * (self.width + self.inner))
+        feed_forward = 0 if self.experts else (3 if self.gated else 2) * (self.width + self.inner)
+        return self.layers * rank * (attention + feed_forward)
 
     def forward(self, tokens: float, pairs: float, logits: float) -> float:
         """FLOPs."""
@@ -60,7 +64,7 @@ class Architecture(Shape):
 
 def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_code: bool = False) -> Architecture:
     """`folder` holds the config. It is needed only for a family that transformers must count."""
-    architecture = _count(config.get("text_config") or config)
+    architecture = replace(_count(text_part(config)), divisible=Divisible.of(config))
     if config.get("model_type") in _COUNTED and not config.get("auto_map"):
         return architecture
     try:

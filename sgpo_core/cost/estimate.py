@@ -8,7 +8,7 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.config.train import BASELINE_FREE
 from sgpo_core.cost.cluster import Cluster
 from sgpo_core.cost.forecast import Forecast, forecast
-from sgpo_core.cost.layout import Parallelism, obstacles, overrides, recipe_layout
+from sgpo_core.cost.layout import Parallelism, model_obstacle, obstacles, overrides, recipe_layout
 from sgpo_core.cost.roofline import Part
 from sgpo_core.cost.search import leanest, rank_layouts, remedies
 from sgpo_core.cost.workload import Evidence, Models, Planner, Workload, build_workload, supervised
@@ -39,6 +39,8 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
             f"resources.tensor_parallel = {layout.sampler_tensor} must divide both the {layout.samplers} devices "
             f"and the model's {policy.kv_heads} key and value heads."
         )
+    if obstacle := model_obstacle(layout, question.models):
+        raise InputError(f"{obstacle}.")
     own = forecast(workload, layout, cluster)
     parts = {name: sum((s.parts.get(name, Part()) for s in own.stages), Part()) for name in own.phases[0].parts}
     part = max(parts, key=lambda name: parts[name].seconds)
@@ -48,7 +50,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
         "parameters": policy.parameters,
         "trained_parameters": question.models.trained_parameters,
         "cluster": asdict(cluster),
-        **_layout_row(own, cluster),
+        **_layout_row(own, question),
         "flops": _flops(own),
         "memory": own.memory.parts,
         "stages": [
@@ -105,14 +107,16 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
     cluster = question.cluster
     ranked = rank_layouts(workload, own.layout, cluster)
     lean = forecast(workload, leanest(workload, own.layout, cluster), cluster)
-    best = next((each for each in (*ranked, lean) if not (each.memory.short or obstacles(each.layout))), None)
-    usable = not own.memory.short and not obstacles(own.layout)
+    best = next(
+        (each for each in (*ranked, lean) if not (each.memory.short or obstacles(each.layout, workload.models))), None
+    )
+    usable = not own.memory.short and not obstacles(own.layout, workload.models)
     if usable and (best is None or best.seconds > (1 - _WORTH_CHANGING) * own.seconds):
         best = own
-    advice: dict[str, Any] = {"layouts": [_layout_row(found, cluster) for found in ranked], "best": None}
+    advice: dict[str, Any] = {"layouts": [_layout_row(found, question) for found in ranked], "best": None}
     if best:
         changes = overrides(best.layout, own.layout, question.settings, cluster)
-        return advice | {"best": _layout_row(best, cluster) | {"settings": changes}}
+        return advice | {"best": _layout_row(best, question) | {"settings": changes}}
     memory = lean.memory
     if not memory.short:
         return advice
@@ -121,8 +125,8 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
     return advice | {"shortfall": shortfall}
 
 
-def _layout_row(found: Forecast, cluster: Cluster) -> dict[str, Any]:
-    lacking = obstacles(found.layout)
+def _layout_row(found: Forecast, question: Question) -> dict[str, Any]:
+    cluster, lacking = question.cluster, obstacles(found.layout, question.models)
     return {
         "layout": asdict(found.layout) | {"name": str(found.layout), "techniques": found.layout.techniques},
         **_time(found.seconds, cluster),

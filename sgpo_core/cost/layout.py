@@ -1,19 +1,24 @@
 """One way to lay a run out, and whether sgpo can run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sgpo_core.config.defaults import CUDA_LEARNER, MAX_SAMPLES, VLLM_SHARE_ALONE, VLLM_SHARE_BESIDE_LEARNER
+from sgpo_core.config.parallelism import Degrees
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.cluster import Cluster
+from sgpo_core.cost.workload import Models
 from sgpo_core.errors import InputError
 
 SHARED_SCHEDULES = ("co-located", "hybrid")
 SPLIT_SCHEDULES = ("disaggregated", "fused", "asynchronous")
 
 # All that sgpo runs today. `obstacles` and the printed marks follow from these.
-RUNNABLE_SCHEDULES = ("co-located", "disaggregated", "asynchronous")
-RUNNABLE_TECHNIQUES = ("data", "ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpointing", "sampler tensor")
+RUNNABLE_SCHEDULES = ("co-located", "hybrid", "disaggregated", "asynchronous")
+RUNNABLE_TECHNIQUES = (
+    *("data", "tensor", "context", "expert", "sampler tensor"),
+    *("ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpointing"),
+)
 
 # vLLM's own defaults, on an 80 GB card and on a CPU.
 _VLLM_GPU_SEQS, _VLLM_CPU_SEQS = 1024, 256
@@ -51,6 +56,16 @@ class Parallelism:
     @property
     def data(self) -> int:
         return self.learners // (self.tensor * self.pipeline * self.context)
+
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees(self.context, self.tensor, self.expert)
+
+    @property
+    def shared_schedule(self) -> str:
+        """Its name, where every device both samples and trains."""
+        is_alike = self.pipeline * self.context * self.expert == 1 and self.tensor in (1, self.sampler_tensor)
+        return "co-located" if is_alike else "hybrid"
 
     @property
     def replicas(self) -> int:
@@ -92,11 +107,18 @@ class Parallelism:
         return ", ".join((pools + parts or ["one device"]) + stale)
 
 
-def obstacles(layout: Parallelism) -> list[str]:
+def obstacles(layout: Parallelism, models: Models) -> list[str]:
     """What this layout needs that sgpo lacks."""
     lacking = [] if layout.schedule in RUNNABLE_SCHEDULES else [f"the {layout.schedule} schedule"]
     lacking += [f"{name} parallelism" for name in layout.techniques if name not in RUNNABLE_TECHNIQUES]
-    return lacking + (["data parallelism without ZeRO"] if layout.data > 1 and not layout.zero else [])
+    if layout.degrees.obstacle(layout.learners) or model_obstacle(layout, models):
+        lacking.append("this way of dividing this model")
+    return lacking + (["data parallelism without ZeRO"] if layout.learners > 1 and not layout.zero else [])
+
+
+def model_obstacle(layout: Parallelism, models: Models) -> str | None:
+    training = models.policy.divisible._replace(adapters=bool(models.lora_rank), separate_critic=bool(models.critic))
+    return training.obstacle(layout.degrees)
 
 
 def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parallelism:
@@ -109,11 +131,16 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
     vllm = resources.sampler == "vllm" if resources.sampler else gpu
     share, most = resources.vllm.get("gpu_memory_utilization"), resources.vllm.get("max_num_seqs")
     precision, micro_batch_tokens, checkpointing = resources.learner_on(gpu)
-    return Parallelism(
+    if obstacle := resources.degrees.obstacle(devices - apart):
+        raise InputError(f"{obstacle}.")
+    layout = Parallelism(
         learners=devices - apart,
         samplers=apart or devices,
         schedule="co-located" if not apart else "asynchronous" if asynchronous else "disaggregated",
         zero=resources.zero_stage if devices - apart > 1 or resources.learner == "deepspeed" else 0,
+        context=resources.sequence_parallel,
+        tensor=resources.train_tensor_parallel,
+        expert=resources.expert_parallel,
         offload=resources.offload,
         checkpointing=checkpointing,
         micro_batch_tokens=micro_batch_tokens,
@@ -127,6 +154,7 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
         max_staleness=settings.train.max_staleness,
         continuous=settings.train.continuous,
     )
+    return layout if apart else replace(layout, schedule=layout.shared_schedule)
 
 
 def require_engines(layout: Parallelism, resources: ResourceSettings, cluster: Cluster) -> None:
@@ -169,6 +197,7 @@ def _values(layout: Parallelism) -> dict[str, object]:
         "samplers": 0 if layout.shares_devices else layout.samplers,
         "learner": "deepspeed" if layout.zero else "torch",
         **({"zero_stage": layout.zero} if layout.zero else {}),
+        **layout.degrees._asdict(),
         "offload": layout.offload,
         "activation_checkpointing": layout.checkpointing,
         "micro_batch_tokens": layout.micro_batch_tokens,

@@ -33,13 +33,16 @@ class Memory:
 
 def held_share(models: Models, layout: Parallelism) -> float:
     """The share of the model that one device computes with."""
-    experts = models.policy.expert_parameters / models.policy.parameters
-    return (1 - experts + experts / layout.expert) / (layout.tensor * layout.pipeline)
+    policy = models.policy
+    experts = policy.expert_parameters / policy.parameters
+    # Tensor parallelism leaves the embeddings and the head whole.
+    whole = min(1 - experts, 2 * policy.vocabulary * policy.width / policy.parameters)
+    return (whole + (1 - whole - experts + experts / layout.expert) / layout.tensor) / layout.pipeline
 
 
 def model_state(models: Models, layout: Parallelism) -> ModelState:
     element, held = layout.element_bytes, held_share(models, layout)
-    sharded = 1 / layout.learners
+    sharded = held_share(models, replace(layout, expert=1)) / (layout.data * layout.context)
     weights, gradients, optimizer = (sharded if layout.zero >= stage else held for stage in (3, 2, 1))
     # Two float32 moments, and a float32 master where the products are in a smaller type.
     moments = models.trained_parameters * optimizer * (8 if element == 4 else 12)
@@ -47,7 +50,7 @@ def model_state(models: Models, layout: Parallelism) -> ModelState:
         weights=models.parameters * weights * element,
         gradients=models.trained_parameters * gradients * 4,
         optimizer=0 if layout.offload else moments,
-        reference=models.reference * models.policy.parameters * held * element,
+        reference=models.reference * models.policy.parameters * element / layout.pipeline,
     )
 
 
@@ -72,7 +75,7 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     kept = activations(models, layout, tokens)
     # A chunk of logits with its gradient, and the head's float32 gradient.
     chunk = defaults.CUDA_CHUNK_LOGITS if device.is_gpu else defaults.CHUNK_LOGITS
-    head = 4 * (2 * min(tokens * policy.vocabulary, chunk) + policy.vocabulary * policy.width) / layout.tensor
+    head = 4 * (2 * min(tokens * policy.vocabulary, chunk) + policy.vocabulary * policy.width)
     gathered = element * (policy.vocabulary * policy.width + 2 * policy.parameters / policy.layers) * (layout.zero == 3)
     # The torch learner frees its gradients after each step, and DeepSpeed keeps them.
     resident = sum(state) - (0 if layout.zero else state.gradients) if layout.shares_devices else 0
@@ -105,8 +108,9 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
     generation = device.runtime_bytes + resident + sampler + sampling + reordered
     assessment = device.runtime_bytes + sum(state) + awake + (head if models.reference else 0)
     training = device.runtime_bytes + sum(state) + awake + kept + head + gathered
-    # A rank loads its whole share of the model before ZeRO splits it.
-    loading = device.runtime_bytes + state.reference + models.parameters * held_share(models, layout) * element
+    # ZeRO-3 alone divides the weights as they are read. Otherwise a rank first loads all that it computes with.
+    loaded = 0 if layout.zero == 3 and layout.tensor == layout.expert == 1 else held_share(models, layout)
+    loading = device.runtime_bytes + state.reference + models.parameters * loaded * element
     peak = max(generation, training, loading)
     needed = peak
     if not device.is_gpu:

@@ -22,6 +22,9 @@ MODELS = {
     "Qwen/Qwen2.5-Math-1.5B": model_config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
     "Qwen/Qwen2.5-1.5B-Instruct": model_config("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, tied=True),
     "Qwen/Qwen3-4B-Instruct-2507": model_config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, tied=True),
+    "Qwen/Qwen3-32B": model_config("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, tied=False),
+    "Qwen/Qwen3-30B-A3B": model_config("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, tied=False)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     "HuggingFaceTB/SmolLM2-135M-Instruct": model_config("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
     "HuggingFaceTB/SmolLM2-360M-Instruct": model_config("llama", 32, 960, 2560, 15, 5, 64, 49152, tied=True),
 }
@@ -30,6 +33,8 @@ POSITIONS = {
     "Qwen/Qwen2.5-Math-1.5B": 4096,
     "Qwen/Qwen2.5-1.5B-Instruct": 32768,
     "Qwen/Qwen3-4B-Instruct-2507": 262144,
+    "Qwen/Qwen3-32B": 40960,
+    "Qwen/Qwen3-30B-A3B": 40960,
     "HuggingFaceTB/SmolLM2-135M-Instruct": 8192,
     "HuggingFaceTB/SmolLM2-360M-Instruct": 8192,
 }

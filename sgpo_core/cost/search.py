@@ -33,6 +33,8 @@ def leanest(workload: Workload, own: Parallelism, cluster: Cluster) -> Paralleli
     """The layout of the kind that sgpo runs that is least short of memory."""
     lean = replace(own, learners=cluster.devices, samplers=cluster.devices, schedule="co-located", checkpointing=True)
     lean = replace(lean, micro_batch_tokens=min(own.micro_batch_tokens, ceil(workload.context)))
+    if lean.degrees.obstacle(cluster.devices):
+        lean = replace(lean, context=1, tensor=1, expert=1)
     if cluster.device.is_gpu:
         lean = replace(lean, zero=3, offload=True)
     layouts = _samplers(workload, lean, cluster)
@@ -77,14 +79,12 @@ def _fitting(workload: Workload, own: Parallelism, cluster: Cluster) -> Iterator
         found = _learners(workload, pools, cluster)
         if not shared:
             # Pools of their own do not limit each other, so only the fastest few learners matter, and one that runs.
-            found = found[:3] + [learner for learner in found[3:] if not obstacles(learner)][:1]
+            found = found[:3] + [learner for learner in found[3:] if not obstacles(learner, workload.models)][:1]
         for learner in found:
             for layout in _samplers(workload, learner, cluster):
                 if estimate_memory(workload, layout, cluster).short:
                     continue
-                reshards = layout.pipeline * layout.context * layout.expert > 1
-                reshards |= layout.tensor not in (1, layout.sampler_tensor)
-                schedules = SPLIT_SCHEDULES if not shared else ["hybrid" if reshards else "co-located"]
+                schedules = SPLIT_SCHEDULES if not shared else [layout.shared_schedule]
                 yield from (replace(layout, schedule=schedule) for schedule in schedules)
 
 
@@ -114,7 +114,7 @@ def _learners(workload: Workload, pools: Parallelism, cluster: Cluster) -> list[
 def _savings(workload: Workload, layout: Parallelism, cluster: Cluster) -> Iterator[Parallelism]:
     """Ways to make a learner fit, each with the largest micro-batch that does."""
     can_offload = bool(layout.zero) and cluster.device.is_gpu
-    runnable = not obstacles(replace(layout, sampler_tensor=1))
+    runnable = not obstacles(replace(layout, sampler_tensor=1), workload.models)
     for offload, checkpointing in product((False, True)[: 1 + can_offload], (False, True)):
         for shrink in (1, 2, 4, 8):
             tokens = max(1, layout.micro_batch_tokens // shrink)

@@ -27,21 +27,26 @@ def read_shape(folder: str, trust_remote_code: bool = False) -> Shape:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
         model: Any = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    config, head = config.get_text_config(), model.get_output_embeddings()
-    multiplied = 0
-    for module in model.modules():
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    multiplied, chosen = 0, getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    # Text never meets a multimodal model's encoders.
+    for module in (model if config is model.config else model.get_decoder()).modules():
         if module is head or isinstance(module, torch.nn.Embedding):
             continue
         for weight in module.parameters(recurse=False):
             if weight.ndim == 2:
                 multiplied += weight.numel()
             elif weight.ndim == 3:  # A stack of experts, of which a token meets a few.
-                multiplied += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
-    heads = getattr(config, "num_attention_heads", 0)
-    head_dim = getattr(config, "head_dim", None) or (heads and config.hidden_size // heads)
+                multiplied += weight[0].numel() * (chosen or len(weight))
+    layers = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
     return Shape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         per_token=2 * multiplied,
-        per_pair=4 * config.num_hidden_layers * heads * head_dim,
+        per_pair=4 * sum(_query_width(layers[index]) for index in range(config.num_hidden_layers)),
         per_logit=2 * head.weight.numel(),
     )
+
+
+def _query_width(layer: Any) -> int:
+    heads: int = getattr(layer, "num_attention_heads", 0)
+    return heads and heads * (getattr(layer, "head_dim", None) or layer.hidden_size // heads)

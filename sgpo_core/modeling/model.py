@@ -1,12 +1,13 @@
 """Loads a transformers model, and runs its layers on packed tokens."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from sgpo_core.config.architectures import packing_obstacle
@@ -29,11 +30,39 @@ class ModelSpec:
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[self.precision]
 
 
-def load_model(spec: ModelSpec, dtype: torch.dtype | None = None) -> PreTrainedModel:
+def load_model(spec: ModelSpec, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
     """Without dropout, and set up for packed tokens where the architecture allows."""
     config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
     attention = None if packing_obstacle(config.to_dict()) else IMPLEMENTATION
-    return load_whole(AutoModelForCausalLM, "model", spec, dtype=dtype or spec.dtype, attn_implementation=attention)
+    model = load_whole(_class_for(config), "model", spec, dtype=dtype or spec.dtype, attn_implementation=attention)
+    return _for_text(model)
+
+
+def mapped_model(spec: ModelSpec) -> PreTrainedModel:
+    """On the host and in its files' own type. Its weights then stay in those files until something reads them."""
+    return load_model(replace(spec, device="cpu"), "auto")
+
+
+def outline(spec: ModelSpec) -> PreTrainedModel:
+    """The model on the meta device, with names and shapes but no values."""
+    config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+    with torch.device("meta"):
+        return _for_text(_class_for(config).from_config(config, trust_remote_code=spec.trust_remote_code))
+
+
+def _class_for(config: Any) -> Any:
+    """A multimodal model stays whole, so that it keeps the names which its config promises."""
+    is_multimodal = (
+        config.get_text_config() is not config and type(config) in AutoModelForImageTextToText._model_mapping
+    )
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
+def _for_text(model: PreTrainedModel) -> PreTrainedModel:
+    model.requires_grad_(False)
+    for _, parameter in text_parameters(model):
+        parameter.requires_grad_(True)
+    return model
 
 
 def load_whole(kind: Any, called: str, spec: ModelSpec, **options: Any) -> PreTrainedModel:
@@ -48,6 +77,21 @@ def load_whole(kind: Any, called: str, spec: ModelSpec, **options: Any) -> PreTr
     return ready
 
 
+def text_body(model: PreTrainedModel) -> nn.Module:
+    """The embeddings and layers that text passes through."""
+    return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
+
+
+def text_parameters(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]]:
+    """All but those of a multimodal model's encoders, which are never trained or sent to a sampler."""
+    encoders = set(model.base_model.parameters()) - set(text_body(model).parameters())
+    return ((name, parameter) for name, parameter in model.named_parameters() if parameter not in encoders)
+
+
+def saved_tensors(model: nn.Module) -> NamedTensors:
+    return chain(((name, parameter.detach()) for name, parameter in model.named_parameters()), saved_buffers(model))
+
+
 def saved_buffers(model: nn.Module) -> NamedTensors:
     """Those that a checkpoint holds beside the parameters, such as a router's bias. Training never changes them."""
     for prefix, module in model.named_modules():
@@ -57,7 +101,7 @@ def saved_buffers(model: nn.Module) -> NamedTensors:
 
 
 def is_packed(model: PreTrainedModel) -> bool:
-    return bool(model.config._attn_implementation == IMPLEMENTATION)
+    return bool(model.config.get_text_config()._attn_implementation == IMPLEMENTATION)
 
 
 def output_head(model: PreTrainedModel) -> nn.Linear:
@@ -66,8 +110,9 @@ def output_head(model: PreTrainedModel) -> nn.Linear:
     return head
 
 
-def run_layers(body: nn.Module, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+def run_layers(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
     """[tokens] in, [tokens, width] out."""
-    output = body(input_ids=tokens[None], position_ids=positions[None], use_cache=False, packed_attention=attention)
+    inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+    output = text_body(model)(**inputs, use_cache=False, packed_attention=attention)
     hidden: Tensor = output.last_hidden_state.squeeze(0)
     return hidden

@@ -2,29 +2,71 @@
 
 import errno
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from sgpo_core.modeling.model import NamedTensors
+from sgpo_core.modeling.names import from_files
 
-_SHARD_BYTES = 4 * 2**30
+_SHARD_BYTES = 2**29
+WHOLE = {"whole": 1}
+"""In a model's index, it says that every tensor is there. Without this mark they have to be counted."""
+
+File = tuple[str, dict[str, Tensor] | str]
+"""A name, with a shard's tensors or the index's text."""
 
 
-def write_tensors(folder: Path, stem: str, tensors: NamedTensors, **metadata: int) -> None:
-    """Holds one shard at a time."""
+class Writer(NamedTuple):
+    """One of the ranks that all see the same tensors go by, and each write a share of them."""
+
+    rank: int = 0
+    ranks: int = 1
+
+
+ALONE = Writer()
+
+
+def files_of(
+    stem: str, tensors: NamedTensors, metadata: dict[str, int], writer: Writer = ALONE, copy: bool = False
+) -> Iterator[File]:
+    """This writer's, one shard at a time. Every writer works out the same division, so they need not talk."""
+    totals, filled, numbers = [0] * writer.ranks, [0] * writer.ranks, list(range(1, writer.ranks + 1))
     files: dict[str, str] = {}
-    size = 0
-    for number, shard in enumerate(_shards(tensors), 1):
-        path = folder / f"{stem}-{number:05}.safetensors"
-        write_file(path, shard)
-        files |= dict.fromkeys(shard, path.name)
-        size += sum(tensor.nbytes for tensor in shard.values())
-    index = {"metadata": {"total_size": size, **metadata}, "weight_map": files}
-    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=1))
+    shard: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        owner = totals.index(min(totals))
+        if filled[owner] and filled[owner] + tensor.nbytes > _SHARD_BYTES:
+            if owner == writer.rank:
+                yield files[next(iter(shard))], shard
+                shard = {}
+            filled[owner], numbers[owner] = 0, max(numbers) + 1
+        files[name] = f"{stem}-{numbers[owner]:05}.safetensors"
+        totals[owner], filled[owner] = totals[owner] + tensor.nbytes, filled[owner] + tensor.nbytes
+        if owner == writer.rank:
+            shard[name] = tensor.to("cpu", copy=copy).contiguous()
+    if shard:
+        yield files[next(iter(shard))], shard
+    if writer.rank == 0:
+        index = {"metadata": {"total_size": sum(totals), **metadata}, "weight_map": files}
+        yield f"{stem}.safetensors.index.json", json.dumps(index, indent=1)
+
+
+def write_files(folder: Path, files: Iterable[File]) -> None:
+    for name, content in files:
+        if isinstance(content, str):
+            (folder / name).write_text(content)
+        else:
+            write_file(folder / name, content)
+            content.clear()
+
+
+def write_model(folder: Path, tensors: NamedTensors) -> None:
+    write_files(folder, files_of("model", tensors, WHOLE))
 
 
 def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -36,27 +78,25 @@ def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 class TensorReader:
+    """Its tensors are mapped from their files, so only the parts that are used get read."""
+
     def __init__(self, folder: Path, stem: str) -> None:
         index = json.loads((folder / f"{stem}.safetensors.index.json").read_text())
         self.metadata: dict[str, int] = index["metadata"]
         self._files = {name: folder / file for name, file in index["weight_map"].items()}
 
+    def get(self, name: str, default: Tensor) -> Tensor:
+        return default if (found := from_files(name, self._files, self._read)) is None else found
+
     def __getitem__(self, name: str) -> Tensor:
+        if (found := from_files(name, self._files, self._read)) is None:
+            raise KeyError(name)
+        return found
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self._read(name)) for name in self._files)
+
+    def _read(self, name: str) -> Tensor:
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
-
-    def items(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self[name]) for name in self._files)
-
-
-def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.cpu().contiguous()
-        size += tensor.nbytes
-    yield shard

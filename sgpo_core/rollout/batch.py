@@ -107,7 +107,7 @@ class DecodeBatch:
             last += [going_on + int(path[-1]) for path in tree.paths]
             self._rows += admitted
         attention = _side_by_side(going_on, *attentions) if len(attentions) > 1 else attentions[0]
-        hidden = run_layers(self._model.base_model, self._tensor(tokens), self._tensor(positions), attention)
+        hidden = run_layers(self._model, self._tensor(tokens), self._tensor(positions), attention)
         return hidden[self._tensor(last)] if admitted else hidden
 
     def _draw(self, logits: Tensor, version: int) -> None:

@@ -16,7 +16,7 @@ class KVCache:
     """The rows being decoded always fill the first slots, so attention reads a view and copies nothing."""
 
     def __init__(self, model: PreTrainedModel, spared_bytes: int) -> None:
-        config = model.config
+        config = model.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         token_bytes = 2 * config.num_hidden_layers * heads * head_dim * model.dtype.itemsize

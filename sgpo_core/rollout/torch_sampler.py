@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from sgpo_core.config.defaults import MAX_SAMPLES
 from sgpo_core.modeling.adapter_files import read_adapter
 from sgpo_core.modeling.cpu import decoding_layout
-from sgpo_core.modeling.model import NamedTensors, is_packed
+from sgpo_core.modeling.model import NamedTensors, is_packed, text_parameters
 from sgpo_core.rollout.batch import DecodeBatch
 from sgpo_core.rollout.checksums import Checksum, checksum, verify
 from sgpo_core.rollout.plain import generate_group
@@ -85,7 +85,7 @@ class TorchSampler:
     def copy_weights(self, weights: NamedTensors, version: int) -> dict[str, Checksum]:
         """Returns the checksums of all that it then holds, for the caller to verify, but for tensors that it shares."""
         self.load_adapter(None, version)
-        own, held = dict(self.model.named_parameters()), {}
+        own, held = dict(text_parameters(self.model)), {}
         for name, tensor in weights:
             if not _same(tensor, parameter := own.pop(name)):
                 held[name] = checksum(parameter.copy_(tensor))

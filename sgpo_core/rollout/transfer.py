@@ -18,7 +18,7 @@ from torch import Tensor, distributed
 
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import NamedTensors
-from sgpo_core.modeling.tensor_files import TensorReader, write_tensors
+from sgpo_core.modeling.tensor_files import TensorReader, write_model
 from sgpo_core.rollout.checksums import Checksum, checksum, digests_of, recorded
 
 Route = dict[str, Any]
@@ -42,7 +42,7 @@ class Transfer:
         """Returns the digests of what it sent."""
         sent: dict[str, Checksum] = {}
         if "folder" in route:
-            write_tensors(Path(route["folder"]), "model", recorded(weights, sent))
+            write_model(Path(route["folder"]), recorded(weights, sent))
         else:
             tensors = self._broadcast(route, ((name, tensor.contiguous()) for name, tensor in weights))
             sent = {name: checksum(tensor) for name, tensor in tensors}

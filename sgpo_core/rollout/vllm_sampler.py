@@ -46,8 +46,6 @@ class VllmSampler:
             _avoid_shared_memory()
         tunable |= options
         self._sleeps = bool(tunable.get("enable_sleep_mode"))
-        # Level 2 discards every weight, but a sync would not bring back a draft model's, or those under an adapter.
-        self._sleep_level = 1 if lora_rank or options.get("speculative_config") else 2
         with _keeping_forward_hooks(spec):
             self._llm = LLM(
                 model=spec.folder,
@@ -61,6 +59,9 @@ class VllmSampler:
                 generation_config="vllm",
                 **tunable,
             )
+        # Level 2 discards every weight, and a sync brings back only those that are trained.
+        keeps = lora_rank or options.get("speculative_config")
+        self._sleep_level = 1 if keeps or any(self._llm.collective_rpc(vllm_weights.has_untrained_weights)) else 2
         self._engine = self._llm.llm_engine
         self.slots: int = self._engine.vllm_config.scheduler_config.max_num_seqs
         self.passes = self._version = self._label = 0

@@ -12,8 +12,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.adapter_files import read_adapter
-from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, mapped_model, text_parameters
+from sgpo_core.modeling.names import for_reloading
 from sgpo_core.rollout.checksums import Checksum, by_layer, checksum, recorded, verify
+
+# A parameter to vLLM, but a buffer to transformers, so no sync sends it.
+_UNTRAINED = "e_score_correction_bias"
 
 
 def load_weights(worker: Any, weights: NamedTensors | None) -> None:
@@ -21,11 +25,17 @@ def load_weights(worker: Any, weights: NamedTensors | None) -> None:
     sent: dict[str, Checksum] = {}
     dtype = worker.model_config.dtype
     rounded = ((name, tensor.detach().to(dtype)) for name, tensor in weights or ())
-    worker.reload_weights(weights_iterator=None if weights is None else recorded(rounded, sent))
+    named = for_reloading(worker.model_config.hf_config.model_type, recorded(rounded, sent))
+    worker.reload_weights(weights_iterator=None if weights is None else named)
     if worker.device.type == "cpu":
-        _repack_tied_head(worker.get_model())
+        _repack(worker.get_model())
     if weights is not None:
-        verify(by_layer(sent.items()), by_layer(_read_back(worker, _weights(worker.get_model()))))
+        trained = (pair for pair in _weights(worker.get_model()) if not pair[0].endswith(_UNTRAINED))
+        verify(by_layer(sent.items()), by_layer(_read_back(worker, trained)))
+
+
+def has_untrained_weights(worker: Any) -> bool:
+    return any(name.endswith(_UNTRAINED) for name, _ in worker.get_model().named_parameters())
 
 
 def verify_adapter(worker: Any, folder: Path) -> None:
@@ -40,10 +50,12 @@ def rehearse_sync(worker: Any) -> None:
     config = worker.model_config
     try:
         before = _placed(worker)
-        model = load_model(ModelSpec(config.model, trust_remote_code=config.trust_remote_code), config.dtype)
+        model = mapped_model(ModelSpec(config.model, trust_remote_code=config.trust_remote_code))
         # Other values go first, or a tensor that is never reloaded would pass.
         for factor in (1.1, 1):
-            load_weights(worker, ((n, p.detach().to(worker.device) * factor) for n, p in model.named_parameters()))
+            load_weights(
+                worker, ((n, p.detach().to(worker.device, config.dtype) * factor) for n, p in text_parameters(model))
+            )
         verify(before, _placed(worker))
     except Exception as error:
         raise SgpoError(
@@ -102,13 +114,16 @@ def _in_use(name: str, module: Any, parameter: Tensor) -> Tensor:
     """On a CPU the only copy that counts may be a packed one, which a product with the identity reveals."""
     if not (name.endswith(".weight") and getattr(module, "cpu_linear", None)) or parameter.dim() > 2:
         return parameter
-    width = getattr(module, "input_size_per_partition", None) or parameter.shape[1]
+    sizes = (getattr(module, size, None) for size in ("input_size_per_partition", "input_size"))
+    width = next(filter(None, sizes), None) or parameter.shape[1]
     transposed: Tensor = module.cpu_linear(torch.eye(width, dtype=parameter.dtype), parameter, None)
     return transposed.T
 
 
-def _repack_tied_head(model: Any) -> None:
-    """On a CPU the head computes from a packed copy, which a reload leaves stale when it shares the embeddings."""
-    for head in model.modules():
-        if isinstance(head, ParallelLMHead) and head.weight.numel():
-            head.quant_method.process_weights_after_loading(head)
+def _repack(model: Any) -> None:
+    """A CPU computes from packed weights. A reload packs neither the experts, nor a head that is the embeddings."""
+    for module in model.modules():
+        if isinstance(module, ParallelLMHead) and module.weight.numel():
+            module.quant_method.process_weights_after_loading(module)
+        elif "w13_weight" in module._parameters:
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)

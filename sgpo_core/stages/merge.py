@@ -22,6 +22,7 @@ from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.rollout.sampler import sample_seeds
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.policy import Policy
+from sgpo_core.stages.saved_models import whole_model
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.subset import Problems
 from sgpo_core.store.digests import table_digest
@@ -160,7 +161,7 @@ class Merged(Policy):
         return [self.outcome]
 
     def folder(self) -> str:
-        return str(self.outcome.artifact.path)
+        return str(whole_model(self.workspace, self.outcome.artifact))
 
     def files(self) -> tuple[str, str | None]:
         return self.folder(), None

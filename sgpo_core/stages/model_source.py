@@ -9,6 +9,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from sgpo_core.config.architectures import text_part
 from sgpo_core.cost.shape import Shape, read_shape
 from sgpo_core.errors import DownloadError, InputError, SgpoError
 from sgpo_core.rollout.sampler import Decoding
@@ -59,13 +60,13 @@ class ModelSource:
 
     @property
     def context(self) -> int | None:
-        config = self.config.get("text_config", self.config)
+        config = text_part(self.config)
         return next((config[name] for name in _CONTEXT_FIELDS if config.get(name)), None)
 
     @property
     def kv_heads(self) -> int:
         """0 where the config has another name for them."""
-        config = self.config.get("text_config", self.config)
+        config = text_part(self.config)
         return int(config.get("num_key_value_heads") or config.get("num_attention_heads") or 0)
 
     @cached_property
@@ -87,7 +88,8 @@ class ModelSource:
     def stop_ids(self, stop: tuple[str, ...]) -> tuple[int, ...]:
         """Every EOS id that the model's files name, and the recipe's stop tokens."""
         ids: list[int] = []
-        for eos in (self._generation.get("eos_token_id"), self.config.get("eos_token_id"), self.tokenizer.eos_token_id):
+        named = (own.get("eos_token_id") for own in (self._generation, self.config, text_part(self.config)))
+        for eos in (*named, self.tokenizer.eos_token_id):
             ids += eos if isinstance(eos, list) else [] if eos is None else [eos]
         ids += self.stop_tokens(stop).values()
         if not ids:
@@ -117,17 +119,14 @@ class ModelSource:
     def describe_into(self, folder: Path, stop_ids: tuple[int, ...]) -> None:
         """Writes what trained weights need beside them to open as a model."""
         self.tokenizer.save_pretrained(folder)
-        # Trained weights are plain float32, whatever the base's were.
-        config = {
-            name: value for name, value in self.config.items() if name not in ("torch_dtype", "quantization_config")
-        }
-        (folder / "config.json").write_text(json.dumps(config | {"dtype": "float32"}, indent=1))
+        (folder / "config.json").write_text(json.dumps(_in_float32(self.config) | {"dtype": "float32"}, indent=1))
         (folder / "generation_config.json").write_text(json.dumps(self._generation | {"eos_token_id": stop_ids}))
-        for code in self.folder.glob("*.py") if self.trust_remote_code else ():
-            (folder / code.name).write_bytes(code.read_bytes())
+        for pattern in ("*processor_config.json", *["*.py"] * self.trust_remote_code):
+            for file in self.folder.glob(pattern):
+                (folder / file.name).write_bytes(file.read_bytes())
 
     def require_embeddings(self, largest_token: int) -> None:
-        if largest_token >= (size := self.config.get("text_config", self.config).get("vocab_size") or inf):
+        if largest_token >= (size := text_part(self.config).get("vocab_size") or inf):
             raise InputError(
                 f"A prompt has the token {self.tokenizer.decode([largest_token])!r} (id {largest_token}), but the "
                 f"model {self.name} has only {size} embeddings. Its tokenizer got tokens that its weights did not."
@@ -165,6 +164,15 @@ def find_model(name: str, trust_remote_code: bool = False) -> ModelSource:
     repository, _, revision = name.partition("@")
     folder = _fetched(repository, revision or None) or _download(repository, revision or None, _SMALL_FILES)
     return ModelSource(name, folder, folder.name, trust_remote_code, repository)
+
+
+def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
+    """Trained weights are plain float32, whatever the base's were. A multimodal model says so for each part."""
+    return {
+        name: "float32" if name == "dtype" else _in_float32(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in ("torch_dtype", "quantization_config")
+    }
 
 
 def _stamps(folder: Path) -> frozenset[tuple[Any, ...]]:

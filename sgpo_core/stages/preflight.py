@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from sgpo_core.cluster.hardware import require
 from sgpo_core.config.architectures import packing_obstacle
+from sgpo_core.config.parallelism import Divisible
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.stages.user_files import UserFiles
@@ -13,6 +14,11 @@ def check_before_training(settings: Settings, files: UserFiles) -> None:
     for name, rank in (("train", settings.train.lora_rank), ("sft", settings.sft.lora_rank)):
         if rank:
             require("peft", f"{name}.lora_rank")
+    if (degrees := settings.resources.degrees).used:
+        adapters = bool(settings.train.lora_rank or settings.sft.lora_rank)
+        model = Divisible.of(files.model(settings).config)
+        if obstacle := model._replace(adapters=adapters, separate_critic=bool(settings.train.critic)).obstacle(degrees):
+            raise InputError(f"{obstacle}.")
     if judge := files.reward_model(settings):
         classifies = any(name.endswith("ForSequenceClassification") for name in judge.config.get("architectures") or ())
         if not classifies or len(judge.config.get("id2label") or ()) > 2:

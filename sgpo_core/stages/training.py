@@ -19,6 +19,7 @@ from sgpo_core.rl.step import Step, Steps
 from sgpo_core.stages import rollouts
 from sgpo_core.stages.policy import Policy
 from sgpo_core.stages.samples import SamplesStage
+from sgpo_core.stages.saved_models import whole_model
 from sgpo_core.stages.stage import Executor, NotMadeYet, Outcome, Stage
 from sgpo_core.stages.states import States
 from sgpo_core.stages.step_log import StepLog
@@ -248,7 +249,7 @@ class Trained(Policy):
         self.workspace.settle()
         if not (weights := self.outcome.stage.states.part("weights")):
             raise NotMadeYet
-        return str(weights.path)
+        return str(whole_model(self.workspace, weights))
 
     def files(self) -> tuple[str, str | None]:
         """Merged weights lose most of a small update when a sampler rounds them, so it gets the adapter itself."""

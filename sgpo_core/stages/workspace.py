@@ -16,6 +16,7 @@ from sgpo_core.cost.ledger import Cost
 from sgpo_core.report.trackers import Trackers
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.preflight import check_before_loading
 from sgpo_core.stages.user_files import UserFiles
 from sgpo_core.store.artifact import Artifact, Manifest
@@ -42,6 +43,7 @@ class Workspace:
         self._settings, self.store, self.events, self.files = settings, store, events, files
         self.checkpoints, self.shard_problems = settings.checkpoints, settings.resources.shard_problems
         self.workers = workers or WorkerGroup(settings.resources, events.say, Demands.of(settings.train))
+        self.trust_remote_code = settings.trust_remote_code
         self.rollout_groups, self.title = settings.log.rollout_groups, settings.name or ""
         self.asked_for_samplers = None if settings.resources.samplers is None else settings.resources.samplers > 0
         self.spent: dict[str, Cost] = defaultdict(Cost)
@@ -123,9 +125,13 @@ class Workspace:
         return self.workers
 
     @property
+    def model(self) -> ModelSource:
+        return self.files.model(self._settings)
+
+    @property
     def context(self) -> int:
         """The longest prompt with its answer that the sampler takes."""
-        settings, model = self._settings, self.files.model(self._settings)
+        settings, model = self._settings, self.model
         return max(
             model.prompt_room(tokens, "the answer limit", settings.data.max_prompt_tokens) + tokens
             for tokens in (settings.sampling.max_tokens, settings.eval_max_tokens)
@@ -133,8 +139,7 @@ class Workspace:
 
     def base_folder(self) -> str:
         """A server has its own copy of the weights, so sampling on one downloads none."""
-        model = self.files.model(self._settings)
-        return str(model.folder) if self._settings.resources.server else model.with_weights()
+        return str(self.model.folder) if self._settings.resources.server else self.model.with_weights()
 
     def in_background(self, job: Callable[[], None]) -> None:
         """One job at a time. `settle` waits for it, and raises its error."""
@@ -166,7 +171,7 @@ class Workspace:
 
     @cached_property
     def _base(self) -> Base:
-        settings, model = self._settings, self.files.model(self._settings)
+        settings, model = self._settings, self.model
         check_before_loading(settings, self.files, self.events.say)
         if self._require_fit:
             self._require_fit()

@@ -1,14 +1,11 @@
-"""Writes a learner's state while training goes on."""
+"""Writes a learner's state while training goes on. Each rank writes its own share of the files."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from sgpo_core.modeling.adapter_files import write_adapter
-from sgpo_core.modeling.model import NamedTensors
-from sgpo_core.modeling.tensor_files import write_tensors
+from sgpo_core.modeling.tensor_files import WHOLE, File, files_of, write_files
 from sgpo_core.training.learner import Learner
 from sgpo_core.training.options import ADAPTER
 
@@ -16,42 +13,39 @@ from sgpo_core.training.options import ADAPTER
 def save(
     learner: Learner, weights: Path | None, optimizer: Path | None, *, in_background: bool, base_name: str = ""
 ) -> Future[None]:
-    """The learner may change once this returns. Writing in the background takes a copy in host memory.
+    """The learner may change once this returns. Writing in the background takes a copy of its share in host memory.
 
     Under LoRA, `weights` gets the merged model and the folder ADAPTER. With None, `optimizer` gets that folder.
     """
-    options = learner.options
-    holder = weights or optimizer
-    assert holder and (weights or options.lora_rank), "only adapters can be saved without the weights"
-    parts: dict[Callable[[NamedTensors], None], NamedTensors] = {}
+    holder, writer = weights or optimizer, learner.writer
+    assert holder and (weights or learner.options.lora_rank), "only adapters can be saved without the weights"
+    if learner.options.lora_rank:
+        save_adapter(learner, holder / ADAPTER, base_name)
+    parts: list[tuple[Path, Iterable[File]]] = []
     if weights:
-        parts[partial(write_tensors, weights, "model")] = learner.master_weights()
-    if options.lora_rank:
-        folder = holder / ADAPTER
-        parts[partial(write_adapter, folder, alpha=options.lora_alpha, base_name=base_name)] = learner.adapters()
+        parts.append((weights, files_of("model", learner.master_weights(), WHOLE, writer, in_background)))
     if optimizer:
-        parts[partial(write_tensors, optimizer, "optimizer", updates=learner.updates)] = learner.optimizer_state()
+        metadata = {"updates": learner.updates}
+        parts.append((optimizer, files_of("optimizer", learner.optimizer_state(), metadata, writer, in_background)))
 
     def write_all() -> None:
-        for write, tensors in parts.items():
-            write(tensors)
+        for folder, files in parts:
+            write_files(folder, files)
 
-    if not learner.writes:
-        # Gathering a tensor takes every rank.
-        for _ in chain(*parts.values()):
-            pass
-    elif in_background:
-        parts = {write: _copies(tensors) for write, tensors in parts.items()}
-        writer = ThreadPoolExecutor(1, "checkpoint")
-        written = writer.submit(write_all)
-        writer.shutdown(wait=False)
+    if in_background:
+        parts = [(folder, list(files)) for folder, files in parts]
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        written = thread.submit(write_all)
+        thread.shutdown(wait=False)
         return written
-    else:
-        write_all()
+    write_all()
     done: Future[None] = Future()
     done.set_result(None)
     return done
 
 
-def _copies(tensors: NamedTensors) -> NamedTensors:
-    return [(name, tensor.to("cpu", copy=True)) for name, tensor in tensors]
+def save_adapter(learner: Learner, folder: Path, base_name: str = "") -> None:
+    # Gathering a tensor takes every rank.
+    matrices = list(learner.adapters())
+    if learner.writer.rank == 0:
+        write_adapter(folder, matrices, learner.options.lora_alpha, base_name)

@@ -8,12 +8,13 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sgpo_core.cost.work import Work
-from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model, saved_buffers
+from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model, saved_buffers, text_parameters
+from sgpo_core.modeling.names import for_files
 from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.lora import add_adapters, merged_weights
@@ -54,13 +55,18 @@ class Learner:
         if memory.activation_checkpointing:
             _checkpoint_layers(self._policy)
         self._reference = Policy(load_model(spec), options.temperature) if options.kl else None
-        self.trained_parameters = sum(parameter.numel() for _, parameter in self._trained())
+        # A backend may replace parameters with its own parts of them. It is still asked for them as they are here.
+        self._parameters, self._text = list(model.named_parameters()), list(text_parameters(model))
+        self._trained = [pair for pair in self._policy.named_parameters() if pair[1].requires_grad]
+        self.trained_parameters = sum(parameter.numel() for _, parameter in self._trained)
         self._backend = backend(self._policy, options)
+        for policy in filter(None, (self._policy, self._reference)):
+            policy.share = self._policy.share
+            policy.find_logit_rule()
         # DeepSpeed keeps a bfloat16 copy to compute with; otherwise autocast makes one.
         self._autocast = any(parameter.dtype != spec.dtype for parameter in self._policy.parameters())
         self.updates = 0
-        self.writes = self._backend.rank == 0
-        """Whether this is the rank that writes files."""
+        self.writer = self._backend.writer
 
     def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
         options, tally = self.options, _Tally()
@@ -80,21 +86,23 @@ class Learner:
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """For a sampler."""
-        return merged_weights(self._policy.model, self._backend.live)
+        return merged_weights(self._policy.model, self._text, self._backend.live)
 
     def master_weights(self) -> NamedTensors:
         """For a checkpoint: a plain model in float32."""
-        merged = merged_weights(self._policy.model, self._backend.master)
-        return chain(((name, tensor.float()) for name, tensor in merged), saved_buffers(self._policy.model))
+        model = self._policy.model
+        merged = merged_weights(model, self._parameters, self._backend.master)
+        tensors = chain(((name, tensor.float()) for name, tensor in merged), saved_buffers(model))
+        return for_files(model.config.model_type, tensors)
 
     def adapters(self) -> NamedTensors:
         """The LoRA matrices alone, in float32, under their names in the model."""
-        lora = ((name, parameter) for name, parameter in self._trained() if ".lora_" in name)
+        lora = ((name, parameter) for name, parameter in self._trained if ".lora_" in name)
         return ((name.removeprefix("model."), self._backend.master(parameter)) for name, parameter in lora)
 
     def optimizer_state(self) -> NamedTensors:
         """Adam's moments by parameter name, and the trained parameters that a plain model has no place for."""
-        for name, parameter in self._trained():
+        for name, parameter in self._trained:
             if not _in_plain_model(name):
                 yield name, self._backend.master(parameter)
             for moment in _MOMENTS:
@@ -105,7 +113,7 @@ class Learner:
         state = TensorReader(optimizer, "optimizer")
         model = TensorReader(weights, "model") if weights else state
         self.updates = state.metadata["updates"]
-        trained = self._trained()
+        trained = self._trained
         self._backend.set_masters(
             (parameter, model[name.removeprefix("model.")] if _in_plain_model(name) else state[name])
             for name, parameter in trained
@@ -115,9 +123,6 @@ class Learner:
 
     def close(self) -> None:
         self._backend.close()
-
-    def _trained(self) -> list[tuple[str, nn.Parameter]]:
-        return [(name, parameter) for name, parameter in self._policy.named_parameters() if parameter.requires_grad]
 
     def _own_share(self, examples: list[Example]) -> list[list[Example]]:
         """This rank's micro-batches."""

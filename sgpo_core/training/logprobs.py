@@ -16,13 +16,12 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
 class LogProbHead(nn.Module):
     """Shares the output head's weight. It is one module call however many chunks there are, as ZeRO-3 needs."""
 
-    def __init__(self, head: nn.Linear, rule: LogitRule, temperature: float) -> None:
+    def __init__(self, head: nn.Linear, temperature: float) -> None:
         super().__init__()
         self.weight, self.bias = head.weight, head.bias
-        self.vocabulary = head.out_features
-        self._divisor, self._cap = temperature / rule.scale, rule.cap and rule.cap / temperature
+        self.vocabulary, self._temperature = head.out_features, temperature
 
-    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, rule: LogitRule) -> tuple[Tensor, Tensor]:
         """For `hidden` [positions, width]: log p(targets[i] | hidden[rows[i]]), and the entropy there."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
@@ -30,8 +29,11 @@ class LogProbHead(nn.Module):
             weight: Tensor = self.weight
             if self.bias is not None:
                 hidden, weight = nn.functional.pad(hidden, (0, 1), value=1), torch.column_stack([weight, self.bias])
-            scaled = (hidden / self._divisor).to(dtype)
-            logprobs, entropy = _ChunkedLogProbs.apply(scaled, weight, rows, targets, self._cap)  # type: ignore[no-untyped-call]
+            scaled, cap = (
+                (hidden / (self._temperature / rule.scale)).to(dtype),
+                rule.cap and rule.cap / self._temperature,
+            )
+            logprobs, entropy = _ChunkedLogProbs.apply(scaled, weight, rows, targets, cap)  # type: ignore[no-untyped-call]
         return logprobs, entropy.index_select(0, rows)
 
 

@@ -1,27 +1,30 @@
 """LoRA through peft."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from sgpo_core.modeling.adapter_files import write_adapter
-from sgpo_core.modeling.model import ModelSpec
+from sgpo_core.modeling.model import ModelSpec, outline, text_body
 from sgpo_core.training.options import UpdateOptions
 
 _ADAPTER = "default"
 
 
 def add_adapters(model: PreTrainedModel, options: UpdateOptions) -> None:
-    """Freezes the model, and gives every linear layer but the head a float32 adapter."""
+    """Freezes the model, and gives each linear layer of its text body a float32 adapter. Stacked experts get none."""
     from peft import LoraConfig, inject_adapter_in_model
 
     assert options.lora_rank is not None
-    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    config: Any = LoraConfig(r=options.lora_rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    layers = {module for module in text_body(model).modules() if isinstance(module, nn.Linear | Conv1D)}
+    names = [name for name, module in model.named_modules() if module in layers]
+    transposed = any(isinstance(layer, Conv1D) for layer in layers)
+    config: Any = LoraConfig(r=options.lora_rank, target_modules=names, fan_in_fan_out=transposed)
     config.lora_alpha = options.lora_alpha
     # Every rank must start from the same adapters.
     with torch.random.fork_rng(devices=[]):
@@ -32,27 +35,28 @@ def add_adapters(model: PreTrainedModel, options: UpdateOptions) -> None:
             parameter.data = parameter.data.float()
 
 
-def with_adapter_merged(model: PreTrainedModel, folder: str) -> nn.Module:
+def with_adapter_merged(model: PreTrainedModel, folder: str) -> PreTrainedModel:
     from peft import PeftModel
 
-    merged: nn.Module = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+    merged: PreTrainedModel = PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
     return merged
 
 
 def write_trial_adapter(folder: Path, spec: ModelSpec, rank: int) -> None:
     """One that has the shapes of a learner's, and no zeros, so that a sampler must take all of it."""
+    model = outline(spec)
     with torch.device("meta"):
-        config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=spec.trust_remote_code)
         add_adapters(model, options := UpdateOptions(lr=0, max_tokens=0, lora_rank=rank))
     random = torch.Generator().manual_seed(0)
     matrices = ((n, torch.rand(p.shape, generator=random)) for n, p in model.named_parameters() if p.requires_grad)
     write_adapter(folder, matrices, options.lora_alpha)
 
 
-def merged_weights(model: PreTrainedModel, read: Callable[[nn.Parameter], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The weights under the plain model's names, with any adapters folded in."""
-    for name, parameter in model.named_parameters():
+def merged_weights(
+    model: PreTrainedModel, parameters: Iterable[tuple[str, nn.Parameter]], read: Callable[[nn.Parameter], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """These parameters under the plain model's names, with any adapters folded in."""
+    for name, parameter in parameters:
         if ".lora_" in name:
             continue
         weight = read(parameter)

@@ -54,3 +54,6 @@ class MemoryOptions:
     activation_checkpointing: bool = False
     zero_stage: int = 2
     offload: bool = False
+    sequence_parallel: int = 1
+    tensor_parallel: int = 1
+    expert_parallel: int = 1

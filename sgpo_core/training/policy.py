@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from sgpo_core.cost.work import Work, causal_pairs
-from sgpo_core.modeling.attention import TreeAttention
+from sgpo_core.modeling.attention import Attention, TreeAttention
 from sgpo_core.modeling.head import LogitRule, logit_rule
 from sgpo_core.modeling.model import is_packed, output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
@@ -26,15 +26,43 @@ class Scores(NamedTuple):
     values: Tensor | None
 
 
+class TokenShare:
+    """The part of a micro-batch's packed tokens that this rank computes. Here it is all of them."""
+
+    ranks = 1
+
+    def of(self, values: Tensor) -> Tensor:
+        return values
+
+    def attention(self, whole: Attention) -> Attention:
+        return whole
+
+    def locate(self, nodes: Tensor, length: int) -> tuple[Tensor, Tensor | None]:
+        """Their places in a share of this length, and which of them are really there."""
+        return nodes, None
+
+    def joined(self, scores: Tensor, own: Tensor | None) -> Tensor:
+        return scores
+
+
+class _Hidden(NamedTuple):
+    states: Tensor
+    """Of the distinct positions that predict a target."""
+    rows: Tensor
+    """Each target's row among them."""
+    work: Work
+    own: Tensor | None = None
+
+
 class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel, temperature: float) -> None:
         super().__init__()
-        self.model = model
-        rule = LogitRule() if is_packed(model) else logit_rule(model)
-        self.head = None if rule is None else LogProbHead(output_head(model), rule, temperature)
+        self.model, self.head = model, LogProbHead(output_head(model), temperature)
         self.critic: PreTrainedModel | None = None
         self.value_head: nn.Linear | None = None
+        self.share = TokenShare()
         self._temperature = temperature
+        self._rule: LogitRule | None = LogitRule()
         self.work = Work()
         """Of the last forward pass, and of the critic's."""
         self.critic_work = Work()
@@ -44,53 +72,59 @@ class Policy(nn.Module):
         """A value head, on a model of its own or on the policy's hidden states."""
         if critic is not None:
             critic.set_output_embeddings(nn.Identity())
-        self.critic = critic
-        self.value_head = nn.Linear((critic or self.model).config.hidden_size, 1, device=self.model.device)
+        self.critic, width = critic, (critic or self.model).config.get_text_config().hidden_size
+        self.value_head = nn.Linear(width, 1, device=self.model.device)
         for parameter in self.value_head.parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, examples: Sequence[Example], device: torch.device) -> Scores:
         targets = torch.tensor([token for example in examples for token in example.targets], device=device)
-        if self.head is not None:
-            hidden_states = _packed_hidden if is_packed(self.model) else _padded_hidden
-            hidden, rows, self.work = hidden_states(self.model, examples, device)
-            logprobs, entropy = self.head(hidden, rows, targets)
+        if self._rule is not None:
+            hidden = (
+                self._packed(self.model, examples, device)
+                if is_packed(self.model)
+                else _padded_hidden(self.model, examples, device)
+            )
+            logprobs, entropy = self.head(hidden.states, hidden.rows, targets, self._rule)
             size = chunk_rows(self.head.vocabulary, device)
-            self.recomputed_logits = (len(hidden) - 1) // size * size
+            self.recomputed_logits = (hidden.work.logits - 1) // (size * self.share.ranks) * size * self.share.ranks
         else:  # Only the model's own forward pass knows its logits, and it holds them whole.
             inputs, predicting, work = _padded(examples, device)
             output = self.model(**inputs, output_hidden_states=True)
-            hidden, rows = output.hidden_states[-1][predicting], torch.arange(len(targets), device=device)
+            rows = torch.arange(len(targets), device=device)
+            hidden = _Hidden(output.hidden_states[-1][predicting], rows, work + Work(logits=work.tokens))
             table = (output.logits[predicting].float() / self._temperature).log_softmax(-1)
             logprobs, entropy = table[rows, targets], -(table.exp() * table).sum(-1)
-            self.work = work + Work(logits=work.tokens)
+        self.work = hidden.work
+        logprobs, entropy = (self.share.joined(scores, hidden.own) for scores in (logprobs, entropy))
         if self.value_head is None:
             return Scores(logprobs, entropy, None)
         if self.critic is not None:
-            hidden, rows, work = _packed_hidden(self.critic, examples, device)
-            self.critic_work = Work(work.tokens, work.pairs)
-        return Scores(logprobs, entropy, self.value_head(hidden).float()[:, 0].index_select(0, rows))
+            hidden = self._packed(self.critic, examples, device)
+            self.critic_work = Work(hidden.work.tokens, hidden.work.pairs)
+        values = self.value_head(hidden.states).float()[:, 0].index_select(0, hidden.rows)
+        return Scores(logprobs, entropy, self.share.joined(values, hidden.own))
+
+    def find_logit_rule(self) -> None:
+        """It runs the model, so it comes once that is on its device, and before any real micro-batch."""
+        self._rule = LogitRule() if is_packed(self.model) else logit_rule(self.model)
+
+    def _packed(self, model: PreTrainedModel, examples: Sequence[Example], device: torch.device) -> _Hidden:
+        tree = PrefixTree.of([example.inputs for example in examples])
+        attention, share = TreeAttention(tree, device), self.share
+        nodes = np.concatenate([path[example.predicting] for example, path in zip(examples, tree.paths, strict=True)])
+        tokens, positions = (share.of(torch.from_numpy(x)).to(device) for x in (tree.tokens, tree.positions))
+        places, own = share.locate(torch.from_numpy(nodes), len(tokens))
+        distinct, rows = (x.to(device) for x in places.unique(return_inverse=True))
+        states = run_layers(model, tokens, positions, share.attention(attention)).index_select(0, distinct)
+        work = Work(len(tree.tokens), attention.pairs, len(np.unique(nodes)))
+        return _Hidden(states, rows, work, own if own is None else own.to(device))
 
 
-def _packed_hidden(
-    model: PreTrainedModel, examples: Sequence[Example], device: torch.device
-) -> tuple[Tensor, Tensor, Work]:
-    """Hidden states of the distinct positions that predict a target, and each target's row among them."""
-    tree = PrefixTree.of([example.inputs for example in examples])
-    attention = TreeAttention(tree, device)
-    predicting = [path[example.predicting] for example, path in zip(examples, tree.paths, strict=True)]
-    distinct = np.unique(np.concatenate(predicting), return_inverse=True)
-    tokens, positions, nodes, rows = (torch.from_numpy(x).to(device) for x in (tree.tokens, tree.positions, *distinct))
-    hidden = run_layers(model.base_model, tokens, positions, attention)
-    return hidden.index_select(0, nodes), rows, Work(len(tokens), attention.pairs, len(nodes))
-
-
-def _padded_hidden(
-    model: PreTrainedModel, examples: Sequence[Example], device: torch.device
-) -> tuple[Tensor, Tensor, Work]:
+def _padded_hidden(model: PreTrainedModel, examples: Sequence[Example], device: torch.device) -> _Hidden:
     inputs, predicting, work = _padded(examples, device)
-    hidden = model.base_model(**inputs).last_hidden_state[predicting]
-    return hidden, torch.arange(len(hidden), device=device), work + Work(logits=len(hidden))
+    states = model.base_model(**inputs).last_hidden_state[predicting]
+    return _Hidden(states, torch.arange(len(states), device=device), work + Work(logits=len(states)))
 
 
 def _padded(examples: Sequence[Example], device: torch.device) -> tuple[dict[str, object], Tensor, Work]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sgpo_core.errors import SgpoError
+from sgpo_core.modeling.tensor_files import ALONE
 from sgpo_core.training.options import UpdateOptions
 
 
@@ -14,15 +16,12 @@ class TorchBackend:
     """In a subclass with several ranks, all of them make every call, in the same order."""
 
     rank, ranks = 0, 1
+    """Among those that take different micro-batches."""
+    writer = ALONE
 
     def __init__(self, policy: nn.Module, options: UpdateOptions) -> None:
         self.module, self._max_norm = policy, options.max_grad_norm
-        trained = [(name, parameter) for name, parameter in policy.named_parameters() if parameter.requires_grad]
-        groups = [{"params": [parameter for name, parameter in trained if name.startswith("model.")], "scale": 1.0}]
-        if critic := [parameter for name, parameter in trained if not name.startswith("model.")]:
-            # The value head starts at zero, and would hardly leave it at a rate that is meant for fine-tuning.
-            groups.append({"params": critic, "scale": options.critic_lr / options.lr if options.critic_lr else 10.0})
-        self._optimizer = torch.optim.AdamW(groups, options.lr, weight_decay=options.weight_decay, fused=True)
+        self._optimizer = adamw(parameter_groups(policy, options), options)
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient, which is summed over micro-batches and ranks."""
@@ -42,7 +41,7 @@ class TorchBackend:
         return norm
 
     def total(self, values: Tensor) -> Tensor:
-        """The sum over ranks."""
+        """The sum over the ranks that take different micro-batches."""
         return values
 
     def live(self, parameter: nn.Parameter) -> Tensor:
@@ -75,6 +74,19 @@ class TorchBackend:
     def _set_rate(self, lr: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["scale"]
+
+
+def parameter_groups(policy: nn.Module, options: UpdateOptions) -> list[dict[str, Any]]:
+    trained = [(name, parameter) for name, parameter in policy.named_parameters() if parameter.requires_grad]
+    groups = [{"params": [parameter for name, parameter in trained if name.startswith("model.")], "scale": 1.0}]
+    if critic := [parameter for name, parameter in trained if not name.startswith("model.")]:
+        # The value head starts at zero, and would hardly leave it at a rate that is meant for fine-tuning.
+        groups.append({"params": critic, "scale": options.critic_lr / options.lr if options.critic_lr else 10.0})
+    return groups
+
+
+def adamw(groups: list[dict[str, Any]], options: UpdateOptions) -> torch.optim.AdamW:
+    return torch.optim.AdamW(groups, options.lr, weight_decay=options.weight_decay, fused=True)
 
 
 def not_finite(what: str) -> SgpoError:

@@ -156,7 +156,7 @@ def test_the_printed_settings_give_the_best_layout(full):
     assert [row["seconds"] for row in layouts] == sorted(row["seconds"] for row in layouts)
     schedules = {row["layout"]["schedule"] for row in layouts}
     assert schedules == {"co-located", "hybrid", "disaggregated", "fused", "asynchronous"}
-    assert {row["layout"]["schedule"] for row in layouts if row["runnable"]} == schedules - {"hybrid", "fused"}
+    assert {row["layout"]["schedule"] for row in layouts if row["runnable"]} == schedules - {"fused"}
     assert best["seconds"] == min(row["seconds"] for row in layouts if row["runnable"])
     again = full(*best["settings"])
     assert (again["layout"], again["seconds"], again["fits"]) == (best["layout"], best["seconds"], True)
@@ -167,7 +167,19 @@ def test_experts_bring_every_technique_into_the_ranking(full, tmp_path):
     estimate = full(model_setting(tmp_path, config | {"intermediate_size": 14336, "num_local_experts": 8}), nodes=4)
     used = {name for row in estimate["layouts"] for name in row["layout"]["techniques"]}
     assert used >= {"data", "tensor", "pipeline", "sequence", "context", "expert", "ZeRO-1", "ZeRO-3", "checkpointing"}
-    assert estimate["best"] is None, "a rank of sgpo loads the whole model, and 93 GB fit on no H100"
+    runnable = {name for row in estimate["layouts"] if row["runnable"] for name in row["layout"]["techniques"]}
+    assert used - runnable == {"tensor", "pipeline", "sequence"}, "sgpo does not divide a Mixtral's layers"
+
+
+@pytest.mark.parametrize(("name", "technique"), [("long-32b", "context"), ("moe-30b", "expert")])
+def test_the_large_recipes_fit_four_nodes_and_so_does_their_best_layout(tmp_path, name, technique):
+    def estimate(*overrides):
+        return full_estimate(load_settings(name, overrides), Store(tmp_path), "h100", None, 4)
+
+    own = estimate()
+    assert own["fits"] and own["runnable"] and own["layout"]["techniques"][technique] > 1
+    again = estimate(*own["best"]["settings"])
+    assert (again["layout"], again["fits"]) == (own["best"]["layout"], True)
 
 
 def test_several_nodes_get_a_launcher(full):

@@ -16,6 +16,8 @@ from sgpo_core.errors import InputError
 from sgpo_core.store.store import Store
 from support.runs import run
 
+TWO = "resources.cpu_ranks=2"
+
 
 @pytest.fixture
 def estimate(tmp_path):
@@ -48,6 +50,13 @@ def refusal(call, *arguments, **options):
         (["plan.strategy=gone.py:plan"], "gone.py"),
         (["resources.transfer=nccl"], "needs CUDA GPUs"),
         (["resources.offload=true"], "resources.offload needs"),
+        (["resources.sequence_parallel=2"], "must divide the number of devices that train, which is 1"),
+        ([TWO, "resources.sequence_parallel=2", "model={padded}"], "cannot be packed"),
+        (["resources.cpu_ranks=4", "resources.sequence_parallel=4"], "the model's 2 attention heads"),
+        ([TWO, "resources.train_tensor_parallel=2"], "the model's 1 key and value heads"),
+        ([TWO, "resources.train_tensor_parallel=2", "train.lora_rank=2"], "cannot be combined with LoRA"),
+        ([TWO, "resources.train_tensor_parallel=2", "resources.sequence_parallel=2"], "cannot be combined"),
+        ([TWO, "resources.expert_parallel=2"], "serves mixtral and qwen3_moe, not llama"),
         (["resources.cpu_ranks=2", "resources.learner=torch"], "runs on one device"),
     ],
 )

@@ -2,21 +2,17 @@
 
 import os
 import signal
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
-from sgpo_core.cluster.network import LOOPBACK, interface_of
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.network import LOOPBACKS
 from support.plain import awkward_groups, group, plain_logprobs, plain_model
-from support.ranks import engines_for, process_of, sample_on, saved
+from support.ranks import assert_same_state, engines_for, process_of, run_ranks, sample_on, saved
 from support.runs import alive, wait_until
 
 OPTIONS = UpdateOptions(lr=1e-4, max_tokens=32, weight_decay=0.1, max_grad_norm=0.5, temperature=0.9)
@@ -28,13 +24,6 @@ STEPS = [awkward_groups(0), [group([1, 2, 3], [[4], [5]], [1, 0])], NO_SIGNAL, a
 def train(engines, options, steps, state=None, first=1):
     engines.start_training(options, state and (state, state), first - 1)
     return [engines.update(groups, number).metrics for number, groups in enumerate(steps, first)]
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=0)
-    # The moments are far smaller than that, so they are also compared by size.
-    for name in [name for name in expected if ":exp_avg" in name]:
-        assert (actual[name] - expected[name]).norm() <= 1e-3 * expected[name].norm() + 1e-9, name
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False)])
@@ -58,12 +47,12 @@ def test_two_ranks_give_the_one_process_update(tiny, tmp_path, ray, stage, offlo
             if name != "ppo":
                 torch.testing.assert_close(saved(two, tmp_path / f"{name}-idle"), halfway, atol=0, rtol=0)
             metrics.append(two.update(STEPS[3], 4).metrics)
-            assert_same(saved(two, tmp_path / f"{name}-two"), expected)
+            assert_same_state(saved(two, tmp_path / f"{name}-two"), expected)
             assert metrics == [pytest.approx(row, rel=1e-3, abs=1e-5) for row in expected_metrics]
 
             for label, resumed in {"onto-one": one, "onto-two": two}.items():
                 train(resumed, options, STEPS[2:], half, first=3)
-                assert_same(saved(resumed, tmp_path / f"{name}-{label}"), expected)
+                assert_same_state(saved(resumed, tmp_path / f"{name}-{label}"), expected)
 
             two.sync(4)
             plain = plain_model(tiny())
@@ -100,22 +89,12 @@ def test_zero_3_releases_parameters_between_uses_and_its_shards_at_the_end(tiny,
     lora, ppo = replace(OPTIONS, lora_rank=2), replace(OPTIONS, objective="ppo", kl=0.1)
     variants = [("llama", OPTIONS), ("llama", lora), ("qwen2", ppo), ("gemma2", OPTIONS)]
     cases = [(str(tiny(architecture)), "float32", options, STEPS) for architecture, options in variants]
-    torch.save([*cases, (str(tiny()), "bfloat16", OPTIONS, STEPS[:1])], tmp_path / "cases.pt")
-    shared = {"WORLD_SIZE": "2", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": interface_of(LOOPBACK)}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("zero3_rank.py"), rank, tmp_path],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in "01"
-    ]
-    assert [rank.wait() for rank in ranks] == [0, 0]
-    results = torch.load(tmp_path / "0.pt")
+    results = run_ranks("engines/zero3_rank.py", 2, [*cases, (str(tiny()), "bfloat16", OPTIONS, STEPS[:1])], tmp_path)
     assert [(result["whole"], result["shards_alive"]) for result in results] == [([], 0)] * 5
     for number, (folder, _, options, steps) in enumerate(cases):
         with engines_for(folder, tmp_path) as one:
             train(one, options, steps)
-            assert_same(results[number]["state"], saved(one, tmp_path / f"one-{number}"))
+            assert_same_state(results[number]["state"], saved(one, tmp_path / f"one-{number}"))
 
 
 def test_a_dead_rank_fails_the_call_with_its_own_error_and_leaves_no_process(tiny, tmp_path, ray):

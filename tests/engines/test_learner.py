@@ -32,7 +32,7 @@ def assert_plain_gradient(folder, memory, device="cpu", groups=None):
     update = learner.update(groups, 1)
     loss = padded_dapo_loss(plain, groups, 0.8)
     loss.backward()
-    expected = {name: parameter.grad for name, parameter in plain.named_parameters()}
+    expected = {name: own.grad for name, own in plain.named_parameters() if own.grad is not None}
     torch.testing.assert_close(gradients(learner), expected, atol=2e-6, rtol=1e-4, check_device=False)
     assert update.metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
     assert update.metrics["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(expected.values())), 1e-4)

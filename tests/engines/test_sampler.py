@@ -14,7 +14,7 @@ from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.plain import plain_logprobs, plain_model, plain_table
 from support.ranks import sample_on
-from support.tiny import ARCHITECTURES, EOS
+from support.tiny import ARCHITECTURES, EOS, PADDED
 
 REQUESTS = [
     Request([1, 2, 3, 4, 5, 6, 7], range(6)),
@@ -39,7 +39,7 @@ def test_every_packed_architecture_is_tested():
 def test_draws_what_a_plain_forward_pass_would(tiny, architecture, max_samples):
     folder, decoding = tiny(architecture), Decoding(14, (EOS,), temperature=0.7)
     drawn, plain = sample(folder, REQUESTS, decoding, max_samples), plain_model(folder)
-    assert is_packed(load_model(ModelSpec(str(folder)))) == (architecture != "gemma2")
+    assert is_packed(load_model(ModelSpec(str(folder)))) == (architecture not in PADDED)
     assert len(drawn) == 22
     for (place, index), rollout in drawn.items():
         table = plain_table(plain, REQUESTS[place].prompt, rollout.tokens, 0.7).detach()

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from sgpo_core.modeling.model import ModelSpec, load_model
+from sgpo_core.modeling.model import ModelSpec, mapped_model
 from sgpo_core.training import deepspeed_backend
 from sgpo_core.training.learner import Learner
 from sgpo_core.training.options import MemoryOptions
@@ -18,14 +18,14 @@ own_config = deepspeed_backend._config
 
 def scaled_down(*arguments):
     config = own_config(*arguments)
-    config["zero_optimization"] |= {f"stage3_{name}": 100 for name in THRESHOLDS}
+    config["zero_optimization"] |= {f"stage3_{name}": 100 for name in THRESHOLDS} | {"sub_group_size": 5000}
     return config
 
 
 def train(folder, precision, options, steps):
     spec, memory = ModelSpec(folder, precision=precision), MemoryOptions(30, True, zero_stage=3)
     backend = partial(deepspeed_backend.DeepSpeedBackend, spec=spec, memory=memory)
-    learner = Learner(load_model(spec), spec, options, memory, backend)
+    learner = Learner(mapped_model(spec), spec, options, memory, backend)
     for number, groups in enumerate(steps, 1):
         learner.update(groups, number)
     result = {

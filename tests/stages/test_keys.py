@@ -111,6 +111,7 @@ CHANGES = {
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
         (GRPO, PYTHON, "reward.sandbox.isolate=false"),
         "environment.max_turns=2", "environment.controllers=direct",
+        "resources.sequence_parallel=2", "resources.train_tensor_parallel=2", "resources.expert_parallel=2",
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "name=a", "log.rollout_groups=1",
         "checkpoints.keep_best=false", "log.tensorboard=logs", "log.wandb=p",

@@ -13,7 +13,10 @@ from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.prompts.render import render
 from sgpo_core.store.store import Store
-from support.runs import Heard, run
+from sgpo_core.training import checkpoint
+from sgpo_core.training.learner import Learner
+from support.plain import plain_model
+from support.runs import Heard, made, run
 from support.tiny import EOS, VOCABULARY, tokenizer
 
 ONE_STEP = (
@@ -78,6 +81,25 @@ def test_a_trained_model_keeps_its_buffers_and_its_generation_settings(recipe, t
     assert torch.equal(trained.model.layers[1].mlp.gate.e_score_correction_bias, bias)
     assert (trained.generation_config.temperature, trained.generation_config.pad_token_id) == (0.6, EOS + 1)
     assert not torch.equal(trained.lm_head.weight, base.lm_head.weight)
+
+
+@pytest.mark.parametrize("architecture", ["glm4-moe", "qwen3.5-multimodal"])
+def test_a_stored_model_that_lacks_tensors_is_completed_from_its_base(
+    recipe, tiny, tmp_path, monkeypatch, architecture
+):
+    def as_in_format_1(learner, whole=Learner.master_weights):
+        kept = ((n, t) for n, t in whole(learner) if "visual" not in n and "correction_bias" not in n)
+        return ((name.replace(".language_model.", "."), tensor) for name, tensor in kept)
+
+    settings = (f"model={tiny(architecture)}", *ONE_STEP)
+    expected = plain_model(run(recipe, tmp_path / "new", *settings)["model"]).state_dict()
+    monkeypatch.setattr(Learner, "master_weights", as_in_format_1)
+    monkeypatch.setattr(checkpoint, "WHOLE", {})
+    completed = Path(run(recipe, tmp_path / "old", *settings)["model"])
+    assert completed.name.startswith("whole-")
+    torch.testing.assert_close(plain_model(completed).state_dict(), expected)
+    again = run(recipe, tmp_path / "old", *settings)
+    assert not made(again) and again["model"] == str(completed)
 
 
 def test_a_prompt_does_not_depend_on_the_clock():

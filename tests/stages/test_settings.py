@@ -6,6 +6,7 @@ import pytest
 from sgpo_core.cluster import hardware
 from sgpo_core.config.load import builtin_recipes, load_settings, setting_fields
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.cost.published import POSITIONS
 from sgpo_core.errors import InputError
 
 
@@ -65,9 +66,9 @@ def test_a_bad_recipe_file(tmp_path, text, message):
 
 
 @pytest.mark.parametrize("name", builtin_recipes())
-def test_built_in_recipes_fit_4096_positions(name):
+def test_built_in_recipes_fit_their_models_positions(name):
     settings = load_settings(name)
-    assert settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024) <= 4096
+    assert settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024) <= POSITIONS[settings.model]
     assert (
         name in ("demo", "quickstart", "svamp", "mbpp")
         or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"

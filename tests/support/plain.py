@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 from sgpo_core.training.groups import Completion, Group
 from support.tiny import EOS
@@ -14,7 +14,9 @@ LONG_PROMPT = random.Random(0).choices(range(10), k=300)
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+    """As the class that its config names."""
+    named = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    return named.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
 
 
 def plain_table(model, prompt, completion, temperature=1.0):

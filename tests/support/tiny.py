@@ -4,7 +4,7 @@ import json
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHARACTERS = "0123456789 +?"
 EOS = len(CHARACTERS)
@@ -12,6 +12,12 @@ VOCABULARY = EOS + 3
 
 _COMMON = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
 _GATED = _COMMON | {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
+_EXPERTS = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+_WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = _GATED | _WINDOW | {"global_head_dim": 64, "final_logit_softcapping": 4.0, "pad_token_id": EOS + 1}
+_GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 16}
+_QWEN35 = _GATED | {"layer_types": ["linear_attention", "full_attention"]}
+_QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 ARCHITECTURES = {
     "llama": ("llama", _GATED | {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", _GATED),
@@ -19,8 +25,31 @@ ARCHITECTURES = {
     "gpt2": ("gpt2", _COMMON),
     "mistral-window": ("mistral", _GATED | {"sliding_window": 5}),
     "qwen2-window": ("qwen2", _GATED | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3-moe": ("qwen3_moe", _GATED | _EXPERTS | {"num_experts": 4, "norm_topk_prob": True}),
+    "mixtral": ("mixtral", _GATED | {"num_local_experts": 4, "intermediate_size": 64}),
+    "glm4-moe": ("glm4_moe", _GATED | _EXPERTS | {"n_routed_experts": 4}),
+    "gemma3": ("gemma3_text", _GATED | _WINDOW),
+    "gemma3-multimodal": ("gemma3_text", _GATED | _WINDOW),
+    "olmo3": ("olmo3", _GATED | _WINDOW),
+    "smollm3": ("smollm3", _GATED | {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", _GATED),
     # It caps its attention scores and logits, so it takes the plain path.
     "gemma2": ("gemma2", _GATED | {"final_logit_softcapping": 2.0, "pad_token_id": None}),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4-multimodal": ("gemma4_text", _GEMMA4),
+    "qwen3.5": ("qwen3_5_text", _QWEN35),
+    "qwen3.5-multimodal": ("qwen3_5_text", _QWEN35),
+    "gpt-oss": (
+        "gpt_oss",
+        _GATED | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    ),
+}
+PADDED = [name for name in ARCHITECTURES if name.startswith(("gemma2", "gemma4", "qwen3.5", "gpt-oss"))]
+_ENCODER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_MULTIMODAL = {
+    "gemma3-multimodal": ("gemma3", _ENCODER | {"image_size": 32, "patch_size": 2}),
+    "gemma4-multimodal": ("gemma4", _ENCODER | {"num_key_value_heads": 1, "position_embedding_size": 8}),
+    "qwen3.5-multimodal": ("qwen3_5", _ENCODER | {"depth": 1, "num_heads": 1, "out_hidden_size": 64, "patch_size": 2}),
 }
 
 
@@ -38,10 +67,20 @@ def save_model(folder, architecture="llama", seed=0, **changes):
     """Random weights, large enough that attention and position matter."""
     model_type, shape = ARCHITECTURES[architecture]
     ids = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "bos_token_id": None, "initializer_range": 0.1}
+    config = AutoConfig.for_model(model_type, **({"pad_token_id": None} | shape | ids | changes))
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | ids | changes))).save_pretrained(
-        folder
-    )
+    if architecture in _MULTIMODAL:
+        whole, encoder = _MULTIMODAL[architecture]
+        config = AutoConfig.for_model(whole, text_config=config.to_dict(), vision_config=encoder)
+    model = (AutoModelForImageTextToText if architecture in _MULTIMODAL else AutoModelForCausalLM).from_config(config)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            buffer.uniform_(0.5, 1.5)
+    for name, parameter in model.named_parameters():
+        # Gemma 4 does not scale its attention scores, and leaves it to this norm to keep them moderate.
+        if model_type == "gemma4_text" and name.endswith("q_norm.weight"):
+            parameter.data /= len(parameter) ** 0.5
+    model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -56,7 +56,7 @@ for change in (rows_swapped, tensors_swapped):
         attempt(change.__name__, sampler.rehearse_sync)
     sync(base)
 attempt("sound rehearsal", sampler.rehearse_sync)
-with patch.object(vllm_weights, "_repack_tied_head", id):
+with patch.object(vllm_weights, "_repack", id):
     attempt("stale head", sync)
 attempt("sound", sync)
 with patch.object(RowParallelLinearWithLoRA, "set_lora", lambda *_: None):

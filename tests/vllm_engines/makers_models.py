@@ -18,6 +18,7 @@ from vllm.platforms.cpu import CpuPlatform
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rollout import vllm_sampler
+from support.pictures import without_pictures
 
 
 class ModelWithoutEngine:
@@ -61,9 +62,7 @@ def hooks_run(folder):
     return bool(calls)
 
 
-# vLLM's Qwen3.5 imports these for pictures. They need torchvision, which this environment leaves out.
-for module in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
-    sys.modules[f"transformers.models.{module}"] = Mock()
+without_pictures()
 registry._run_in_subprocess = lambda inspect: inspect()
 scratch, *folders = sys.argv[1:]
 # As vLLM's CPU worker does.

@@ -23,6 +23,7 @@ from support.stops import check_stop_strings
 from support.tiny import ARCHITECTURES, EOS, save_model
 
 DECODING = Decoding(8, (EOS, 4), temperature=0.7)
+TESTS = Path(__file__).parents[1]
 pytestmark = pytest.mark.usefixtures("ray")
 
 
@@ -115,29 +116,43 @@ def outcomes_of(script, *arguments, **environment):
     return dict(re.findall(r"^outcome (.*?): (.*)", done.stdout, re.MULTILINE))
 
 
-def test_the_version_for_gpus_syncs_a_model_or_refuses_it_at_once(tmp_path, monkeypatch):
-    shape = ARCHITECTURES["qwen3"][1]
-    # vLLM keeps some of the first one's tensors in float32, and never reloads the second one's experts.
-    hybrid = {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    }
-    monkeypatch.setitem(ARCHITECTURES, "qwen3.5", ("qwen3_5_text", shape | hybrid))
-    monkeypatch.setitem(
-        ARCHITECTURES, "gpt-oss", ("gpt_oss", shape | {"num_local_experts": 4, "intermediate_size": 64})
-    )
-    names, wheel = ("llama", "qwen2", "qwen3", "qwen3.5", "gpt-oss"), Path(sys.prefix, "supported")
+def test_the_version_for_gpus_syncs_every_family(tmp_path):
+    names = [name for name in ARCHITECTURES if name not in ("gpt2", "gemma2", "qwen2-window", "mistral-window")]
+    wheel = Path(sys.prefix, "supported")
     folders = [save_model(tmp_path / name, name) for name in names]
-    outcomes = outcomes_of("makers_models.py", tmp_path, *folders, PYTHONPATH=str(wheel), VLLM_TARGET_DEVICE="cpu")
+    outcomes = outcomes_of(
+        "makers_models.py", tmp_path, *folders, PYTHONPATH=f"{wheel}:{TESTS}", VLLM_TARGET_DEVICE="cpu"
+    )
     tested = Version(outcomes.pop("version"))
-    refusal = outcomes.pop("gpt-oss")
-    assert "vLLM cannot take new weights" in refusal and "The weight sync failed" in refusal, refusal
-    assert outcomes == dict.fromkeys(names[:-1], "synced")
+    assert outcomes == dict.fromkeys(names, "synced")
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     [allowed] = [each.specifier for each in map(Requirement, extras["gpu"]) if each.name == "vllm"]
     assert tested in allowed and f"{tested.major}.{tested.minor + 1}" not in allowed
+
+
+NEWER_KERNELS = pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="vLLM needs a newer processor")
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance", "names"),
+    [
+        ("float32", 1e-4, ["olmo3", "smollm3", "phi3", "gemma3", "gemma3-multimodal", "gemma4", "gemma4-multimodal"]),
+        pytest.param("float32", 1e-4, ["qwen3-moe", "mixtral", "glm4-moe"], marks=NEWER_KERNELS),
+        # Their kernels take nothing but bfloat16, which has 8 bits of precision.
+        pytest.param("bfloat16", 0.1, ["qwen3.5", "qwen3.5-multimodal", "gpt-oss"], marks=NEWER_KERNELS),
+    ],
+)
+def test_each_family_samples_as_it_was_trained_after_a_sync_and_from_its_export(tmp_path, precision, tolerance, names):
+    folders = [save_model(tmp_path / name, name) for name in names]
+    outcomes = outcomes_of("families.py", tmp_path, precision, *folders, PYTHONPATH=str(TESTS))
+    assert list(outcomes) == names
+    if refusal := outcomes.pop("gpt-oss", None):
+        # This version never reloads the attention sinks. The one for GPUs does.
+        assert "vLLM cannot take new weights" in refusal and "The weight sync failed" in refusal
+    for name, gaps in outcomes.items():
+        stale, synced, exported = map(float, gaps.split())
+        assert max(synced, exported) < tolerance < stale / 5, name
 
 
 def test_the_checksums_catch_a_broken_sync(tiny, tmp_path):

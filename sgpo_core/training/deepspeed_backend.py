@@ -12,6 +12,7 @@ from deepspeed import utils as fragments
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils import groups
 from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from sgpo_core.modeling.model import ModelSpec
 from sgpo_core.modeling.tensor_files import Writer
@@ -153,7 +154,7 @@ class DeepSpeedBackend(TorchBackend):
 @cache
 def _groups(device: str, width: int) -> list[distributed.ProcessGroup]:
     """The ranks that take other micro-batches than this one, and its neighbours, which take the same."""
-    return distributed.init_device_mesh(device, (distributed.get_world_size() // width, width)).get_all_groups()
+    return init_device_mesh(device, (distributed.get_world_size() // width, width)).get_all_groups()
 
 
 def _partition_as_read(policy: nn.Module, spec: ModelSpec, config: dict[str, Any]) -> None:

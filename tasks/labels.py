@@ -1,5 +1,8 @@
 """How a flow run appears in the UI's lists."""
 
+from typing import Any
+
+from coolname.data import config as word_lists
 from prefect import get_client
 from prefect.context import FlowRunContext
 
@@ -7,9 +10,21 @@ from prefect.context import FlowRunContext
 def label(name: str, *tags: str) -> None:
     """Every flow is called sgpo, so a run's name and tags are all that tell it from the others."""
     if (context := FlowRunContext.get()) and (run := context.flow_run):
+        if _is_made_up(run.name):
+            run.name = name
         with get_client(sync_client=True) as client:
-            client.update_flow_run(run.id, name=name, tags=sorted({*run.tags, *tags}))
-        run.name = name
+            client.update_flow_run(run.id, name=run.name, tags=sorted({*run.tags, *tags}))
+
+
+def _is_made_up(name: str) -> bool:
+    """Prefect calls a run by an adjective and an animal, and records nowhere whether a user named it instead."""
+    lists: dict[str, Any] = word_lists
+
+    def words(kind: str) -> set[str]:
+        return {word for part in lists[kind]["lists"] for word in lists[part]["words"]}
+
+    adjective, _, animal = name.partition("-")
+    return adjective in words("adj_any") and animal in words("subj")
 
 
 def is_deployed() -> bool:

@@ -85,7 +85,8 @@ def _fitting(workload: Workload, own: Parallelism, cluster: Cluster) -> Iterator
                 if estimate_memory(workload, layout, cluster).short:
                     continue
                 schedules = SPLIT_SCHEDULES if not shared else [layout.shared_schedule]
-                yield from (replace(layout, schedule=schedule) for schedule in schedules)
+                for scheduled in (replace(layout, schedule=schedule) for schedule in schedules):
+                    yield replace(scheduled, max_staleness=scheduled.staleness)
 
 
 def _learners(workload: Workload, pools: Parallelism, cluster: Cluster) -> list[Parallelism]:

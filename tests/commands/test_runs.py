@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from transformers import AutoModelForCausalLM
 
 from sgpo.flows.cli import main
 from sgpo_core.cluster.engines import Engines
@@ -19,7 +20,7 @@ from sgpo_core.evaluation.moves import moves
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.store.store import Store
 from support.runs import Heard, all_steps, final_weights, made, run, scores, sgpo_json
-from support.tiny import save_problems
+from support.tiny import save_problems, tokenizer
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4")
 
@@ -220,10 +221,19 @@ def test_evaluating_too_early_names_the_setting_that_differs(recipe, finished):
 
 def test_the_chat_asks_under_the_training_prompt(recipe, finished, sgpo, monkeypatch):
     (file := finished.with_name("bare.jsonl")).write_text(recipe.with_name("train.jsonl").read_text().replace("?", ""))
-    run(recipe, finished, f"data.train={file}", "data.eval=[]", "prompt.template=?{problem}", *GRPO, "plan.epochs=3")
-    monkeypatch.setattr("sys.stdin", io.StringIO("418\n\n239\n"))
+    own = [f"data.train={file}", "data.eval=[]", "prompt.template=?{problem}", *GRPO, "plan.epochs=3"]
+    trained, questions = run(recipe, finished, *own)["model"], [*map(str, range(100, 1000, 37))]
+
+    def greedy(folder, template):
+        prompts = tokenizer()([*map(template.format, questions)], return_tensors="pt")["input_ids"]
+        tokens = AutoModelForCausalLM.from_pretrained(folder).generate(prompts, max_new_tokens=3, do_sample=False)
+        return tokenizer().batch_decode(tokens[:, prompts.shape[1] :], skip_special_tokens=True)
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n\n".join(questions)))
     turns = sgpo("chat", "--set", "eval.top_p=0.01")["turns"]
-    assert turns == [{"question": own, "answer": own[-1], "finished": True} for own in ("418", "239")]
+    assert [turn["question"] for turn in turns] == questions and all(turn["finished"] for turn in turns)
+    assert [turn["answer"] for turn in turns] == greedy(trained, "?{}")
+    assert greedy(trained, "{}") != greedy(trained, "?{}") != greedy(recipe.with_name("model"), "?{}")
 
 
 def test_the_parts_of_the_gain_add_up():

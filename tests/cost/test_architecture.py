@@ -72,7 +72,7 @@ def test_adapters_are_counted_as_peft_makes_them(tmp_path):
 
 def test_published_sizes_give_the_published_parameter_counts():
     billions = [round(read_architecture(config).parameters / 1e9, 3) for config in MODELS.values()]
-    assert billions == [7.616, 1.544, 1.544, 4.022, 0.135, 0.362]
+    assert billions == [7.616, 1.544, 1.544, 4.022, 32.762, 30.532, 0.135, 0.362]
 
 
 def test_a_plain_transformer_has_the_surveys_formulas():

@@ -11,15 +11,15 @@ from sgpo_core.cluster.layout import Base
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.cost.shape import read_shape
 from sgpo_core.rollout.sample_queue import sample_all
-from sgpo_core.rollout.sampler import Decoding, Request, Rollout
-from sgpo_core.training.groups import Group
+from sgpo_core.rollout.sampler import Decoding, Request
+from sgpo_core.training.groups import Completion, Group
 from sgpo_core.training.options import UpdateOptions
 
 
 def print_shares(title, recorded):
     seconds = {event.key: event.self_cpu_time_total / 1e6 for event in recorded.key_averages()}
     print(f"{title}: {sum(seconds.values()):.1f} s")
-    for name in sorted(seconds, key=seconds.get, reverse=True)[:10]:
+    for name in sorted(seconds, key=seconds.get, reverse=True)[:16]:
         print(f"{seconds[name] / sum(seconds.values()):4.0%} {name}")
     return seconds
 
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(model_folder(), 8192), "cpu")
     engines.start_training(UpdateOptions(1e-6, 128), None, 0)
     rng, wins = random.Random(0), [True, False] * 4
-    rollouts = [Rollout(0, index, rng.choices(range(1000), k=128), [-1.0] * 128, True, []) for index in range(8)]
+    rollouts = [Completion(rng.choices(range(1000), k=128), [-1.0] * 128) for _ in range(8)]
     groups = [Group("problem", rng.choices(range(1000), k=90), rollouts, list(map(float, wins)), wins)]
     engines.update(groups, 1)
     with profile() as recorded:

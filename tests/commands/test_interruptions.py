@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sgpo_core.stages.workspace import TRAINING
 from support.network import LOOPBACKS
 from support.runs import SGPO, Heard, alive, all_steps, made, run, wait_until
 
@@ -57,7 +58,7 @@ def test_a_signal_saves_first_and_the_same_command_goes_on(recipe, finished, tmp
 def test_a_background_job_trains_on_through_ctrl_c(recipe, finished):
     class Interrupting(Heard):
         def progress(self, stage, done, total, note=""):
-            if note.startswith("step"):
+            if note.startswith("step") and stage != TRAINING:
                 self.say(note)
                 signal.raise_signal(signal.SIGINT)
 

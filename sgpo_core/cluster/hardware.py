@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from shutil import which
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
@@ -114,6 +115,10 @@ def choose_layout(
     if resources.offload and learner != "deepspeed":
         raise InputError('resources.offload needs resources.learner="deepspeed".')
     precision, micro_batch_tokens, checkpointing = resources.learner_on(bool(gpus))
+    # vLLM needs the same compiler, so where it runs there is one.
+    compiles = bool(gpus) and sampler == "vllm" if resources.compile is None else resources.compile
+    if resources.compile and not resources.cluster and not any(map(which, [os.environ.get("CXX", "g++"), "clang++"])):
+        raise InputError("resources.compile needs a C++ compiler. Install g++, or name one in CXX.")
     return Layout(
         device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
         gpus=gpus,
@@ -130,7 +135,7 @@ def choose_layout(
         tensor_parallel=split,
         max_samples=resources.max_samples,
         memory=MemoryOptions(
-            micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload, *resources.degrees
+            micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload, *resources.degrees, compiles
         ),
         vllm=dict(resources.vllm),
         continuous=demands.continuous,

@@ -65,6 +65,8 @@ class ResourceSettings(Section):
     """Keep DeepSpeed's optimizer state in host memory."""
     activation_checkpointing: bool | None = None
     """Recompute each layer in the backward pass. Unset: on CUDA."""
+    compile: bool | None = None
+    """Fuse the learner's norms, rotary embedding and gating with torch.compile. Unset: on CUDA with vLLM."""
     micro_batch_tokens: PositiveInt | None = None
     """Distinct tokens in one forward pass of the learner. Unset: 16,384 on CUDA, else 640."""
     max_samples: PositiveInt = MAX_SAMPLES

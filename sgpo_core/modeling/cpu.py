@@ -3,9 +3,10 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 # Below this many weights a layer stays in the cache, and oneDNN's cost per call outweighs its gain.
 _SMALLEST_REORDERED = 2**16
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+
+_Forward = Callable[[Tensor], Tensor]
 
 
 def limit_threads() -> None:
@@ -32,18 +36,50 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-@contextmanager
-def decoding_layout(model: nn.Module) -> Iterator[None]:
+def decoding_layout(model: nn.Module) -> AbstractContextManager[None]:
     """Runs linear layers on a copy of the weights in oneDNN's own layout.
 
     A plain product rearranges the weight on every call, which is most of its cost when there are few rows.
     """
-    usable = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-    layers = [module for module in model.modules() if usable and type(module) is nn.Linear and _gains(module.weight)]
+
+    def forward_of(layer: nn.Linear) -> _Forward:
+        return partial(_linear, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64), layer.bias)
+
+    return _linear_layers_as(model, forward_of)
+
+
+def training_products(model: nn.Module) -> AbstractContextManager[None]:
+    """Runs linear layers through oneDNN, since torch's default library is slower on AMD's processors."""
+    return _linear_layers_as(model, lambda layer: lambda rows: _Product.apply(rows, layer.weight, layer.bias))
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, without a gradient."""
+    return _linear(weight, None, rows) if _gains(weight) else rows @ weight.T
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return _linear(weight, bias, rows)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), flat, needs = ctx.saved_tensors, d_output.flatten(0, -2), ctx.needs_input_grad
+        return (
+            _linear(weight.T, None, d_output) if needs[0] else None,
+            flat.T @ rows.flatten(0, -2) if needs[1] else None,
+            flat.sum(0) if needs[2] else None,
+        )
+
+
+@contextmanager
+def _linear_layers_as(model: nn.Module, forward_of: Callable[[nn.Linear], _Forward]) -> Iterator[None]:
+    layers = [module for module in model.modules() if type(module) is nn.Linear and _gains(module.weight)]
     try:
         for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64)
-            vars(layer)["forward"] = partial(_linear, weight, layer.bias)
+            vars(layer)["forward"] = forward_of(layer)
         yield
     finally:
         for layer in layers:
@@ -51,7 +87,7 @@ def decoding_layout(model: nn.Module) -> Iterator[None]:
 
 
 def _gains(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_REORDERED
+    return _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_REORDERED
 
 
 def _linear(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:

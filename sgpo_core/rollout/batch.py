@@ -17,6 +17,7 @@ from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.rollout.draw import draw, uniforms
 from sgpo_core.rollout.kv_cache import KVCache
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
+from sgpo_core.rollout.shared_prompts import SharedPromptCache
 
 _PREFILL_TOKENS = 8192
 
@@ -43,8 +44,7 @@ class DecodeBatch:
         self._waiting: deque[tuple[int, Request, range]] = deque()
         """Each request's number, and the indices of its samples that have not started."""
         self._unfinished: Counter[int] = Counter()
-        self._longest = 0
-        self._cache = KVCache(model, spared_bytes)
+        self._cache = (SharedPromptCache if model.device.type == "cpu" else KVCache)(model, spared_bytes)
         self._rows: list[_Row] = []
 
     @property
@@ -55,7 +55,7 @@ class DecodeBatch:
         for number, request in requests.items():
             self._waiting.append((number, request, range(len(request.seeds))))
             self._unfinished[number] = len(request.seeds)
-            self._longest = max(self._longest, len(request.prompt) + request.limit(self._decoding))
+            self._cache.expect(len(request.prompt), request.limit(self._decoding))
 
     def abort(self, requests: Collection[int]) -> None:
         """Their rows leave after the next step."""
@@ -74,14 +74,14 @@ class DecodeBatch:
             return []
         # Every sample reserves a slot, since all of a row's samples may part ways.
         cache, taken = self._cache, sum(map(len, self._rows))
-        cache.grow(min(self._max_samples, self._unfinished.total()), self._longest, taken)
+        cache.grow(min(self._max_samples, self._unfinished.total()), taken)
         rows: list[_Row] = []
         free, tokens = cache.slots - taken, 0
         while self._waiting and tokens < _PREFILL_TOKENS:
             number, request, indices = self._waiting[0]
             max_tokens = request.limit(self._decoding)
             # A group starts together, so that its prompt is computed once.
-            if free < min(len(indices), cache.slots) or len(request.prompt) + max_tokens > cache.length:
+            if free < min(len(indices), cache.slots) or not cache.holds(len(request.prompt), max_tokens):
                 break
             self._waiting.popleft()
             if indices[free:]:
@@ -146,6 +146,7 @@ class DecodeBatch:
             self._cache.copy(source, target, self._length(row) - 1)
             placed[target] = row
         self._rows = [placed[slot] for slot in range(len(placed))]
+        self._cache.keep(len(placed))
         return ended
 
     def _length(self, row: _Row) -> int:

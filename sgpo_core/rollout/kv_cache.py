@@ -1,6 +1,7 @@
 """Keys and values in fixed slots, written in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,72 +12,115 @@ from sgpo_core.config.defaults import TORCH_CACHE_SHARE, TORCH_CPU_CACHE_BYTES
 from sgpo_core.modeling.attention import Attention
 from sgpo_core.modeling.tree import PrefixTree
 
+# Finite, so that a query which sees no key gets no weight rather than NaN.
+_HIDDEN = -1e30
 
-class KVCache:
-    """The rows being decoded always fill the first slots, so attention reads a view and copies nothing."""
 
-    def __init__(self, model: PreTrainedModel, spared_bytes: int) -> None:
+class Slots:
+    def __init__(self, model: PreTrainedModel) -> None:
         config = model.config.get_text_config()
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        token_bytes = 2 * config.num_hidden_layers * heads * head_dim * model.dtype.itemsize
-        self._most_tokens = _budget(model.device, spared_bytes) // token_bytes
+        self.token_bytes = 2 * config.num_hidden_layers * heads * head_dim * model.dtype.itemsize
         shape = (config.num_hidden_layers, 2, 0, heads, 0, head_dim)
-        self._store = torch.zeros(shape, dtype=model.dtype, device=model.device)
-        self.slots = self.length = 0
+        self.store = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        self.count = self.length = 0
 
-    def grow(self, wanted_slots: int, length: int, taken: int) -> None:
-        """As far as memory allows. Longer slots are fewer, so they may have to wait until fewer are taken."""
-        length = max(length, self.length)
-        slots = max(1, min(max(wanted_slots, self.slots), self._most_tokens // length))
-        if (slots, length) == (self.slots, self.length) or slots < taken:
+    def resize(self, count: int, length: int, taken: int) -> None:
+        if (count, length) == (self.count, self.length):
             return
-        layers, _, _, heads, _, head_dim = self._store.shape
+        layers, _, _, heads, _, head_dim = self.store.shape
         # Through the host and a layer at a time, since a GPU has no room for a second copy.
-        kept, self._store = [layer[:, :taken].cpu() for layer in self._store], self._store.new_empty(0)
+        kept, self.store = [layer[:, :taken].cpu() for layer in self.store], self.store.new_empty(0)
         # Zeros, since a masked place still multiplies into the output, and garbage may be NaN.
-        self._store = self._store.new_zeros((layers, 2, slots, heads, length, head_dim))
-        for layer, own in zip(self._store, kept, strict=True):
-            layer[:, :taken, :, : self.length] = own
-        self.slots, self.length = slots, length
+        self.store = self.store.new_zeros((layers, 2, count, heads, length, head_dim))
+        for layer, own in zip(self.store, kept, strict=True):
+            layer[:, : own.shape[1], :, : self.length] = own
+        self.count, self.length = count, length
 
     def copy(self, source: int, target: int, length: int) -> None:
-        self._store[:, :, target, :, :length] = self._store[:, :, source, :, :length]
+        self.store[:, :, target, :, :length] = self.store[:, :, source, :, :length]
 
-    def prefilling(self, tree: PrefixTree, first_slot: int, attention: Attention) -> Attention:
+    def filling(self, tree: PrefixTree, first_slot: int, attention: Attention) -> Attention:
         """`attention`, which also leaves each path of the tree in a slot."""
         places = [(first_slot + i, *place) for i, path in enumerate(tree.paths) for place in enumerate(path.tolist())]
-        slots, positions, nodes = torch.tensor(places, device=self._store.device).unbind(1)
+        slots, positions, nodes = torch.tensor(places, device=self.store.device).unbind(1)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-            keys, values = self._store[layer]
+            keys, values = self.store[layer]
             keys[slots, :, positions], values[slots, :, positions] = k[nodes], v[nodes]
             return attention(layer, q, k, v, scale, window)
 
         return attend
 
+    def mask(self, positions: Tensor, length: int, window: int | None, filled: Tensor | None = None) -> Tensor:
+        """For queries at these positions, in the additive form that a kernel would otherwise make in every layer."""
+        places = torch.arange(length, device=positions.device)
+        behind = positions[..., None] - places
+        visible = behind >= 0 if filled is None else places < filled[..., None]
+        hidden = ~visible if window is None else ~visible | (behind >= window)
+        return self.store.new_zeros(hidden.shape).masked_fill_(hidden, _HIDDEN)[:, None]
+
+
+class KVCache:
+    """The rows being decoded always fill the first slots, so attention reads a view and copies nothing."""
+
+    def __init__(self, model: PreTrainedModel, spared_bytes: int) -> None:
+        self._rows = Slots(model)
+        self._most_tokens = _budget(model.device, spared_bytes) // self._rows.token_bytes
+        self._wanted_length = 0
+
+    @property
+    def slots(self) -> int:
+        return self._rows.count
+
+    def expect(self, prompt: int, answer: int) -> None:
+        self._wanted_length = max(self._wanted_length, prompt + answer)
+
+    def holds(self, prompt: int, answer: int) -> bool:
+        return prompt + answer <= self._rows.length
+
+    def grow(self, wanted_slots: int, taken: int) -> None:
+        """As far as memory allows. Longer slots are fewer, so they may have to wait until fewer are taken."""
+        if (slots := self._affordable(wanted_slots, self._wanted_length)) >= taken:
+            self._rows.resize(slots, self._wanted_length, taken)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._rows.copy(source, target, length)
+
+    def keep(self, rows: int) -> None:
+        """Only this many of the first slots are still in use."""
+
+    def prefilling(self, tree: PrefixTree, first_slot: int, attention: Attention) -> Attention:
+        return self._rows.filling(tree, first_slot, attention)
+
     def decoding(self, at: Sequence[int]) -> Attention:
         """Attention for one new token in each of the first slots, at these positions."""
-        device, rows, length = self._store.device, len(at), max(at) + 1
-        slots, positions = torch.arange(rows, device=device), torch.tensor(at, device=device)
-        behind = (positions[:, None] - torch.arange(length, device=device))[:, None, None]
-        masks: dict[int | None, Tensor] = {}
+        extend = self._extending(at)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-            keys, values = self._store[layer, :, :rows, :, :length]
-            keys[slots, :, positions], values[slots, :, positions] = k, v
-            if window not in masks:
-                masks[window] = _additive((behind >= 0) & (behind < (window or length)), q.dtype)
-            # The heads that share a key head act as its queries, so keys are read once.
-            grouped = q.unflatten(1, (k.shape[1], -1))
-            return scaled_dot_product_attention(grouped, keys, values, masks[window], scale=scale).flatten(1, 2)
+            return scaled_dot_product_attention(*extend(layer, q, k, v, window), scale=scale).flatten(1, 2)
 
         return attend
 
+    def _affordable(self, wanted_slots: int, length: int) -> int:
+        return max(1, min(max(wanted_slots, self.slots), self._most_tokens // length))
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean mask in the form that the kernel would otherwise convert it to in every layer."""
-    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
+    def _extending(self, at: Sequence[int]) -> Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """A function that stores a layer's new keys and values, and returns the arguments of its attention."""
+        own, rows, length = self._rows, len(at), max(at) + 1
+        slots, positions = torch.arange(rows, device=own.store.device), torch.tensor(at, device=own.store.device)
+        mask = cache(partial(own.mask, positions[:, None], length))
+
+        def extend(
+            layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
+        ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+            keys, values = own.store[layer, :, :rows, :, :length]
+            keys[slots, :, positions], values[slots, :, positions] = k, v
+            # The heads that share a key head act as its queries, so keys are read once.
+            return q.unflatten(1, (k.shape[1], -1)), keys, values, mask(window)
+
+        return extend
 
 
 def _budget(device: torch.device, spared_bytes: int) -> int:

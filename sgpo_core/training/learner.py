@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import astuple, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sgpo_core.cost.work import Work
+from sgpo_core.modeling.cpu import training_products
+from sgpo_core.modeling.fusion import fused
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model, saved_buffers, text_parameters
 from sgpo_core.modeling.names import for_files
 from sgpo_core.modeling.tensor_files import TensorReader
@@ -69,6 +72,17 @@ class Learner:
         self.writer = self._backend.writer
 
     def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
+        with ExitStack() as fast_paths:
+            for model in filter(
+                None, (self._policy.model, self._policy.critic, self._reference and self._reference.model)
+            ):
+                if self._memory.compile:
+                    fast_paths.enter_context(fused(model))
+                if not self._autocast:
+                    fast_paths.enter_context(training_products(model))
+            return self._update(groups, step, progress)
+
+    def _update(self, groups: Sequence[Group], step: int, progress: float) -> Update:
         options, tally = self.options, _Tally()
         split = (groups[first :: options.mini_batches] for first in range(options.mini_batches))
         parts = [self._own_share(examples) for part in split if (examples := examples_with_signal(part, options))]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sgpo_core.config.defaults import CHUNK_LOGITS, CUDA_CHUNK_LOGITS
+from sgpo_core.modeling.cpu import product
 from sgpo_core.modeling.head import LogitRule
 
 
@@ -72,7 +73,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             d_logits = table.exp_().mul_(-factor)
             d_logits.index_put_((rows[picked] - chunk.start, targets[picked]), d_logprobs[picked], accumulate=True)
             d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(hidden.dtype)
-            d_hidden[chunk] = d_logits @ matrix
+            d_hidden[chunk] = product(d_logits, matrix.T)
             if ctx.needs_input_grad[1]:
                 part = d_logits.T @ hidden[chunk]
                 d_weight = part.float() if d_weight is None else d_weight.add_(part)
@@ -89,7 +90,7 @@ def _chunks(positions: int, vocabulary: int, rows: Tensor) -> list[tuple[slice, 
 
 def _log_softmax(hidden: Tensor, matrix: Tensor, cap: float | None) -> tuple[Tensor, Tensor | None]:
     """And the cap's derivative, if there is one."""
-    logits, slope = (hidden @ matrix.T).float(), None
+    logits, slope = product(hidden, matrix).float(), None
     if cap:
         slope = logits.div_(cap).tanh_().square().neg_().add_(1)
         logits.mul_(cap)

@@ -48,7 +48,7 @@ class UpdateOptions:
 
 @dataclass(frozen=True)
 class MemoryOptions:
-    """How the update is fitted into memory. None of it changes the result."""
+    """How the update is computed, and fitted into memory. None of it changes the result."""
 
     micro_batch_tokens: int = 1024
     activation_checkpointing: bool = False
@@ -57,3 +57,4 @@ class MemoryOptions:
     sequence_parallel: int = 1
     tensor_parallel: int = 1
     expert_parallel: int = 1
+    compile: bool = False

@@ -28,7 +28,9 @@ def train(engines, options, steps, state=None, first=1):
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False)])
 def test_two_ranks_give_the_one_process_update(tiny, tmp_path, ray, stage, offload):
-    memory = MemoryOptions(30, activation_checkpointing=stage == 3, zero_stage=stage, offload=offload)
+    memory = MemoryOptions(
+        30, activation_checkpointing=stage == 3, zero_stage=stage, offload=offload, compile=stage == 3
+    )
     variants = {
         "full": OPTIONS,
         "lora": replace(OPTIONS, lora_rank=2, objective="m2po", mini_batches=2),

@@ -32,6 +32,15 @@ def test_a_driver_that_is_too_old_is_refused_with_its_remedy(choose, monkeypatch
     assert choose(8, "resources.gpus=0").device == "cpu"
 
 
+def test_the_learner_compiles_where_vllm_does_and_a_missing_compiler_is_named(choose, monkeypatch):
+    assert choose(8).memory.compile
+    assert not any(choose(8, f"resources.{own}").memory.compile for own in ("compile=false", "sampler=torch", "gpus=0"))
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(InputError, match=r"resources\.compile needs a C"):
+        choose(8, "resources.compile=true")
+
+
 def test_too_few_gpus_name_the_recipe_for_one(choose):
     with pytest.raises(InputError, match="one-gpu"):
         choose(1)

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.models.qwen3 import modeling_qwen3
 
 from sgpo_core.cost.shape import read_shape
 from sgpo_core.errors import SgpoError
-from sgpo_core.modeling import attention
+from sgpo_core.modeling import attention, cpu
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.rollout.sampler import Decoding, Request
@@ -45,6 +46,20 @@ def test_the_gradient_is_that_of_a_plain_padded_batch(tiny, monkeypatch, archite
         monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * VOCABULARY)
     memory = MemoryOptions(20 if path == "small micro-batches" else 1024, path == "checkpointing")
     assert_plain_gradient(tiny(architecture), memory)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_onednn_gives_the_plain_gradient(tiny, monkeypatch, architecture):
+    monkeypatch.setattr(cpu, "_SMALLEST_REORDERED", 1)
+    assert_plain_gradient(tiny(architecture), MemoryOptions())
+
+
+@pytest.mark.parametrize(("architecture", "checkpointing"), [("qwen3", True), ("gemma3-multimodal", False)])
+def test_compiled_operators_give_the_plain_gradient(tiny, architecture, checkpointing):
+    with torch.profiler.profile() as recorded:
+        assert_plain_gradient(tiny(architecture), MemoryOptions(20, checkpointing, compile=True))
+    assert sum(event.name == "CompiledFunctionBackward" for event in recorded.events()) > 20
+    assert not hasattr(modeling_qwen3.apply_rotary_pos_emb, "get_compiler_config"), "transformers is left as it was"
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])

@@ -3,6 +3,8 @@ from math import exp, sqrt
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import DynamicCache
 
 from sgpo_core.config.architectures import PACKED
@@ -10,6 +12,7 @@ from sgpo_core.errors import SgpoError
 from sgpo_core.modeling import cpu
 from sgpo_core.modeling.model import ModelSpec, is_packed, load_model
 from sgpo_core.rollout.draw import draw, uniforms
+from sgpo_core.rollout.kv_cache import KVCache
 from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.plain import plain_logprobs, plain_model, plain_table
@@ -35,8 +38,10 @@ def test_every_packed_architecture_is_tested():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("max_samples", [5, 256])
-def test_draws_what_a_plain_forward_pass_would(tiny, architecture, max_samples):
+@pytest.mark.parametrize(("max_samples", "as_on_a_gpu"), [(5, False), (256, False), (5, True)])
+def test_draws_what_a_plain_forward_pass_would(tiny, monkeypatch, architecture, max_samples, as_on_a_gpu):
+    if as_on_a_gpu:
+        monkeypatch.setattr("sgpo_core.rollout.batch.SharedPromptCache", KVCache)
     folder, decoding = tiny(architecture), Decoding(14, (EOS,), temperature=0.7)
     drawn, plain = sample(folder, REQUESTS, decoding, max_samples), plain_model(folder)
     assert is_packed(load_model(ModelSpec(str(folder)))) == (architecture not in PADDED)
@@ -81,6 +86,26 @@ def test_requests_join_at_any_time_and_a_free_slot_is_taken_in_the_next_pass(tin
     for rollout in ended:
         alone = sample(tiny(), [requests[rollout.request]], decoding)[0, 0]
         assert rollout.tokens == alone.tokens and rollout.logprobs == pytest.approx(alone.logprobs, abs=2e-5)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6), st.booleans()), min_size=1, max_size=8), st.integers(1, 12)
+)
+def test_rows_keep_their_own_prompts_as_requests_come_and_go(tiny, arrivals, slots):
+    folder, requests, ended = tiny("qwen2-window"), [], []
+    sampler, plain = TorchSampler(load_model(ModelSpec(str(folder))), slots), plain_model(folder)
+    for number, (length, samples, aborts) in enumerate(arrivals):
+        requests.append(Request([number, *range(length)], range(10 * number, 10 * number + samples)))
+        sampler.add({number: requests[-1]}, Decoding(7, (EOS, 4)))
+        sampler.abort([number - 1] if aborts else [])
+        ended += [rollout for _ in range(2) if sampler.busy for rollout in sampler.step()]
+    while sampler.busy:
+        ended += sampler.step()
+    assert sum(rollout.request == number for rollout in ended) == samples
+    for rollout in ended:
+        expected = plain_logprobs(plain, requests[rollout.request].prompt, rollout.tokens)
+        assert rollout.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
 def test_the_longest_answers_start_first_where_some_must_wait(tiny):

@@ -1,0 +1,89 @@
+"""A CPU's KV cache. Reading keys is most of what attention costs there, so a group reads its prompt's only once."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from sgpo_core.modeling.attention import Attention
+from sgpo_core.modeling.tree import PrefixTree
+from sgpo_core.rollout.kv_cache import KVCache, Slots
+
+
+class SharedPromptCache(KVCache):
+    """Attends to a prompt and to an answer apart, and weighs the two results by their softmax masses."""
+
+    def __init__(self, model: PreTrainedModel, spared_bytes: int) -> None:
+        super().__init__(model, spared_bytes)
+        self._prompts, self._wanted_prompt = Slots(model), 0
+        self._prompt_of: dict[int, int] = {}
+        """For each row's slot, the slot of its prompt."""
+        self._prompt_lengths: dict[int, int] = {}
+
+    def expect(self, prompt: int, answer: int) -> None:
+        self._wanted_prompt, self._wanted_length = max(self._wanted_prompt, prompt), max(self._wanted_length, answer)
+
+    def holds(self, prompt: int, answer: int) -> bool:
+        return prompt <= self._prompts.length and answer <= self._rows.length
+
+    def grow(self, wanted_slots: int, taken: int) -> None:
+        if (slots := self._affordable(wanted_slots, self._wanted_prompt + self._wanted_length)) >= taken:
+            self._rows.resize(slots, self._wanted_length, taken)
+            self._prompts.resize(min(slots, self._prompts.count), self._wanted_prompt, len(self._prompt_lengths))
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self._prompt_of[target] = prompt = self._prompt_of[source]
+        self._rows.copy(source, target, length - self._prompt_lengths[prompt])
+
+    def keep(self, rows: int) -> None:
+        """Closes the gaps that the other rows' prompts leave."""
+        used = {self._prompt_of[row] for row in range(rows)}
+        moves = dict(zip(sorted(used - set(range(len(used)))), sorted(set(range(len(used))) - used), strict=True))
+        for source, target in moves.items():
+            self._prompts.copy(source, target, self._prompt_lengths[source])
+        self._prompt_lengths = {moves.get(slot, slot): self._prompt_lengths[slot] for slot in used}
+        self._prompt_of = {row: moves.get(self._prompt_of[row], self._prompt_of[row]) for row in range(rows)}
+
+    def prefilling(self, tree: PrefixTree, first_slot: int, attention: Attention) -> Attention:
+        prompts, first = self._prompts, len(self._prompt_lengths)
+        for number, path in enumerate(tree.paths):
+            self._prompt_of[first_slot + number], self._prompt_lengths[first + number] = first + number, len(path)
+        if (needed := len(self._prompt_lengths)) > prompts.count:
+            prompts.resize(max(needed, min(2 * first, self.slots)), prompts.length, first)
+        return prompts.filling(tree, first, attention)
+
+    def decoding(self, at: Sequence[int]) -> Attention:
+        prompts, lengths = [self._prompt_of[row] for row in range(len(at))], self._prompt_lengths
+        extend = self._extending([position - lengths[prompt] for position, prompt in zip(at, prompts, strict=True)])
+        seats, filled = [], [0] * len(lengths)
+        for prompt in prompts:
+            seats.append(filled[prompt])
+            filled[prompt] += 1
+        seated, count, longest = (torch.tensor(prompts), torch.tensor(seats)), len(filled), max(lengths.values())
+        # A prompt with fewer rows than another repeats row 0, and those results are never read.
+        members = torch.zeros(count, max(filled), dtype=torch.long).index_put_(seated, torch.arange(len(at)))
+        positions, ends = torch.tensor(at)[members], torch.tensor([[lengths[slot]] for slot in range(count)])
+
+        @cache
+        def mask(window: int | None, queries: int) -> Tensor:
+            return self._prompts.mask(positions.repeat_interleave(queries, 1), longest, window, ends)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+            grouped, *own = extend(layer, q, k, v, window)
+            answer, answer_mass = _attention_and_log_mass(grouped, *own, scale)
+            together = grouped[members].transpose(1, 2).flatten(2, 3)
+            keys, values = self._prompts.store[layer, :, :count, :, :longest]
+            found = _attention_and_log_mass(together, keys, values, mask(window, grouped.shape[2]), scale)
+            prompt, prompt_mass = (x.unflatten(2, (members.shape[1], -1)).transpose(1, 2)[seated] for x in found)
+            share = (prompt_mass - answer_mass).sigmoid_()[..., None]
+            return answer.float().lerp_(prompt.float(), share).to(q.dtype).flatten(1, 2)
+
+        return attend
+
+
+def _attention_and_log_mass(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)

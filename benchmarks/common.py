@@ -60,13 +60,15 @@ def peak_gb():
 
 
 def matmul_flops_per_second(size=4096):
-    """The best of three large float32 products."""
+    """The best of three large float32 products in torch's default library, and three in the one that sgpo uses."""
     import torch
 
+    from sgpo_core.modeling.cpu import product
+
     matrix, seconds = torch.randn(size, size), []
-    for _ in range(3):
+    for multiply in (torch.mm, product) * 3:
         started = perf_counter()
-        matrix @ matrix
+        multiply(matrix, matrix)
         seconds.append(perf_counter() - started)
     return 2 * size**3 / min(seconds)
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from shutil import which
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -43,7 +44,6 @@ SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "v
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 # Dense bfloat16, from the makers' data sheets, by the names that the SXM cards report.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989, "NVIDIA A100-SXM4-80GB": 312}
-MEMORY = MemoryOptions(CUDA_LEARNER.micro_batch_tokens, CUDA_LEARNER.activation_checkpointing)
 LEARNING_STEPS = 60
 WINS = [True, False] * 4
 """A group's verdicts, which give advantages of 1 and -1."""
@@ -60,6 +60,11 @@ class Bench:
     @property
     def spec(self):
         return ModelSpec(self.folder, self.device, "bfloat16")
+
+    @property
+    def memory(self):
+        compiles = self.device != "cpu" and bool(which("gcc"))
+        return MemoryOptions(CUDA_LEARNER.micro_batch_tokens, CUDA_LEARNER.activation_checkpointing, compile=compiles)
 
     def model(self, sizes, dtype, **changes):
         """With random weights. The folder gets its config."""
@@ -124,7 +129,9 @@ def check_update(bench):
         cut = ((rollout, rng.randint(1, 4 * unit)) for rollout in drawn)
         groups.append(group(prompt, [Completion(r.tokens[:length], r.logprobs[:length]) for r, length in cut]))
 
-    learner = Learner(load_model(bench.spec, torch.float32), bench.spec, UpdateOptions(1e-6, 1024), MEMORY, Recording)
+    learner = Learner(
+        load_model(bench.spec, torch.float32), bench.spec, UpdateOptions(1e-6, 1024), bench.memory, Recording
+    )
     learner.update(groups, 1)
     plain = AutoModelForCausalLM.from_pretrained(bench.folder, dtype=torch.float32, attn_implementation="eager")
     plain.to(bench.device)
@@ -168,7 +175,7 @@ def check_learning(bench):
     def problem(digits):
         return Problem(digits, [*map(int, digits), Digits.END], gold=digits[-1])
 
-    layout = Layout(precision="bfloat16", memory=MEMORY)
+    layout = Layout(precision="bfloat16", memory=bench.memory)
     with closing(Engines(layout, Base(bench.folder, context=8), bench.device)) as engines:
         engines.start_training(UpdateOptions(lr=1e-3, max_tokens=2, warmup_steps=5), None, 0)
         collect = Collector(problem, OneAnswer(Digits(), grade), engines.queue, Decoding(2, (Digits.END,)), bench.seed)
@@ -186,7 +193,7 @@ def measure_learner(size, bench):
     whole = size != "7b"
     model = bench.model(SHAPES[size], torch.float32 if whole else torch.bfloat16)
     learner = Learner(
-        model, bench.spec, UpdateOptions(1e-6, length), MEMORY, TorchBackend if whole else WithoutOptimizer
+        model, bench.spec, UpdateOptions(1e-6, length), bench.memory, TorchBackend if whole else WithoutOptimizer
     )
     groups = [
         group(random_tokens(rng, prompt_tokens), [Completion(random_tokens(rng, length), []) for _ in WINS])
@@ -223,6 +230,8 @@ def main(part, scale, device, peak_tflops):
         sys.exit("torch can use no CUDA device. --tiny tries this check on a CPU.")
     name = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
+    if device != "cpu" and not which("gcc"):
+        print("There is no gcc, so the learner is not compiled.")
     transformers.utils.logging.disable_progress_bar()
     with TemporaryDirectory(prefix="sgpo-gpu-check-") as folder:
         PARTS[part](Bench(folder, device, scale == "tiny", float(peak_tflops) or PEAK_TFLOPS.get(name)))

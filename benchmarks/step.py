@@ -3,7 +3,7 @@
 Both sides get the same model, prompts, answer limit, learning rate and rewards. The demo task has its real rewards.
 On GSM8K, which this model rarely solves, rewards are assigned so that all or half of the groups are mixed; TRL does
 the same work either way. Both sides warm up with one step on the demo task. On GSM8K, where a step takes minutes,
-both sides' first step is timed.
+each side's first step is timed, after a short update, so that Adam's moments are in memory as in any later step.
 """
 
 import argparse
@@ -31,7 +31,7 @@ def rewards_for(task, mixed_share, texts, finished, golds):
         return [float(grade.verdict == "right") for grade in grader.grade(map(Attempt, texts, golds, finished))]
 
 
-def ours(task, mixed_share):
+def ours(task, mixed_share, settings):
     from concurrent.futures import Future
 
     from transformers import AutoTokenizer
@@ -39,7 +39,7 @@ def ours(task, mixed_share):
     from sgpo_core.cluster.engines import Engines
     from sgpo_core.cluster.hardware import choose_layout
     from sgpo_core.cluster.layout import Base
-    from sgpo_core.config.resources import ResourceSettings
+    from sgpo_core.config.load import load_settings
     from sgpo_core.cost.shape import read_shape
     from sgpo_core.rewards.grade import Grade, Verdict
     from sgpo_core.rl.environment import OneAnswer
@@ -48,14 +48,17 @@ def ours(task, mixed_share):
     from sgpo_core.rl.strategies.sources import FixedPlan
     from sgpo_core.rl.trajectory import Problem
     from sgpo_core.rollout.sampler import Decoding
+    from sgpo_core.training.groups import Completion, Group
     from sgpo_core.training.options import UpdateOptions
 
     folder, (warm, timed) = model_folder(), STEPS[task]
     chats, golds, max_tokens = workload(task, PROMPTS * (warm + timed))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompts, decoding = token_ids(tokenizer, chats), Decoding(max_tokens, (tokenizer.eos_token_id,))
-    engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(folder, 8192), "cpu")
+    engines = Engines(choose_layout(load_settings("demo", settings).resources, 0, False), Base(folder, 8192), "cpu")
     engines.start_training(UpdateOptions(LR, max_tokens), None, 0)
+    if not warm:
+        engines.update([Group("", prompts[0], [Completion([n] * 9, []) for n in (1, 2)], [1, 0], [True, False])], 0)
 
     def shape(groups, step):
         drawn = [each for group in groups for each in group]
@@ -102,6 +105,12 @@ def trl(task, micro_batch):
         return rewards_for(task, 1.0, [chat[0]["content"] for chat in completions], finished, gold)
 
     class Clock(TrainerCallback):
+        def on_train_begin(self, *_, model, optimizer, **__):
+            for parameter in model.parameters():
+                parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()
+            optimizer.zero_grad()
+
         def on_step_begin(self, *_, **__):
             starts.append(perf_counter())
 
@@ -132,7 +141,7 @@ def trl(task, micro_batch):
     report(seconds=(ends[-1] - starts[warm]) / timed, length=fmean(lengths[warm:]), peak_gb=peak_gb())
 
 
-def compare(task, micro_batches):
+def compare(task, micro_batches, settings):
     peers = {size: measure(__file__, "--side", "trl", "--task", task, "--micro-batch", size) for size in micro_batches}
     for size, peer in peers.items():
         print(
@@ -141,7 +150,7 @@ def compare(task, micro_batches):
         )
     best = min(peers.values(), key=lambda peer: peer["seconds"])
     for share in (1.0, 0.5) if task == "gsm8k" else (1.0,):
-        own = measure(__file__, "--side", "ours", "--task", task, "--mixed", share)
+        own = measure(__file__, "--side", "ours", "--task", task, "--mixed", share, "--set", *settings)
         rate, limit = own["update_flops_per_second"], own["matmul_flops_per_second"]
         print(
             f"{task}, sgpo with {own['mixed']:.0%} of groups mixed: {own['seconds']:.1f} s, {own['peak_gb']:.1f} GB, "
@@ -158,9 +167,10 @@ if __name__ == "__main__":
     parser.add_argument("--task", choices=STEPS)
     parser.add_argument("--mixed", type=float, default=1.0)
     parser.add_argument("--micro-batch", type=int, nargs="+", help="TRL's, of which the fastest counts")
+    parser.add_argument("--set", nargs="*", default=[], metavar="resources.KEY=VALUE", help="for sgpo")
     options = parser.parse_args()
     if options.side == "ours":
-        ours(options.task, options.mixed)
+        ours(options.task, options.mixed, options.set)
     elif options.side == "trl":
         trl(options.task, options.micro_batch[0])
     else:
@@ -168,4 +178,4 @@ if __name__ == "__main__":
             if name == "gsm8k" and not GSM8K.exists():
                 print("Skipping GSM8K: set GSM8K to the path of its test.jsonl.")
             else:
-                compare(name, options.micro_batch or {"demo": (8, 16, 32), "gsm8k": (2, 4, 8)}[name])
+                compare(name, options.micro_batch or {"demo": (8, 16, 32), "gsm8k": (2, 4, 8)}[name], options.set)

@@ -192,6 +192,7 @@ EQUIVALENTS = {
         Equivalent(
             "resources.activation_checkpointing", "gradient_checkpointing", f"{_MODEL}.enable_gradient_checkpointing"
         ),
+        Equivalent("resources.compile", "torch_compile", f"{_ACTOR}.use_torch_compile"),
         Equivalent("resources.precision", "bf16 dtype", f"{_ROLLOUT}.dtype", "It is `bfloat16` or `float32`."),
         Equivalent(
             "resources.zero_stage",

@@ -6,11 +6,13 @@ from peft import PeftModel
 
 from sgpo_core.cost.shape import read_shape
 from sgpo_core.modeling.blend import Blend
-from sgpo_core.modeling.model import ModelSpec
+from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rollout.sampler import Decoding, Request
+from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.stages.model_source import find_model
 from sgpo_core.training.options import UpdateOptions
-from support.plain import awkward_groups, plain_logprobs, plain_model
+from support.learners import gradients, make_learner
+from support.plain import awkward_groups, group, plain_logprobs, plain_model, plain_table
 from support.ranks import engines_for, sample_on, saved
 from support.tiny import ARCHITECTURES, EOS
 
@@ -54,3 +56,22 @@ def test_a_merge_holds_every_tensor(tiny, tmp_path, architecture):
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3.5"])
 def test_encoders_cost_no_flops(tiny, family):
     assert read_shape(str(tiny(f"{family}-multimodal"))).per_token == read_shape(str(tiny(family))).per_token
+
+
+@pytest.mark.parametrize("architecture", ["qwen3-moe", "mixtral"])
+def test_importance_weights_undo_a_sampler_that_picks_other_experts(tiny, architecture):
+    plain, astray = plain_model(tiny(architecture)), load_model(ModelSpec(str(tiny(architecture))))
+    for layer in astray.model.layers:
+        layer.mlp.gate.weight.data.neg_()
+    drawn = sample_on(TorchSampler(astray, 20_000), [Request(PROMPT, range(20_000))], Decoding(1, ()))
+    (-plain_table(plain, PROMPT, [0])[0, ::2].exp().sum()).backward()
+    exact = torch.cat([parameter.grad.flatten() for parameter in plain.parameters()])
+
+    def error(logprobs):
+        learner = make_learner(tiny(architecture), objective="rft", importance_cap=100)
+        learner.update([group(PROMPT, [r.tokens for r in drawn], [1 - r.tokens[0] % 2 for r in drawn], logprobs)], 1)
+        found = torch.cat([gradients(learner)[name].flatten() for name, _ in plain.named_parameters()])
+        return (found - exact).norm() / exact.norm()
+
+    assert error([rollout.logprobs for rollout in drawn]) < 0.1
+    assert error([[]] * len(drawn)) > 0.2

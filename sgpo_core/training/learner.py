@@ -157,6 +157,8 @@ class Learner:
             loss, sums = losses[number](scores)
             self._backend.backward(loss)
             tally.sums.update(sums)
+            # The graph's small nodes lie between the freed activations, and would keep those gaps from joining.
+            del scores, loss
         self._clip_second_moment(batches, losses, tally)
         if not self._backend.total(torch.as_tensor(tally.sums["loss"]).clone()).isfinite():
             raise not_finite("loss")

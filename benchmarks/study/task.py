@@ -48,7 +48,7 @@ class Task:
     """Characters that may stand for each other in an answer."""
 
     def prepare(self, folder):
-        """Writes the problem files and the model, unless they are there. Some minutes on one core."""
+        """Writes the problem files and the model, unless they are there. `totals` may take an hour."""
         folder.mkdir(parents=True, exist_ok=True)
         held_out = self._write_problems(folder)
         if not (folder / "model").exists():

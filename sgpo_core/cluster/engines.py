@@ -211,7 +211,9 @@ class Engines:
             from sgpo_core.training.deepspeed_backend import DeepSpeedBackend
 
             backend = partial(DeepSpeedBackend, spec=spec, memory=layout.memory)
-            return Learner(mapped_model(spec), spec, options, layout.memory, backend)
+            # peft rounds new adapters to the type of their layers, which must be the same as in one process.
+            model = load_model(replace(spec, device="cpu")) if options.lora_rank else mapped_model(spec)
+            return Learner(model, spec, options, layout.memory, backend)
         if options.lora_rank:
             model = load_model(spec)
         elif layout.sampler and isinstance(self._sampler, TorchSampler) and spec.dtype == torch.float32:

@@ -50,7 +50,8 @@ def decoding_layout(model: nn.Module) -> AbstractContextManager[None]:
 
 def training_products(model: nn.Module) -> AbstractContextManager[None]:
     """Runs linear layers through oneDNN, since torch's default library is slower on AMD's processors."""
-    return _linear_layers_as(model, lambda layer: lambda rows: _Product.apply(rows, layer.weight, layer.bias))
+    apply: Callable[..., Tensor] = _Product.apply
+    return _linear_layers_as(model, lambda layer: lambda rows: apply(rows, layer.weight, layer.bias))
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:

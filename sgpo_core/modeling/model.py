@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.utils import logging as transformers_logging
@@ -15,6 +17,8 @@ from sgpo_core.errors import InputError
 from sgpo_core.modeling.attention import IMPLEMENTATION, Attention
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+_STORED_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -30,17 +34,32 @@ class ModelSpec:
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[self.precision]
 
 
-def load_model(spec: ModelSpec, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
+def load_model(spec: ModelSpec, dtype: torch.dtype | None = None) -> PreTrainedModel:
     """Without dropout, and set up for packed tokens where the architecture allows."""
     config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
     attention = None if packing_obstacle(config.to_dict()) else IMPLEMENTATION
-    model = load_whole(_class_for(config), "model", spec, dtype=dtype or spec.dtype, attn_implementation=attention)
-    return _for_text(model)
+    _dequantise(config, spec.folder)
+    options = {"config": config, "dtype": dtype or spec.dtype, "attn_implementation": attention}
+    return _for_text(load_whole(_class_for(config), "model", spec, **options))
+
+
+def _dequantise(config: Any, folder: str) -> None:
+    """transformers does so unasked only where it has no kernels, and quantised weights cannot be trained."""
+    for part in (config, config.get_text_config()):
+        if quantisation := getattr(part, "quantization_config", None):
+            if (method := quantisation.get("quant_method")) not in ("fp8", "mxfp4", "compressed-tensors"):
+                raise InputError(f"The model in {folder} is quantised with {method}. Use the unquantised model.")
+            quantisation["dequantize"] = True
 
 
 def mapped_model(spec: ModelSpec) -> PreTrainedModel:
-    """On the host and in its files' own type. Its weights then stay in those files until something reads them."""
-    return load_model(replace(spec, device="cpu"), "auto")
+    """On the host and in its files' own type if they have just one. Its weights then stay there until they are read."""
+    stored = set()
+    # A config may name another type than its files have.
+    for file in Path(spec.folder).glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            stored |= {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return load_model(replace(spec, device="cpu"), _STORED_TYPES.get(stored.pop()) if len(stored) == 1 else None)
 
 
 def outline(spec: ModelSpec) -> PreTrainedModel:

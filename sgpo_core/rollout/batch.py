@@ -15,9 +15,8 @@ from sgpo_core.modeling.attention import Attention, TreeAttention
 from sgpo_core.modeling.model import output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.rollout.draw import draw, uniforms
-from sgpo_core.rollout.kv_cache import KVCache
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
-from sgpo_core.rollout.shared_prompts import SharedPromptCache
+from sgpo_core.rollout.shared_prompts import cache_for
 
 _PREFILL_TOKENS = 8192
 
@@ -44,7 +43,7 @@ class DecodeBatch:
         self._waiting: deque[tuple[int, Request, range]] = deque()
         """Each request's number, and the indices of its samples that have not started."""
         self._unfinished: Counter[int] = Counter()
-        self._cache = (SharedPromptCache if model.device.type == "cpu" else KVCache)(model, spared_bytes)
+        self._cache = cache_for(model, spared_bytes)
         self._rows: list[_Row] = []
 
     @property

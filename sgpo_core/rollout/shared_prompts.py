@@ -11,6 +11,14 @@ from sgpo_core.modeling.attention import Attention
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.rollout.kv_cache import KVCache, Slots
 
+# Below this, the keys stay in the processor's cache, and a second attention costs more than it saves.
+_LEAST_TOKEN_BYTES = 2**13
+
+
+def cache_for(model: PreTrainedModel, spared_bytes: int) -> KVCache:
+    gains = model.device.type == "cpu" and Slots(model).token_bytes >= _LEAST_TOKEN_BYTES
+    return (SharedPromptCache if gains else KVCache)(model, spared_bytes)
+
 
 class SharedPromptCache(KVCache):
     """Attends to a prompt and to an answer apart, and weighs the two results by their softmax masses."""
@@ -71,8 +79,8 @@ class SharedPromptCache(KVCache):
             return self._prompts.mask(positions.repeat_interleave(queries, 1), longest, window, ends)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-            grouped, *own = extend(layer, q, k, v, window)
-            answer, answer_mass = _attention_and_log_mass(grouped, *own, scale)
+            grouped, keys, values, own_mask = extend(layer, q, k, v, window)
+            answer, answer_mass = _attention_and_log_mass(grouped, keys, values, own_mask, scale)
             together = grouped[members].transpose(1, 2).flatten(2, 3)
             keys, values = self._prompts.store[layer, :, :count, :, :longest]
             found = _attention_and_log_mass(together, keys, values, mask(window, grouped.shape[2]), scale)

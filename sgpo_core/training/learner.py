@@ -72,10 +72,9 @@ class Learner:
         self.writer = self._backend.writer
 
     def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
+        reference = self._reference.model if self._reference else None
         with ExitStack() as fast_paths:
-            for model in filter(
-                None, (self._policy.model, self._policy.critic, self._reference and self._reference.model)
-            ):
+            for model in filter(None, (self._policy.model, self._policy.critic, reference)):
                 if self._memory.compile:
                     fast_paths.enter_context(fused(model))
                 if not self._autocast:

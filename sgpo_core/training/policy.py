@@ -62,7 +62,7 @@ class Policy(nn.Module):
         self.value_head: nn.Linear | None = None
         self.share = TokenShare()
         self._temperature = temperature
-        self._rule: LogitRule | None = LogitRule()
+        self._rule = LogitRule() if is_packed(model) else None
         self.work = Work()
         """Of the last forward pass, and of the critic's."""
         self.critic_work = Work()

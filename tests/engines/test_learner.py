@@ -62,6 +62,17 @@ def test_compiled_operators_give_the_plain_gradient(tiny, architecture, checkpoi
     assert not hasattr(modeling_qwen3.apply_rotary_pos_emb, "get_compiler_config"), "transformers is left as it was"
 
 
+def test_compiled_operators_in_bfloat16_are_as_close_to_float32_as_the_plain_ones(tiny):
+    def gradient(precision, compiles):
+        learner = make_learner(tiny("qwen3"), MemoryOptions(20, True, compile=compiles), precision=precision)
+        learner.update(awkward_groups(), 1)
+        return torch.cat([own.flatten() for own in gradients(learner).values()])
+
+    exact = gradient("float32", False)
+    plain, compiled = ((gradient("bfloat16", compiles) - exact).norm() for compiles in (False, True))
+    assert compiled < 1.5 * plain < 0.1 * exact.norm()
+
+
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
 def test_tokens_that_the_policy_did_not_write_are_context_only(tiny, architecture):
     assert_plain_gradient(tiny(architecture), MemoryOptions(), groups=with_tools(awkward_groups()))

@@ -22,17 +22,22 @@ STEPS = [awkward_groups(0), [group([1, 2, 3], [[4], [5]], [1, 0])], awkward_grou
 CASES = {
     "sequences": [
         ("qwen2-window", {"sequence_parallel": 4, "zero_stage": 3}, PPO),
-        ("llama", {"sequence_parallel": 2}, replace(OPTIONS, objective="gspo", lora_rank=2, mini_batches=2)),
+        (
+            "llama",
+            {"sequence_parallel": 2, "zero_stage": 1},
+            replace(OPTIONS, objective="gspo", lora_rank=2, mini_batches=2),
+        ),
         ("gemma3-multimodal", {"sequence_parallel": 2, "zero_stage": 3}, replace(OPTIONS, objective="m2po")),
     ],
     "tensors": [
         ("qwen2", {"tensor_parallel": 2, "zero_stage": 3}, OPTIONS),
         ("qwen3", {"tensor_parallel": 2}, PPO),
         ("llama", {"tensor_parallel": 2, "zero_stage": 1}, OPTIONS),
-        ("gemma3", {"tensor_parallel": 2}, OPTIONS),
+        ("gemma3", {"tensor_parallel": 2, "offload": True}, OPTIONS),
+        ("gemma2", {"zero_stage": 3}, OPTIONS),
     ],
     "experts": [
-        ("qwen3-moe", {"expert_parallel": 2, "zero_stage": 3}, OPTIONS),
+        ("qwen3-moe", {"expert_parallel": 2, "zero_stage": 3, "offload": True}, OPTIONS),
         ("qwen3-moe", {"expert_parallel": 2, "sequence_parallel": 2}, PPO),
         ("mixtral", {"expert_parallel": 2, "zero_stage": 1}, OPTIONS),
     ],

@@ -1,5 +1,7 @@
 from collections import Counter
+from itertools import product
 from math import exp, sqrt
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,8 +13,8 @@ from sgpo_core.config.architectures import PACKED
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling import cpu
 from sgpo_core.modeling.model import ModelSpec, is_packed, load_model
+from sgpo_core.rollout import shared_prompts
 from sgpo_core.rollout.draw import draw, uniforms
-from sgpo_core.rollout.kv_cache import KVCache
 from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.plain import plain_logprobs, plain_model, plain_table
@@ -38,10 +40,10 @@ def test_every_packed_architecture_is_tested():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("max_samples", "as_on_a_gpu"), [(5, False), (256, False), (5, True)])
-def test_draws_what_a_plain_forward_pass_would(tiny, monkeypatch, architecture, max_samples, as_on_a_gpu):
-    if as_on_a_gpu:
-        monkeypatch.setattr("sgpo_core.rollout.batch.SharedPromptCache", KVCache)
+@pytest.mark.parametrize(("max_samples", "shares_prompts"), list(product([5, 256], [False, True])))
+def test_draws_what_a_plain_forward_pass_would(tiny, monkeypatch, architecture, max_samples, shares_prompts):
+    if shares_prompts:
+        monkeypatch.setattr(shared_prompts, "_LEAST_TOKEN_BYTES", 0)
     folder, decoding = tiny(architecture), Decoding(14, (EOS,), temperature=0.7)
     drawn, plain = sample(folder, REQUESTS, decoding, max_samples), plain_model(folder)
     assert is_packed(load_model(ModelSpec(str(folder)))) == (architecture not in PADDED)
@@ -92,6 +94,7 @@ def test_requests_join_at_any_time_and_a_free_slot_is_taken_in_the_next_pass(tin
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6), st.booleans()), min_size=1, max_size=8), st.integers(1, 12)
 )
+@patch.object(shared_prompts, "_LEAST_TOKEN_BYTES", 0)
 def test_rows_keep_their_own_prompts_as_requests_come_and_go(tiny, arrivals, slots):
     folder, requests, ended = tiny("qwen2-window"), [], []
     sampler, plain = TorchSampler(load_model(ModelSpec(str(folder))), slots), plain_model(folder)

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from sgpo_core.commands.doctor import examine
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
+from sgpo_core.modeling.model import ModelSpec, load_model, mapped_model
+from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.problems.prompts.render import render
 from sgpo_core.store.store import Store
 from sgpo_core.training import checkpoint
 from sgpo_core.training.learner import Learner
-from support.plain import plain_model
 from support.runs import Heard, made, run
 from support.tiny import EOS, VOCABULARY, tokenizer
 
@@ -83,23 +85,53 @@ def test_a_trained_model_keeps_its_buffers_and_its_generation_settings(recipe, t
     assert not torch.equal(trained.lm_head.weight, base.lm_head.weight)
 
 
-@pytest.mark.parametrize("architecture", ["glm4-moe", "qwen3.5-multimodal"])
+@pytest.mark.parametrize(
+    ("architecture", "lora_rank"), [("glm4-moe", 2), ("qwen3.5-multimodal", "none"), ("mixtral", "none")]
+)
 def test_a_stored_model_that_lacks_tensors_is_completed_from_its_base(
-    recipe, tiny, tmp_path, monkeypatch, architecture
+    recipe, tiny, tmp_path, monkeypatch, architecture, lora_rank
 ):
     def as_in_format_1(learner, whole=Learner.master_weights):
         kept = ((n, t) for n, t in whole(learner) if "visual" not in n and "correction_bias" not in n)
         return ((name.replace(".language_model.", "."), tensor) for name, tensor in kept)
 
-    settings = (f"model={tiny(architecture)}", *ONE_STEP)
-    expected = plain_model(run(recipe, tmp_path / "new", *settings)["model"]).state_dict()
+    settings = (f"model={tiny(architecture)}", f"train.lora_rank={lora_rank}", *ONE_STEP)
+    expected = Path(run(recipe, tmp_path / "new", *settings)["model"])
+    monkeypatch.setattr("sgpo_core.training.learner.for_files", lambda _, tensors: tensors)
     monkeypatch.setattr(Learner, "master_weights", as_in_format_1)
     monkeypatch.setattr(checkpoint, "WHOLE", {})
     completed = Path(run(recipe, tmp_path / "old", *settings)["model"])
     assert completed.name.startswith("whole-")
-    torch.testing.assert_close(plain_model(completed).state_dict(), expected)
+    torch.testing.assert_close(*(dict(TensorReader(own, "model").items()) for own in (completed, expected)))
+    assert (completed / "adapter").is_dir() == (lora_rank == 2)
     again = run(recipe, tmp_path / "old", *settings)
     assert not made(again) and again["model"] == str(completed)
+
+
+def test_fp8_weights_are_dequantised_even_where_a_gpu_could_run_them(recipe, tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    tensors, expected = load_file(folder / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = (4 * tensors[name]).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 0.25)
+        expected[name] = tensors[name].float() / 4
+    save_file(tensors, folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    trained = Path(run(recipe, tmp_path / "store", f"model={folder}", *ONE_STEP)["model"])
+    assert "quant" not in (trained / "config.json").read_text()
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    loaded = load_model(ModelSpec(str(folder))).state_dict()
+    torch.testing.assert_close({name: loaded[name] for name in expected}, expected)
+    edit(folder / "config.json", quantization_config={"quant_method": "awq"})
+    with pytest.raises(InputError, match="quantised with awq"):
+        load_model(ModelSpec(str(folder)))
+
+
+def test_weights_are_not_rounded_to_a_type_that_only_their_config_names(tiny, tmp_path):
+    edit((folder := shutil.copytree(tiny(), tmp_path / "model")) / "config.json", dtype="bfloat16")
+    assert mapped_model(ModelSpec(str(folder))).dtype == torch.float32
 
 
 def test_a_prompt_does_not_depend_on_the_clock():

@@ -19,10 +19,16 @@ class Degrees(NamedTuple):
     def used(self) -> list[str]:
         return [f"resources.{name} = {degree}" for name, degree in zip(self._fields, self, strict=True) if degree > 1]
 
-    def obstacle(self, learners: int) -> str | None:
-        """Whatever the model."""
+    @property
+    def conflict(self) -> str | None:
         if self.train_tensor_parallel > 1 and len(self.used) > 1:
             return f"{' and '.join(self.used)} cannot be combined, since DeepSpeed's tensor parallelism works alone"
+        return None
+
+    def obstacle(self, learners: int) -> str | None:
+        """Whatever the model."""
+        if self.conflict:
+            return self.conflict
         for name, degree in zip(self._fields, self, strict=True):
             if learners % degree:
                 return f"resources.{name} = {degree} must divide the number of devices that train, which is {learners}"
@@ -51,6 +57,8 @@ class Divisible(NamedTuple):
 
     def obstacle(self, degrees: Degrees) -> str | None:
         sequence, tensor, expert = degrees
+        if degrees.conflict:
+            return degrees.conflict
         if degrees.used and (reason := self.unpacked and f"this model cannot be packed: {self.unpacked}"):
             return f"{degrees.used[0]} cannot work, as {reason}"
         if degrees.used and self.separate_critic:

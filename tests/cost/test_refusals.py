@@ -55,7 +55,7 @@ def refusal(call, *arguments, **options):
         (["resources.cpu_ranks=4", "resources.sequence_parallel=4"], "the model's 2 attention heads"),
         ([TWO, "resources.train_tensor_parallel=2"], "the model's 1 key and value heads"),
         ([TWO, "resources.train_tensor_parallel=2", "train.lora_rank=2"], "cannot be combined with LoRA"),
-        ([TWO, "resources.train_tensor_parallel=2", "resources.sequence_parallel=2"], "cannot be combined"),
+        ([TWO, "resources.train_tensor_parallel=2", "resources.sequence_parallel=2"], "works alone"),
         ([TWO, "resources.expert_parallel=2"], "serves mixtral and qwen3_moe, not llama"),
         (["resources.cpu_ranks=2", "resources.learner=torch"], "runs on one device"),
     ],

@@ -71,7 +71,9 @@ def save_caller(folder):
     shape = {"vocab_size": len(VOCABULARY), "eos_token_id": 0, "initializer_range": 0.02, "intermediate_size": 128}
     model = AutoModelForCausalLM.from_pretrained(save_model(folder / "model", **shape))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
-    for _ in range(150):
+    # When it learns to copy a digit differs between processors, so it gets well over the usual number of steps.
+    for step in range(400):
+        optimizer.param_groups[0]["lr"] = 5e-3 * min(1, (400 - step) / 150)
         rows = []
         for a, b, c, kind in torch.randint(10, (32, 4), generator=generator).tolist():
             call = f"<think>1§1</think>{OPEN}{c}{CLOSE}<eos><tool>{c}<eos><assistant>"

@@ -113,6 +113,7 @@ class ModelSource:
                 _download(self.repository, self.identity, ["model*.safetensors"])
             fault = weights_fault(self.folder, self.config)
         if fault:
+            self.require_unchanged()
             raise InputError(f"The model {self.name} {fault}")
         return str(self.folder)
 

@@ -13,7 +13,7 @@ from support.learners import make_learner
 from support.plain import awkward_groups, group
 from support.ranks import assert_same_state, run_ranks
 from support.runs import all_steps, run
-from support.tiny import save_model
+from support.tiny import save_guesser, save_model
 
 OPTIONS = UpdateOptions(lr=1e-4, max_tokens=32, weight_decay=0.1, max_grad_norm=0.5, temperature=0.9)
 PPO = replace(OPTIONS, objective="ppo", kl=0.1, entropy=0.01, updates_per_batch=2)
@@ -82,7 +82,8 @@ def test_a_large_recipe_trains_a_tiny_model_of_its_architecture(recipe, tmp_path
     large = load_settings(name)
     halved = [f"resources.{key}=2" for key, degree in large.resources.degrees._asdict().items() if degree > 1]
     own = ["resources.cpu_ranks=2", f"resources.zero_stage={large.resources.zero_stage}", *halved]
-    own += [f"model={save_model(tmp_path / 'model', architecture)}", f"train.objective={large.train.objective}"]
+    own += [f"model={save_guesser(tmp_path / 'model', architecture=architecture)}"]
+    own += [f"train.objective={large.train.objective}"]
     result = run(recipe, tmp_path / "store", *own, "plan.strategy=grpo", "train.max_steps=3", "data.eval=[]")
     steps = all_steps(result)
     assert halved and steps["trained_tokens"].min() > 0

@@ -94,13 +94,13 @@ def test_requests_join_at_any_time_and_a_free_slot_is_taken_in_the_next_pass(tin
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(1, 6), st.booleans()), min_size=1, max_size=8), st.integers(1, 12)
 )
-@patch.object(shared_prompts, "_LEAST_TOKEN_BYTES", 0)
 def test_rows_keep_their_own_prompts_as_requests_come_and_go(tiny, arrivals, slots):
     folder, requests, ended = tiny("qwen2-window"), [], []
     sampler, plain = TorchSampler(load_model(ModelSpec(str(folder))), slots), plain_model(folder)
     for number, (length, samples, aborts) in enumerate(arrivals):
         requests.append(Request([number, *range(length)], range(10 * number, 10 * number + samples)))
-        sampler.add({number: requests[-1]}, Decoding(7, (EOS, 4)))
+        with patch.object(shared_prompts, "_LEAST_TOKEN_BYTES", 0):
+            sampler.add({number: requests[-1]}, Decoding(7, (EOS, 4)))
         sampler.abort([number - 1] if aborts else [])
         ended += [rollout for _ in range(2) if sampler.busy for rollout in sampler.step()]
     while sampler.busy:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sgpo_core.cores import usable_cores
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 # Below this many weights a layer stays in the cache, and oneDNN's cost per call outweighs its gain.
 _SMALLEST_REORDERED = 2**16
@@ -30,10 +30,18 @@ def limit_threads() -> None:
 
 def reuse_freed_memory() -> None:
     """By default glibc gives activations back to the kernel, and faults them in again at the next layer."""
+    _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
+
+
+def return_freed_memory() -> None:
+    """For a rank that gathers whole tensors. The gaps that they leave in a heap would outgrow its own share."""
+    _set_allocator({_M_MMAP_MAX: 2**15, _M_MMAP_THRESHOLD: 2**19, _M_TRIM_THRESHOLD: 2**24})
+
+
+def _set_allocator(options: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def decoding_layout(model: nn.Module) -> AbstractContextManager[None]:

@@ -2,24 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
 from deepspeed import utils as fragments
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.utils import groups
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from sgpo_core.modeling.cpu import return_freed_memory
 from sgpo_core.modeling.model import ModelSpec
 from sgpo_core.modeling.tensor_files import Writer
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
-from sgpo_core.training.packing import FILLER
+from sgpo_core.training.packing import FILLER, Example
 from sgpo_core.training.pieces import TENSOR_PLAN, find_pieces
-from sgpo_core.training.policy import Policy
+from sgpo_core.training.policy import Policy, Scores
 from sgpo_core.training.sequence_parallel import Ulysses
 from sgpo_core.training.torch_backend import TorchBackend, adamw, not_finite, parameter_groups
 
@@ -43,6 +46,11 @@ class DeepSpeedBackend(TorchBackend):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # Its collectives would repeat this until it filled the log's tail, which is what a dead rank's error shows.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+        if memory.zero_stage == 3 and self._device.type == "cpu":
+            return_freed_memory()
+        # Torch's own saves a view of the gathered weight, which ZeRO-3 cannot free. Checkpointed layers save nothing.
+        spares = memory.zero_stage == 3 and not memory.activation_checkpointing
+        self._linear = zero3_linear_wrap if spares else nn.functional.linear
         self._replicas, together = _groups(self._device.type, memory.sequence_parallel * memory.tensor_parallel)
         self.rank, self.ranks = self._replicas.rank(), self._replicas.size()
         # DeepSpeed averages over these, but the loss has its whole denominator already.
@@ -65,6 +73,10 @@ class DeepSpeedBackend(TorchBackend):
             # DeepSpeed looks for all moments as soon as the first group has stepped, and so misses the critic's.
             self._engine.optimizer._relink_hp_params_optimizer_state()
         self._set_updates(0)
+
+    def forward(self, examples: Sequence[Example], device: torch.device) -> Scores:
+        with patch.object(nn.functional, "linear", self._linear):
+            return super().forward(examples, device)
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * self._averaged, scale_wrt_gas=False)
@@ -142,7 +154,7 @@ class DeepSpeedBackend(TorchBackend):
 
     def _idle_step(self) -> None:
         """Changes no weight. It makes DeepSpeed create the moments, and copy the masters to the live weights."""
-        scores = self.module([FILLER], self._device)
+        scores = self.forward([FILLER], self._device)
         self.backward(torch.cat([score for score in scores if score is not None]).sum() * 0)
         self.step(lr=0.0)
 
@@ -192,6 +204,8 @@ def _config(options: UpdateOptions, spec: ModelSpec, memory: MemoryOptions, para
     if memory.zero_stage == 3:
         # DeepSpeed's own limits would let a rank keep all of a model of a billion parameters.
         zero |= {name: min(limit, max(2**20, parameters // 32)) for name, limit in _ZERO_3_LIMITS.items()}
+        # It would replace the function for good, and so for a sampler in this process too.
+        zero["memory_efficient_linear"] = False
     if memory.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": spec.device != "cpu"}
     parallel: dict[str, Any] = {}

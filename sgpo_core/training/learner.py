@@ -180,7 +180,7 @@ class Learner:
 
     def _score(self, batch: list[Example], tally: _Tally) -> Scores:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
-            scores: Scores = self._backend.module(batch, self._device)
+            scores = self._backend.forward(batch, self._device)
         policy, again = self._policy, self._memory.activation_checkpointing
         if not torch.is_grad_enabled():
             tally.work += policy.work

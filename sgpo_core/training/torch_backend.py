@@ -1,7 +1,7 @@
 """Where a learner's parameters live, and how a gradient becomes a step: here in one process, with AdamW."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.tensor_files import ALONE
 from sgpo_core.training.options import UpdateOptions
+from sgpo_core.training.packing import Example
+from sgpo_core.training.policy import Scores
 
 
 class TorchBackend:
@@ -22,6 +24,10 @@ class TorchBackend:
     def __init__(self, policy: nn.Module, options: UpdateOptions) -> None:
         self.module, self._max_norm = policy, options.max_grad_norm
         self._optimizer = adamw(parameter_groups(policy, options), options)
+
+    def forward(self, examples: Sequence[Example], device: torch.device) -> Scores:
+        scores: Scores = self.module(examples, device)
+        return scores
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient, which is summed over micro-batches and ranks."""

@@ -91,9 +91,11 @@ def test_zero_3_releases_parameters_between_uses_and_its_shards_at_the_end(tiny,
     lora, ppo = replace(OPTIONS, lora_rank=2), replace(OPTIONS, objective="ppo", kl=0.1)
     variants = [("llama", OPTIONS), ("llama", lora), ("qwen2", ppo), ("gemma2", OPTIONS)]
     cases = [(str(tiny(architecture)), "float32", options, STEPS) for architecture, options in variants]
-    results = run_ranks("engines/zero3_rank.py", 2, [*cases, (str(tiny()), "bfloat16", OPTIONS, STEPS[:1])], tmp_path)
-    assert [(result["whole"], result["shards_alive"]) for result in results] == [([], 0)] * 5
-    for number, (folder, _, options, steps) in enumerate(cases):
+    cases = [(*case, True) for case in cases] + [(*case, False) for case in cases[:2]]
+    halved = [(str(tiny()), "bfloat16", OPTIONS, STEPS[:1], checkpointing) for checkpointing in (True, False)]
+    results = run_ranks("engines/zero3_rank.py", 2, cases + halved, tmp_path)
+    assert [(result["whole"], result["kept"], result["shards_alive"]) for result in results] == [([], 0, 0)] * 8
+    for number, (folder, _, options, steps, _) in enumerate(cases):
         with engines_for(folder, tmp_path) as one:
             train(one, options, steps)
             assert_same_state(results[number]["state"], saved(one, tmp_path / f"one-{number}"))

@@ -28,13 +28,14 @@ CASES = {
             replace(OPTIONS, objective="gspo", lora_rank=2, mini_batches=2),
         ),
         ("gemma3-multimodal", {"sequence_parallel": 2, "zero_stage": 3}, replace(OPTIONS, objective="m2po")),
+        ("gemma2", {"zero_stage": 3}, OPTIONS),
     ],
+    # DeepSpeed allows a process only one size of tensor parallelism.
     "tensors": [
         ("qwen2", {"tensor_parallel": 2, "zero_stage": 3}, OPTIONS),
         ("qwen3", {"tensor_parallel": 2}, PPO),
         ("llama", {"tensor_parallel": 2, "zero_stage": 1}, OPTIONS),
         ("gemma3", {"tensor_parallel": 2, "offload": True}, OPTIONS),
-        ("gemma2", {"zero_stage": 3}, OPTIONS),
     ],
     "experts": [
         ("qwen3-moe", {"expert_parallel": 2, "zero_stage": 3, "offload": True}, OPTIONS),

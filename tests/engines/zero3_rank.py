@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -22,15 +23,38 @@ def scaled_down(*arguments):
     return config
 
 
-def train(folder, precision, options, steps):
-    spec, memory = ModelSpec(folder, precision=precision), MemoryOptions(30, True, zero_stage=3)
-    backend = partial(deepspeed_backend.DeepSpeedBackend, spec=spec, memory=memory)
+class Watched(deepspeed_backend.DeepSpeedBackend):
+    """Counts the layers' gathered weights that are still in memory at the end of a forward pass."""
+
+    most_kept = 0
+
+    def forward(self, *arguments):
+        gathered = []
+
+        def note(layer, _):
+            if layer.weight.ds_numel > 100:
+                gathered.append(StorageWeakRef(layer.weight.untyped_storage()))
+
+        layers = [layer for layer in self.module.model.base_model.modules() if isinstance(layer, torch.nn.Linear)]
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+            scores = super().forward(*arguments)
+        assert gathered
+        self.most_kept = max(self.most_kept, sum(not storage.expired() for storage in gathered))
+        return scores
+
+
+def train(folder, precision, options, steps, checkpointing):
+    spec, memory = ModelSpec(folder, precision=precision), MemoryOptions(30, checkpointing, zero_stage=3)
+    backend = partial(Watched, spec=spec, memory=memory)
     learner = Learner(mapped_model(spec), spec, options, memory, backend)
     for number, groups in enumerate(steps, 1):
         learner.update(groups, number)
     result = {
         "state": {name: tensor.clone() for name, tensor in (*learner.master_weights(), *learner.optimizer_state())},
         "whole": [name for name, p in learner._policy.named_parameters() if p.ds_numel > 100 and p.numel()],
+        "kept": learner._backend.most_kept,
     }
     shards = [StorageWeakRef(parameter.ds_tensor.untyped_storage()) for parameter in learner._policy.parameters()]
     learner.close()

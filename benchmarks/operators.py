@@ -34,9 +34,8 @@ if __name__ == "__main__":
     with profile() as recorded:
         work = engines.update(groups, 2).work
     seconds = print_shares("The update", recorded)
-    print(
-        f"The products alone run at {read_shape(model_folder()).flops(work) / seconds['aten::mm'] / 1e9:.0f} GFLOP/s."
-    )
+    in_products = seconds["aten::mm"] + seconds.get("mkldnn::_linear_pointwise", 0.0)
+    print(f"The products alone run at {read_shape(model_folder()).flops(work) / in_products / 1e9:.0f} GFLOP/s.")
     requests = [Request(rng.choices(range(1000), k=90), range(8 * n, 8 * n + 8)) for n in range(8)]
     engines.sync(2)
     with profile() as recorded:

@@ -34,7 +34,7 @@ if __name__ == "__main__":
     with profile() as recorded:
         work = engines.update(groups, 2).work
     seconds = print_shares("The update", recorded)
-    in_products = seconds["aten::mm"] + seconds.get("mkldnn::_linear_pointwise", 0.0)
+    in_products = sum(seconds.get(name, 0.0) for name in ("aten::mm", "mkldnn::_linear_pointwise"))
     print(f"The products alone run at {read_shape(model_folder()).flops(work) / in_products / 1e9:.0f} GFLOP/s.")
     requests = [Request(rng.choices(range(1000), k=90), range(8 * n, 8 * n + 8)) for n in range(8)]
     engines.sync(2)

@@ -78,7 +78,7 @@ class _Product(torch.autograd.Function):
         (rows, weight), flat, needs = ctx.saved_tensors, d_output.flatten(0, -2), ctx.needs_input_grad
         return (
             _linear(weight.T, None, d_output) if needs[0] else None,
-            flat.T @ rows.flatten(0, -2) if needs[1] else None,
+            _linear(rows.flatten(0, -2).T, None, flat.T) if needs[1] else None,
             flat.sum(0) if needs[2] else None,
         )
 

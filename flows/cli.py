@@ -1,6 +1,7 @@
 """The `sgpo` command. It imports a command's code only when that command runs, so `--help` is instant."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -127,6 +128,8 @@ def count_or_zero(text: str) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     postpone_full_collections()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser().parse_args(argv)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -144,3 +145,8 @@ def test_doctor(cli, recipe, tmp_path):
 def test_text_stays_text_in_markdown():
     markdown = Table("t", ["a"], [["<img src=x> | [link](x) `a` *b*\n# c"]]).markdown()
     assert markdown.splitlines()[4] == r"| \<img src=x\> \| \[link\]\(x\) \`a\` \*b\* \# c |"
+
+
+def test_text_that_the_terminal_cannot_encode_is_printed_as_escapes(tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text('{"problem": "Count the caf\\u00e9s.", "answer": "4"}')
+    assert r"Count the caf\xe9s." in sgpo("data", file, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout

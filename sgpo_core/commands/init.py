@@ -227,7 +227,7 @@ def _choose_code_prompt(draft: Draft, read: ProblemSet) -> None:
             "The problems quote all their tests, so a program can pass by copying them. Add tests that the model "
             "does not see, or name another column in data.problem_column."
         )
-    asked = f"Answer with {f'the code of {code.file}' if code.run else 'Python code'} in one block."
+    asked = code.instruction
     called = [
         (problem, suite.entry_point or next(iter(_CALLED.findall(suite.assertions)), "")) for problem, suite in suites
     ]

@@ -18,6 +18,10 @@ class CodeSettings(Section):
     run: str | None = Field(default=None, min_length=1)
     """A shell command that runs the program, such as `./main`. Unset: the program is in Python."""
 
+    @property
+    def instruction(self) -> str:
+        return f"Answer with {f'the code of {self.file}' if self.run else 'Python code'} in one block."
+
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if (given := self.changed("file", "compile")) and not self.run:

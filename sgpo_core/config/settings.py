@@ -100,8 +100,13 @@ class Settings(Section):
         return self.eval.max_tokens or self.sampling.max_tokens
 
     def prompt_for(self, source: ProblemSource) -> PromptSettings:
-        """A generated task has answers of several lines, which a box cannot hold."""
-        own = {"template": GYM_TEMPLATE} if source.path.startswith(GYM) and not self.prompt.changed("template") else {}
+        """Programs and the answers of generated tasks have several lines, which a box cannot hold."""
+        own = {}
+        if not self.prompt.changed("template"):
+            if source.path.startswith(GYM):
+                own["template"] = GYM_TEMPLATE
+            elif (verifier := self.verifier_for(source)).verifier == "code":
+                own["template"] = f"{{problem}}\n\n{verifier.code.instruction}"
         return PromptSettings(**self.prompt.model_dump() | own | source.prompt)
 
     def verifier_for(self, source: ProblemSource) -> VerifierSettings:
@@ -115,7 +120,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _sources_and_functions_make_sense(self) -> Self:
         for source in (*self.data.train_sources(), *self.data.eval_sources()):
-            for section, settings_for in (("prompt", self.prompt_for), ("reward", self.verifier_for)):
+            for section, settings_for in (("reward", self.verifier_for), ("prompt", self.prompt_for)):
                 with _explaining(f"{source.path}: {section}"):
                     settings_for(source)
             if self.prompt_for(source).prefill and (self.environment.controllers or self.environment.eval_controllers):

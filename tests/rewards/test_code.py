@@ -303,6 +303,19 @@ def test_the_grade_command_takes_the_rows_columns(tmp_path):
         grade_file(str(file), load_settings(None, ["reward.verifier=code"]).reward)
 
 
+@pytest.mark.parametrize(
+    ("settings", "asked"),
+    [
+        ([], "{problem}\n\nAnswer with Python code in one block."),
+        (["reward.code.file=a.c", "reward.code.run=./a"], "{problem}\n\nAnswer with the code of a.c in one block."),
+        (["prompt.template=Do {problem}"], "Do {problem}"),
+    ],
+)
+def test_the_default_prompt_asks_for_code_and_not_for_a_box(settings, asked):
+    loaded = load_settings(None, ["data.train=rows.jsonl", "reward.verifier=code", *settings])
+    assert [loaded.prompt_for(source).template for source in loaded.data.train_sources()] == [asked]
+
+
 def test_a_run_trains_on_programs_and_names_the_rows_without_tests(recipe, tmp_path):
     """The tiny model writes one digit, so its language prints the program itself."""
     rows = [{"problem": f"?{n}", "tests": [{"input": "", "output": str(n % 10)}]} for n in range(100, 360, 11)]

@@ -11,6 +11,8 @@ from sgpo_core.config.parallelism import Divisible
 from sgpo_core.cost.shape import Shape, read_shape
 from sgpo_core.errors import InputError
 
+_QUERY_AND_KEY_NORMS = ("gemma3", "gemma4", "olmo2", "olmo3", "qwen3")
+_NORMS_BEFORE_AND_AFTER = ("gemma2", "gemma3", "gemma4")
 _COUNTED = ("gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
@@ -35,11 +37,15 @@ class Architecture(Shape):
         """Cached for each token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    @property
-    def layer_activations(self) -> tuple[int, int]:
-        """Elements that a layer keeps per token for its backward pass: in its norms, and in its products."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return 6 * self.width, attention + (4 if self.gated else 2) * self.inner
+    def layer_activations(self, element_bytes: int) -> tuple[int, int]:
+        """Bytes that a layer keeps per token for its backward pass: those as wide as the model, and the others."""
+        family, queries_and_keys = self.divisible.family, (self.heads + self.kv_heads) * self.head_dim
+        # A norm keeps its input and the normalised values in float32, whatever the type of its output.
+        norm = 8 + element_bytes
+        norms = 4 if family.startswith(_NORMS_BEFORE_AND_AFTER) else 2
+        attention = queries_and_keys * (2 * element_bytes + norm * family.startswith(_QUERY_AND_KEY_NORMS))
+        # GPT-2's activation is written out as several operators, and each keeps its input.
+        return norms * norm * self.width, attention + (4 if self.gated else 5) * self.inner * element_bytes
 
     def adapter_parameters(self, rank: int) -> int:
         """LoRA on every linear layer but the head. Experts get none."""

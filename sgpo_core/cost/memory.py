@@ -58,20 +58,25 @@ def activations(models: Models, layout: Parallelism, tokens: float) -> float:
     """Kept for the backward pass of a micro-batch."""
     total = 0.0
     for model in filter(None, (models.policy, models.critic)):
-        norms, products = model.layer_activations
+        norms, products = model.layer_activations(layout.element_bytes)
         whole = 1 / layout.tensor if layout.sequence else 1
         layer = norms * whole + products / layout.tensor
         # A pipeline's first stage has a share of the layers, but as many micro-batches in flight as there are stages.
-        total += model.layers * model.width * whole + layer if layout.checkpointing else model.layers * layer
-    return total * tokens * layout.element_bytes / layout.context
+        inputs = model.layers * model.width * layout.element_bytes * whole
+        total += inputs + layer if layout.checkpointing else model.layers * layer
+    return total * tokens / layout.context
 
 
-def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -> Memory:
+def estimate_memory(
+    workload: Workload, layout: Parallelism, cluster: Cluster, full_micro_batch: bool = False
+) -> Memory:
     models, policy, device = workload.models, workload.models.policy, cluster.device
     element, state = layout.element_bytes, model_state(models, layout)
     host = model_state(models, replace(layout, offload=False)).optimizer if layout.offload else 0
     most = max((phase.sampled.counts[0] for phase in workload.phases), default=0) / layout.data
-    tokens = max(min(layout.micro_batch_tokens, most), workload.context)
+    tokens = max(
+        layout.micro_batch_tokens if full_micro_batch else min(layout.micro_batch_tokens, most), workload.context
+    )
     kept = activations(models, layout, tokens)
     # A chunk of logits with its gradient, and the head's float32 gradient.
     chunk = defaults.CUDA_CHUNK_LOGITS if device.is_gpu else defaults.CHUNK_LOGITS

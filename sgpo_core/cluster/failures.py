@@ -7,7 +7,8 @@ from sgpo_core.errors import SgpoError
 
 MEMORY_ADVICE = (
     "Lower resources.micro_batch_tokens, resources.max_samples, resources.vllm.gpu_memory_utilization or "
-    "sampling.max_tokens; or set resources.zero_stage=3, resources.offload=true or train.lora_rank."
+    "sampling.max_tokens; or set resources.activation_checkpointing=true, resources.zero_stage=3, "
+    "resources.offload=true or train.lora_rank."
 )
 
 _MEMORY_SIGNS = ("out of memory", "can't allocate memory", "gpu memory utilization", "gpu_memory_utilization")

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from sgpo_core.cluster.hardware import Demands, accelerators, choose_layout, reserve_gpus
 from sgpo_core.cluster.job import NODES
-from sgpo_core.cluster.layout import Base, Layout
+from sgpo_core.cluster.layout import Base, Layout, host_device_name
 from sgpo_core.cluster.placement import Placement, cluster_sizes, require_size
 from sgpo_core.cluster.ray_session import ray_session
 from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.cost.cluster import are_unused
 from sgpo_core.errors import InputError
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
@@ -31,6 +32,7 @@ class WorkerGroup:
         self._layout: Layout | None = None
         self._engines: AnyEngines | None = None
         self._base: Base | None = None
+        self._has_whole_gpus = False
         self._phase = ""
         self._trained: str | None = None
         """The key of the learner's state: a phase's key, or `PHASE-STEP` on the way."""
@@ -55,6 +57,7 @@ class WorkerGroup:
                 candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(accelerators()[0])
                 gpus = self._held.enter_context(reserve_gpus(candidates, len(layout.gpus), self._say))
                 layout = replace(layout, gpus=gpus)
+                self._has_whole_gpus = are_unused([host_device_name(gpu) for gpu in gpus])
             self._placement = self._held.enter_context(closing(Placement(layout, self._say)))
             if layout.cluster:
                 self._placement.reserve()
@@ -68,6 +71,9 @@ class WorkerGroup:
             self._stop_engines()
             if not (layout := self.reserve()).in_process:
                 self._say(f"Each rank logs to {logs}.")
+            if base.sizing and self._has_whole_gpus:
+                layout = layout.sized(base.sizing)
+                self._say(f"Memory: {layout.describe_memory()}.")
             self._engines = start_engines(layout, base, logs, self._placement)
             self._base = base
         if isinstance(self._engines, SplitEngines):

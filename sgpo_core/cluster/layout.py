@@ -1,7 +1,7 @@
 """Which engines run on which devices. Ranks get this instead of the settings."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sgpo_core.config.defaults import MAX_SAMPLES
@@ -13,6 +13,15 @@ class Server:
     url: str
     timeout_seconds: float = 1800
     retries: int = 3
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What the estimate found room for, on GPUs that nothing else uses."""
+
+    micro_batch_tokens: int
+    activation_checkpointing: bool
+    vllm_share: float
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,20 @@ class Layout:
     def ranks_per_node(self) -> int:
         return self.ranks // self.nodes
 
+    def sized(self, sizing: Sizing) -> "Layout":
+        memory = replace(
+            self.memory,
+            micro_batch_tokens=sizing.micro_batch_tokens,
+            activation_checkpointing=sizing.activation_checkpointing,
+        )
+        return replace(self, memory=memory, vllm={"gpu_memory_utilization": sizing.vllm_share} | self.vllm)
+
+    def describe_memory(self) -> str:
+        memory, share = self.memory, self.vllm.get("gpu_memory_utilization")
+        checkpointing = "with" if memory.activation_checkpointing else "without"
+        vllm = f", and a gpu_memory_utilization of {share} for vLLM" if share and self.sampler == "vllm" else ""
+        return f"micro-batches of {memory.micro_batch_tokens:,} tokens, {checkpointing} activation checkpointing{vllm}"
+
     def __str__(self) -> str:
         where = f"GPU {', '.join(map(str, self.gpus))}" if self.gpus else self.device.upper()
         if self.cluster:
@@ -98,6 +121,7 @@ class Base:
     """Samplers make room for adapters up to this rank. Those of a higher rank reach them merged into the weights."""
     kv_heads: int = 0
     """A replica's ranks must divide them. 0 if they are not known."""
+    sizing: Sizing | None = None
 
 
 def host_device_name(gpu: int) -> str:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from sgpo_core.cluster.layout import Sizing
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.trial import try_rewards
 from sgpo_core.errors import InputError
@@ -21,7 +22,7 @@ def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
     if trains:
         rehearse_strategy(pipeline)
         check_before_training(settings, workspace.files)
-        workspace.will_train(partial(require_fit, pipeline))
+        workspace.before_engines(partial(size_engines, pipeline, trains=True), trains=True)
 
 
 def load_rewards(pipeline: Pipeline, trains: bool) -> None:
@@ -58,15 +59,22 @@ def rehearse_strategy(pipeline: Pipeline) -> None:
         users.rehearse_function(pipeline.problems().frame, settings.profile.samples, least)
 
 
-def require_fit(pipeline: Pipeline) -> None:
+def size_engines(pipeline: Pipeline, *, trains: bool) -> Sizing | None:
     """The estimate knows this machine's GPUs only. On a CPU, swap decides what fits."""
     layout = pipeline.workspace.workers.choose()
     if not (layout.gpus and layout.nodes == 1 and not layout.cluster and pipeline.settings.resources.check_memory):
-        return
-    if (estimate := estimate_if_possible(pipeline)) and not estimate["fits"]:
+        return None
+    if not (estimate := estimate_if_possible(pipeline)):
+        return None
+    if trains and not estimate["fits"]:
         needed, there = estimate["peak_memory"] / 1e9, estimate["cluster"]["device"]["memory"] / 1e9
         raise InputError(
             f"Training is estimated to need {needed:.0f} GB on each GPU, and each has {there:.0f} GB. `sgpo estimate` "
             "names the changes that would fit, and the recipe one-gpu is made for a single H100. "
             "To try it anyway, set resources.check_memory=false."
         )
+    found = estimate["layout"]
+    # The estimate takes vLLM to be installed, and the torch sampler keeps its weights through the update.
+    if found["vllm"] != (layout.sampler == "vllm"):
+        return None
+    return Sizing(found["micro_batch_tokens"], found["checkpointing"], found["sampler_share"])

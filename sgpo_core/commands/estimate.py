@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
@@ -227,7 +227,7 @@ def _evidence(pipeline: Pipeline, model: ModelOutline, answer_tokens: int | None
             with suppress(SgpoError):
                 look()
     benchmarks = [
-        _size(settings, model, source, pipeline.benchmarks.get(name), settings.eval.limit, _HUB_BENCHMARK, notes)
+        _size(settings, model, source, pipeline.benchmarks.get(name), settings.eval.limit, _HUB_BENCHMARK, notes)[:2]
         for name, source in benchmarks_by_name(settings.data).items()
     ]
     if settings.environment.has_episodes:
@@ -248,19 +248,25 @@ def _evidence(pipeline: Pipeline, model: ModelOutline, answer_tokens: int | None
         _size(settings, model, source, pipeline.train_problems, settings.data.limit, _HUB_TRAIN, notes)
         for source in sources
     ]
-    count = sum(own for own, _ in sizes)
-    prompt = sum(own / count * tokens for own, tokens in sizes)
+    count, longest = sum(own.problems for own in sizes), max(own.longest_prompt for own in sizes)
+    prompt = sum(own.problems / count * own.mean_prompt for own in sizes)
     if settings.plan.table:
         table = read_table(Path(settings.plan.table).expanduser()).select(REQUIRED).head(count)
         notes.append("Buckets are those of plan.table. The lengths of the answers are assumed.")
-        return Evidence(table.with_columns(prompt_tokens=prompt), None, benchmarks)
+        return Evidence(table.with_columns(prompt_tokens=prompt), None, benchmarks, longest_prompt=longest)
     length = answer_tokens or assumed_answer_tokens(settings.sampling.max_tokens)
     notes.append(
         f"No profile is cached. {count:,} problems are assumed to be as hard as in the paper's 7B profile, with "
         f"{prompt:.0f} tokens a prompt and {length:,.0f} an answer "
         "on average. `sgpo profile` finds the real figures."
     )
-    return Evidence(assumed_table(count, prompt), None, benchmarks)
+    return Evidence(assumed_table(count, prompt), None, benchmarks, longest_prompt=longest)
+
+
+class _Size(NamedTuple):
+    problems: int
+    mean_prompt: float
+    longest_prompt: float
 
 
 def _size(
@@ -271,14 +277,13 @@ def _size(
     limit: int | None,
     unknown: int,
     notes: list[str],
-) -> tuple[int, float]:
-    """The count of problems, and the mean tokens of a prompt."""
+) -> _Size:
     if stored and all(part.found for part in stored.parts):
         lengths = stored.frame.filter(source=source_name(source))["prompt_ids"].list.len()
-        return len(lengths), float(lengths.sum()) / len(lengths)
+        return _Size(len(lengths), float(lengths.sum()) / len(lengths), max(lengths))
     if is_hub_name(source.path):
         known = PROBLEMS.get(source.path.partition("@")[0])
-        count, prompt = known or limit or unknown, float(_HUB_PROMPT_TOKENS)
+        count, prompt, longest = known or limit or unknown, float(_HUB_PROMPT_TOKENS), _HUB_PROMPT_TOKENS
         if not known:
             notes.append(f"{source_name(source)} is not downloaded for an estimate: {count:,} problems are assumed.")
     else:
@@ -288,8 +293,9 @@ def _size(
         needs = with_tests(needs, verifier) if verifier.verifier == "code" else needs
         read = load_problems(source, settings.data.seed, lambda golds: [True] * len(golds), None, needs)
         lengths = model.prompt_tokens(settings, source, read)
-        count, prompt = len(lengths), float(lengths.sum()) / len(lengths)
-    return min(count, limit or count), min(prompt, settings.data.max_prompt_tokens or prompt)
+        count, prompt, longest = len(lengths), float(lengths.sum()) / len(lengths), max(lengths)
+    most = settings.data.max_prompt_tokens or longest
+    return _Size(min(count, limit or count), min(prompt, most), min(longest, most))
 
 
 class Silent:

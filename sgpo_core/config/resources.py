@@ -64,11 +64,11 @@ class ResourceSettings(Section):
     offload: bool = False
     """Keep DeepSpeed's optimizer state in host memory."""
     activation_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass. Unset: on CUDA."""
+    """Recompute each layer in the backward pass. Unset: on CUDA, unless there is memory to spare."""
     compile: bool | None = None
     """Fuse the learner's norms, rotary embedding and gating with torch.compile. Unset: on CUDA with vLLM."""
     micro_batch_tokens: PositiveInt | None = None
-    """Distinct tokens in one forward pass of the learner. Unset: 16,384 on CUDA, else 640."""
+    """Distinct tokens in one forward pass of the learner. Unset: 4,096 to 16,384 on CUDA, else 640."""
     max_samples: PositiveInt = MAX_SAMPLES
     """Samples that the torch sampler decodes, or a server is asked for, at once."""
     shard_problems: PositiveInt = 256
@@ -76,7 +76,7 @@ class ResourceSettings(Section):
     grading_workers: PositiveInt | None = None
     """Grading processes. Unset: chosen from the cores."""
     check_memory: bool = True
-    """Refuse to start on GPUs that training is estimated not to fit."""
+    """Refuse GPUs that training is estimated not to fit, and spend the memory that it is estimated to leave."""
 
     @property
     def degrees(self) -> Degrees:

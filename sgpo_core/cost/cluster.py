@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, log2
 
@@ -101,12 +102,7 @@ def local_cpu() -> Device:
 
 def local_gpus() -> list[Device]:
     """Asks the driver, which is much quicker than importing torch. A card with no preset gets the A100's rates."""
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
-    try:
-        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout.splitlines()
-        cards = [(name, float(memory) * 2**20) for name, _, memory in (line.rpartition(",") for line in lines)]
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return []
+    cards = _ask_driver("memory.total")
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         cards = cards[: sum(part.strip() not in ("", "-1") for part in visible.split(","))]
     devices = []
@@ -114,3 +110,19 @@ def local_gpus() -> list[Device]:
         preset = next((device for key, device in PRESETS.items() if key in name.lower()), PRESETS["a100"])
         devices.append(replace(preset, name=name, memory=memory))
     return devices
+
+
+def are_unused(gpus: Sequence[str]) -> bool:
+    """Whether no other program holds memory on these, by the host's names for them."""
+    cards = _ask_driver("memory.used", f"--id={','.join(gpus)}")
+    return bool(cards) and all(used < GIB for _, used in cards)
+
+
+def _ask_driver(amount: str, *options: str) -> list[tuple[str, float]]:
+    """Each card's name, and that amount of memory. It is empty where there is no driver, or the driver cannot tell."""
+    query = ["nvidia-smi", f"--query-gpu=name,{amount}", "--format=csv,noheader,nounits", *options]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=10).stdout.splitlines()
+        return [(name, float(memory) * 2**20) for name, _, memory in (line.rpartition(",") for line in lines)]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return []

@@ -11,6 +11,7 @@ from sgpo_core.cost.forecast import Forecast, forecast
 from sgpo_core.cost.layout import Parallelism, model_obstacle, obstacles, overrides, recipe_layout
 from sgpo_core.cost.roofline import Part
 from sgpo_core.cost.search import leanest, rank_layouts, remedies
+from sgpo_core.cost.spare_memory import with_spare_memory
 from sgpo_core.cost.workload import Evidence, Models, Planner, Workload, build_workload, supervised
 from sgpo_core.errors import InputError
 
@@ -41,7 +42,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
         )
     if obstacle := model_obstacle(layout, question.models):
         raise InputError(f"{obstacle}.")
-    own = forecast(workload, layout, cluster)
+    own = forecast(workload, with_spare_memory(layout, settings, workload, cluster), cluster)
     parts = {name: sum((s.parts.get(name, Part()) for s in own.stages), Part()) for name in own.phases[0].parts}
     part = max(parts, key=lambda name: parts[name].seconds)
     cause = max(parts[part].causes, key=parts[part].causes.__getitem__)
@@ -66,9 +67,9 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
             for name, each in parts.items()
         ],
         "bottleneck": {"part": part, "cause": cause, "share": parts[part].seconds / own.seconds},
-        "methods": [_method_row(name, each, layout, cluster) for name, each in _methods(question).items()],
+        "methods": [_method_row(name, each, own.layout, layout, cluster) for name, each in _methods(question).items()],
     }
-    return result | (_advice(workload, own, question) if search else {})
+    return result | (_advice(workload, layout, own, question) if search else {})
 
 
 def _methods(question: Question) -> dict[str, Workload]:
@@ -96,17 +97,23 @@ def _methods(question: Question) -> dict[str, Workload]:
     return {name: replace(each, evaluations=()) for name, each in methods.items()}
 
 
-def _method_row(name: str, workload: Workload, layout: Parallelism, cluster: Cluster) -> dict[str, Any]:
+def _method_row(
+    name: str, workload: Workload, layout: Parallelism, written: Parallelism, cluster: Cluster
+) -> dict[str, Any]:
+    """All methods get the same layout, but for one that leaves no memory to spare."""
     found = forecast(workload, layout, cluster)
+    if found.memory.short:
+        found = forecast(workload, written, cluster)
     counts = {"steps": sum(s.steps for s in found.stages), "rollouts": round(sum(s.rollouts for s in found.stages))}
     memory = {"peak_memory": found.memory.peak, "fits": not found.memory.short}
     return {"method": name, **counts, "flops": _flops(found), **_time(found.seconds, cluster), **memory}
 
 
-def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, Any]:
+def _advice(workload: Workload, written: Parallelism, own: Forecast, question: Question) -> dict[str, Any]:
+    """`written` is the recipe's layout before any spare memory is spent."""
     cluster = question.cluster
-    ranked = rank_layouts(workload, own.layout, cluster)
-    lean = forecast(workload, leanest(workload, own.layout, cluster), cluster)
+    ranked = rank_layouts(workload, written, cluster)
+    lean = forecast(workload, leanest(workload, written, cluster), cluster)
     best = next(
         (each for each in (*ranked, lean) if not (each.memory.short or obstacles(each.layout, workload.models))), None
     )
@@ -121,7 +128,7 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
     if not memory.short:
         return advice
     largest = max((name for name in memory.parts if "host" not in name), key=memory.parts.__getitem__)
-    shortfall = {"bytes": memory.short, "largest": largest, "changes": remedies(workload, own.layout, cluster)}
+    shortfall = {"bytes": memory.short, "largest": largest, "changes": remedies(workload, written, cluster)}
     return advice | {"shortfall": shortfall}
 
 

@@ -23,6 +23,7 @@ RUNNABLE_TECHNIQUES = (
 # vLLM's own defaults, on an 80 GB card and on a CPU.
 _VLLM_GPU_SEQS, _VLLM_CPU_SEQS = 1024, 256
 _FOLLOWING = ("samplers", "tensor_parallel", "learner", "zero_stage", "vllm.gpu_memory_utilization")
+_SIZED = ("activation_checkpointing", "micro_batch_tokens", "vllm.gpu_memory_utilization")
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,9 @@ def overrides(layout: Parallelism, recipes: Parallelism, settings: Settings, clu
     # Several defaults follow from the placement.
     moved = any(own[key] != wanted[key] for key in ("samplers", "tensor_parallel"))
     changed = {key: value for key, value in wanted.items() if value != own.get(key) or (moved and key in _FOLLOWING)}
+    if cluster.device.is_gpu and cluster.nodes == 1 and layout != recipes:
+        # Unset, these follow from the memory that the others leave.
+        changed |= {key: wanted[key] for key in _SIZED if layout.vllm or not key.startswith("vllm")}
     if cluster.device.is_gpu:
         changed = {"gpus": cluster.devices if settings.resources.cluster else cluster.per_node} | changed
     found = [f"resources.{key}={str(value).lower()}" for key, value in changed.items()]

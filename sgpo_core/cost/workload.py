@@ -32,6 +32,8 @@ class Evidence:
     left_out: tuple[str, ...] = ()
     answer_tokens: float | None = None
     """The mean length that the user expects. It goes before a profile's lengths."""
+    longest_prompt: float = 0
+    """In tokens, where the table has only the mean."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence, plann
     prompts = sum(count * prompt for count, prompt in evidence.benchmarks)
     evaluations = (BatchShape(problems, settings.eval.samples, prompts / problems, answers),) if problems else ()
     policies = 2 + (steps // settings.eval.every if settings.eval.every else 0)
-    context = max(table["prompt_tokens"]) + max(limit, settings.eval_max_tokens)
+    context = max(evidence.longest_prompt, *table["prompt_tokens"]) + max(limit, settings.eval_max_tokens)
     return Workload(models, profiles, tuple(phases), evaluations * policies, context)
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.cluster.hardware import Demands
-from sgpo_core.cluster.layout import Base
+from sgpo_core.cluster.layout import Base, Sizing
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.ledger import Cost
 from sgpo_core.report.trackers import Trackers
@@ -52,7 +52,8 @@ class Workspace:
         """The grades that this run gave as it sampled, by the shard's key and the stage that read its problems."""
         self.trackers = Trackers()
         self.grader = cache(self._start_grader)
-        self._require_fit: Callable[[], None] | None = None
+        self._size_engines: Callable[[], Sizing | None] = lambda: None
+        self._trains = False
         self._trial: Callable[[], None] | None = None
         self._lease: Lease | None = None
         self._background: Future[None] | None = None
@@ -108,16 +109,16 @@ class Workspace:
         self.files.require_unchanged()
         return self.store.publish(draft, manifest)
 
-    def will_train(self, require_fit: Callable[[], None]) -> None:
-        """What would stop training is then looked for when the engines start, before hours of profiling."""
-        self._require_fit = require_fit
+    def before_engines(self, size: Callable[[], Sizing | None], *, trains: bool) -> None:
+        """What would stop training is looked for when the engines start, before hours of profiling."""
+        self._size_engines, self._trains = size, trains
 
     def before_sampling(self, trial: Callable[[], None]) -> None:
         """It runs once the engines are first needed, so a cached run starts none for it."""
         self._trial = trial
 
     def running_workers(self) -> WorkerGroup:
-        if self.workers.start(self._base, self.lease.logs, self.lease.draft) and self._require_fit:
+        if self.workers.start(self._base, self.lease.logs, self.lease.draft) and self._trains:
             self.workers.engines.rehearse_sync()
         trial, self._trial = self._trial, None
         if trial:
@@ -173,8 +174,9 @@ class Workspace:
     def _base(self) -> Base:
         settings, model = self._settings, self.model
         check_before_loading(settings, self.files, self.events.say)
-        if self._require_fit:
-            self._require_fit()
+        sizing = self._size_engines()
         lora_rank = max(settings.train.lora_rank or 0, settings.sft.lora_rank or 0) or None
         name = model.repository or ""
-        return Base(self.base_folder(), self.context, settings.trust_remote_code, name, lora_rank, model.kv_heads)
+        return Base(
+            self.base_folder(), self.context, settings.trust_remote_code, name, lora_rank, model.kv_heads, sizing
+        )

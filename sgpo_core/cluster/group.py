@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from sgpo_core.cluster.hardware import Demands, accelerators, choose_layout, reserve_gpus
 from sgpo_core.cluster.job import NODES
-from sgpo_core.cluster.layout import Base, Layout, host_device_name
+from sgpo_core.cluster.layout import Base, Layout, Sizing, host_device_name
 from sgpo_core.cluster.placement import Placement, cluster_sizes, require_size
 from sgpo_core.cluster.ray_session import ray_session
 from sgpo_core.cluster.split import SplitEngines
 from sgpo_core.config.resources import ResourceSettings
-from sgpo_core.cost.cluster import are_unused
+from sgpo_core.cost.cluster import least_free_memory
 from sgpo_core.errors import InputError
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
     AnyEngines = Engines | RemoteEngines | SplitEngines
 
+# The driver keeps a little of every GPU.
+_WHOLE_GPU = 0.97
+
 
 class WorkerGroup:
     def __init__(self, resources: ResourceSettings, say: Callable[[str], None], demands: Demands) -> None:
@@ -32,7 +35,6 @@ class WorkerGroup:
         self._layout: Layout | None = None
         self._engines: AnyEngines | None = None
         self._base: Base | None = None
-        self._has_whole_gpus = False
         self._phase = ""
         self._trained: str | None = None
         """The key of the learner's state: a phase's key, or `PHASE-STEP` on the way."""
@@ -57,7 +59,6 @@ class WorkerGroup:
                 candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(accelerators()[0])
                 gpus = self._held.enter_context(reserve_gpus(candidates, len(layout.gpus), self._say))
                 layout = replace(layout, gpus=gpus)
-                self._has_whole_gpus = are_unused([host_device_name(gpu) for gpu in gpus])
             self._placement = self._held.enter_context(closing(Placement(layout, self._say)))
             if layout.cluster:
                 self._placement.reserve()
@@ -71,10 +72,7 @@ class WorkerGroup:
             self._stop_engines()
             if not (layout := self.reserve()).in_process:
                 self._say(f"Each rank logs to {logs}.")
-            if base.sizing and self._has_whole_gpus:
-                layout = layout.sized(base.sizing)
-                self._say(f"Memory: {layout.describe_memory()}.")
-            self._engines = start_engines(layout, base, logs, self._placement)
+            self._engines = start_engines(self._sized(layout, base.sizing), base, logs, self._placement)
             self._base = base
         if isinstance(self._engines, SplitEngines):
             # Runs may share the group, and each has a scratch folder of its own.
@@ -128,6 +126,16 @@ class WorkerGroup:
     def close(self) -> None:
         with self._held:
             self._stop_engines()
+
+    def _sized(self, layout: Layout, sizing: Sizing | None) -> Layout:
+        if sizing is None:
+            return layout
+        if least_free_memory([host_device_name(gpu) for gpu in layout.gpus]) < _WHOLE_GPU * sizing.device_bytes:
+            self._say("The GPUs are not known to be as free as the estimate assumes, so no spare memory is spent.")
+        else:
+            layout = layout.sized(sizing)
+        self._say(f"Memory: {layout.describe_memory()}.")
+        return layout
 
     def _stop_engines(self) -> None:
         engines, self._engines, self._trained = self._engines, None, None

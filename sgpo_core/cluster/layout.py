@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sgpo_core.config.defaults import MAX_SAMPLES
+from sgpo_core.config.defaults import MAX_SAMPLES, SPARE_BRANCH_RATIO
 from sgpo_core.training.options import MemoryOptions
 
 
@@ -17,8 +17,9 @@ class Server:
 
 @dataclass(frozen=True)
 class Sizing:
-    """What the estimate found room for, on GPUs that nothing else uses."""
+    """What the estimate found room for, on GPUs with `device_bytes` each."""
 
+    device_bytes: float
     micro_batch_tokens: int
     activation_checkpointing: bool
     vllm_share: float
@@ -83,10 +84,12 @@ class Layout:
         return self.ranks // self.nodes
 
     def sized(self, sizing: Sizing) -> "Layout":
+        turns_off = self.memory.activation_checkpointing and not sizing.activation_checkpointing
         memory = replace(
             self.memory,
             micro_batch_tokens=sizing.micro_batch_tokens,
             activation_checkpointing=sizing.activation_checkpointing,
+            branch_ratio=SPARE_BRANCH_RATIO if turns_off else None,
         )
         return replace(self, memory=memory, vllm={"gpu_memory_utilization": sizing.vllm_share} | self.vllm)
 

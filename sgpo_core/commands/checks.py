@@ -22,7 +22,7 @@ def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
     if trains:
         rehearse_strategy(pipeline)
         check_before_training(settings, workspace.files)
-        workspace.before_engines(partial(size_engines, pipeline, trains=True), trains=True)
+        workspace.will_train(partial(fit_to_gpus, pipeline))
 
 
 def load_rewards(pipeline: Pipeline, trains: bool) -> None:
@@ -59,22 +59,22 @@ def rehearse_strategy(pipeline: Pipeline) -> None:
         users.rehearse_function(pipeline.problems().frame, settings.profile.samples, least)
 
 
-def size_engines(pipeline: Pipeline, *, trains: bool) -> Sizing | None:
+def fit_to_gpus(pipeline: Pipeline) -> Sizing | None:
     """The estimate knows this machine's GPUs only. On a CPU, swap decides what fits."""
     layout = pipeline.workspace.workers.choose()
     if not (layout.gpus and layout.nodes == 1 and not layout.cluster and pipeline.settings.resources.check_memory):
         return None
     if not (estimate := estimate_if_possible(pipeline)):
         return None
-    if trains and not estimate["fits"]:
-        needed, there = estimate["peak_memory"] / 1e9, estimate["cluster"]["device"]["memory"] / 1e9
+    found, device_bytes = estimate["layout"], estimate["cluster"]["device"]["memory"]
+    if not estimate["fits"]:
+        needed, there = estimate["peak_memory"] / 1e9, device_bytes / 1e9
         raise InputError(
             f"Training is estimated to need {needed:.0f} GB on each GPU, and each has {there:.0f} GB. `sgpo estimate` "
             "names the changes that would fit, and the recipe one-gpu is made for a single H100. "
             "To try it anyway, set resources.check_memory=false."
         )
-    found = estimate["layout"]
     # The estimate takes vLLM to be installed, and the torch sampler keeps its weights through the update.
     if found["vllm"] != (layout.sampler == "vllm"):
         return None
-    return Sizing(found["micro_batch_tokens"], found["checkpointing"], found["sampler_share"])
+    return Sizing(device_bytes, found["micro_batch_tokens"], found["checkpointing"], found["sampler_share"])

@@ -1,11 +1,10 @@
 """The commands that run stages: all of them, one of them, or none."""
 
-from functools import partial
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from sgpo_core.commands.checks import check_before_work, size_engines
+from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.report import report_stage, write_report
 from sgpo_core.commands.runs import Run
@@ -29,8 +28,6 @@ def run_command(pipeline: Pipeline, command: str, table: str | Path | None = Non
         else:
             if command != "report":
                 check_before_work(pipeline, trains=command in ("run", "train"))
-            if command == "profile":
-                pipeline.workspace.before_engines(partial(size_engines, pipeline, trains=False), trains=False)
             getattr(pipeline, "everything" if whole else "final" if command == "train" else command)()
         report = {"report": write_report(pipeline)} if whole else {}
         return summarise(pipeline) | report

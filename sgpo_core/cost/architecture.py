@@ -37,13 +37,16 @@ class Architecture(Shape):
         """Cached for each token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    def layer_activations(self, element_bytes: int) -> tuple[int, int]:
+    def layer_activations(self, element_bytes: int, fused: bool = False, branch_ratio: int = 1) -> tuple[int, int]:
         """Bytes that a layer keeps per token for its backward pass: those as wide as the model, and the others."""
         family, queries_and_keys = self.divisible.family, (self.heads + self.kv_heads) * self.head_dim
+        attention = 2 * queries_and_keys * element_bytes * branch_ratio
+        if fused:
+            return 6 * self.width * element_bytes, attention + (4 if self.gated else 2) * self.inner * element_bytes
         # A norm keeps its input and the normalised values in float32, whatever the type of its output.
         norm = 8 + element_bytes
         norms = 4 if family.startswith(_NORMS_BEFORE_AND_AFTER) else 2
-        attention = queries_and_keys * (2 * element_bytes + norm * family.startswith(_QUERY_AND_KEY_NORMS))
+        attention += queries_and_keys * norm * family.startswith(_QUERY_AND_KEY_NORMS)
         # GPT-2's activation is written out as several operators, and each keeps its input.
         return norms * norm * self.width, attention + (4 if self.gated else 5) * self.inner * element_bytes
 

@@ -112,10 +112,9 @@ def local_gpus() -> list[Device]:
     return devices
 
 
-def are_unused(gpus: Sequence[str]) -> bool:
-    """Whether no other program holds memory on these, by the host's names for them."""
-    cards = _ask_driver("memory.used", f"--id={','.join(gpus)}")
-    return bool(cards) and all(used < GIB for _, used in cards)
+def least_free_memory(gpus: Sequence[str]) -> float:
+    """On any of these, by the host's names for them. 0 where the driver cannot tell."""
+    return min((free for _, free in _ask_driver("memory.free", f"--id={','.join(gpus)}")), default=0)
 
 
 def _ask_driver(amount: str, *options: str) -> list[tuple[str, float]]:

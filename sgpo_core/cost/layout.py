@@ -45,6 +45,8 @@ class Parallelism:
     checkpointing: bool = False
     micro_batch_tokens: int = CUDA_LEARNER.micro_batch_tokens
     element_bytes: int = 2
+    fused: bool = True
+    """Whether the learner is compiled."""
     vllm: bool = True
     sampler_tensor: int = 1
     sampler_share: float = VLLM_SHARE_BESIDE_LEARNER
@@ -146,6 +148,7 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
         checkpointing=checkpointing,
         micro_batch_tokens=micro_batch_tokens,
         element_bytes=2 if precision == "bfloat16" else 4,
+        fused=gpu and vllm if resources.compile is None else resources.compile,
         vllm=vllm,
         sampler_tensor=resources.replica_size(vllm, apart or devices, cluster.per_node, kv_heads),
         sampler_share=share if isinstance(share, float) else VLLM_SHARE_ALONE if apart else VLLM_SHARE_BESIDE_LEARNER,

@@ -54,11 +54,13 @@ def model_state(models: Models, layout: Parallelism) -> ModelState:
     )
 
 
-def activations(models: Models, layout: Parallelism, tokens: float) -> float:
+def activations(models: Models, layout: Parallelism, tokens: float, at_worst: bool) -> float:
     """Kept for the backward pass of a micro-batch."""
     total = 0.0
+    # A compiler may leave any operator unfused.
+    fused, branch_ratio = (False, defaults.SPARE_BRANCH_RATIO) if at_worst else (layout.fused, 1)
     for model in filter(None, (models.policy, models.critic)):
-        norms, products = model.layer_activations(layout.element_bytes)
+        norms, products = model.layer_activations(layout.element_bytes, fused, branch_ratio)
         whole = 1 / layout.tensor if layout.sequence else 1
         layer = norms * whole + products / layout.tensor
         # A pipeline's first stage has a share of the layers, but as many micro-batches in flight as there are stages.
@@ -67,17 +69,14 @@ def activations(models: Models, layout: Parallelism, tokens: float) -> float:
     return total * tokens / layout.context
 
 
-def estimate_memory(
-    workload: Workload, layout: Parallelism, cluster: Cluster, full_micro_batch: bool = False
-) -> Memory:
+def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster, at_worst: bool = False) -> Memory:
+    """`at_worst` is for answers that fill a micro-batch, whatever their lengths are now."""
     models, policy, device = workload.models, workload.models.policy, cluster.device
     element, state = layout.element_bytes, model_state(models, layout)
     host = model_state(models, replace(layout, offload=False)).optimizer if layout.offload else 0
     most = max((phase.sampled.counts[0] for phase in workload.phases), default=0) / layout.data
-    tokens = max(
-        layout.micro_batch_tokens if full_micro_batch else min(layout.micro_batch_tokens, most), workload.context
-    )
-    kept = activations(models, layout, tokens)
+    tokens = max(layout.micro_batch_tokens if at_worst else min(layout.micro_batch_tokens, most), workload.context)
+    kept = activations(models, layout, tokens, at_worst)
     # A chunk of logits with its gradient, and the head's float32 gradient.
     chunk = defaults.CUDA_CHUNK_LOGITS if device.is_gpu else defaults.CHUNK_LOGITS
     head = 4 * (2 * min(tokens * policy.vocabulary, chunk) + policy.vocabulary * policy.width)

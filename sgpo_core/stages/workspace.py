@@ -52,8 +52,8 @@ class Workspace:
         """The grades that this run gave as it sampled, by the shard's key and the stage that read its problems."""
         self.trackers = Trackers()
         self.grader = cache(self._start_grader)
-        self._size_engines: Callable[[], Sizing | None] = lambda: None
-        self._trains = False
+        self._shares_workers = workers is not None
+        self._fit: Callable[[], Sizing | None] | None = None
         self._trial: Callable[[], None] | None = None
         self._lease: Lease | None = None
         self._background: Future[None] | None = None
@@ -109,16 +109,16 @@ class Workspace:
         self.files.require_unchanged()
         return self.store.publish(draft, manifest)
 
-    def before_engines(self, size: Callable[[], Sizing | None], *, trains: bool) -> None:
-        """What would stop training is looked for when the engines start, before hours of profiling."""
-        self._size_engines, self._trains = size, trains
+    def will_train(self, fit: Callable[[], Sizing | None]) -> None:
+        """What would stop training is then looked for when the engines start, before hours of profiling."""
+        self._fit = fit
 
     def before_sampling(self, trial: Callable[[], None]) -> None:
         """It runs once the engines are first needed, so a cached run starts none for it."""
         self._trial = trial
 
     def running_workers(self) -> WorkerGroup:
-        if self.workers.start(self._base, self.lease.logs, self.lease.draft) and self._trains:
+        if self.workers.start(self._base, self.lease.logs, self.lease.draft) and self._fit:
             self.workers.engines.rehearse_sync()
         trial, self._trial = self._trial, None
         if trial:
@@ -174,7 +174,9 @@ class Workspace:
     def _base(self) -> Base:
         settings, model = self._settings, self.model
         check_before_loading(settings, self.files, self.events.say)
-        sizing = self._size_engines()
+        fitted = self._fit() if self._fit else None
+        # Shared engines outlive this run, and the next may have less to spare.
+        sizing = None if self._shares_workers else fitted
         lora_rank = max(settings.train.lora_rank or 0, settings.sft.lora_rank or 0) or None
         name = model.repository or ""
         return Base(

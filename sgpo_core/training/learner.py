@@ -140,7 +140,8 @@ class Learner:
     def _own_share(self, examples: list[Example]) -> list[list[Example]]:
         """This rank's micro-batches."""
         backend, budget, padded = self._backend, self._memory.micro_batch_tokens, not is_packed(self._policy.model)
-        return micro_batches(examples, budget, backend.ranks, padded)[backend.rank :: backend.ranks]
+        batches = micro_batches(examples, budget, backend.ranks, padded, self._memory.branch_ratio)
+        return batches[backend.rank :: backend.ranks]
 
     def _loss(self, batch: list[Example], first: Scores, tally: _Tally) -> MicroBatchLoss:
         return MicroBatchLoss(batch, first, self._reference_logprobs(batch, tally), self.options)

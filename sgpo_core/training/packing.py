@@ -73,7 +73,7 @@ def _masked(values: Sequence[T], mask: Sequence[bool] | None) -> Sequence[T]:
 
 
 def micro_batches(
-    examples: Sequence[Example], budget: int, ranks: int = 1, padded: bool = False
+    examples: Sequence[Example], budget: int, ranks: int = 1, padded: bool = False, branch_ratio: int | None = None
 ) -> list[list[Example]]:
     """A multiple of `ranks` micro-batches, of at most `budget` tokens unless one example has more.
 
@@ -83,11 +83,12 @@ def micro_batches(
     ordered = sorted(examples, key=lambda example: [-len(example.inputs)] if padded else example.inputs)
     inputs = [example.inputs for example in ordered]
     fresh = [len(tokens) - common_prefix(previous, tokens) for previous, tokens in pairwise([[], *inputs])]
-    before = [0, *accumulate(fresh)]
+    before, whole = [0, *accumulate(fresh)], [0, *accumulate(map(len, inputs))]
 
     def size(first: int, last: int) -> int:
         rest = (last - first) * len(inputs[first]) if padded else before[last + 1] - before[first + 1]
-        return len(inputs[first]) + rest
+        branches = ceil((whole[last + 1] - whole[first]) / branch_ratio) if branch_ratio else 0
+        return max(len(inputs[first]) + rest, branches)
 
     def cut(limit: int) -> list[int]:
         starts = [0]

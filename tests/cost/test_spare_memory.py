@@ -9,14 +9,17 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sgpo_core.cluster import group, hardware
-from sgpo_core.cluster.layout import Layout
+from sgpo_core.cluster.layout import Layout, Sizing
 from sgpo_core.commands.estimate import brief_estimate, full_estimate
 from sgpo_core.config.load import load_settings
 from sgpo_core.cost.architecture import read_architecture
+from sgpo_core.stages.dag import Pipeline
 from sgpo_core.store.store import Store
 from sgpo_core.training.groups import Completion, Group
-from support.learners import make_learner
-from support.runs import run
+from sgpo_core.training.options import MemoryOptions
+from sgpo_core.training.packing import examples_with_signal
+from support.learners import gradients, make_learner
+from support.runs import Heard, run
 
 SMALL = "model=Qwen/Qwen2.5-1.5B-Instruct"
 UNSPENT = True, 16384, 0.5
@@ -49,7 +52,9 @@ def test_what_the_user_set_stays(tmp_path):
         "reward.model=some/judge",
         "sft.after=pairs.jsonl",
         'environment.tools=["calculator"]',
-        "resources.vllm.kv_cache_memory_bytes=1000000000",
+        "resources.vllm.enable_sleep_mode=false",
+        "reward.verifier=mine.py:check",
+        'reward.functions=["mine.py:style"]',
     ],
 )
 def test_nothing_is_spent_where_the_estimate_does_not_count_everything(tmp_path, setting):
@@ -74,12 +79,12 @@ def test_the_recommended_settings_give_the_recommended_layout(tmp_path, override
     assert followed["layout"] == best["layout"]
 
 
-@pytest.mark.parametrize(("used_mebibytes", "checkpoints"), [("4", False), ("30000", True), ("[N/A]", True)])
+@pytest.mark.parametrize(("free_mebibytes", "checkpoints"), [("81000", False), ("48000", True), ("[N/A]", True)])
 def test_a_run_spends_it_only_on_gpus_that_nothing_else_uses(
-    recipe, tmp_path, monkeypatch, used_mebibytes, checkpoints
+    recipe, tmp_path, monkeypatch, free_mebibytes, checkpoints
 ):
     driver = tmp_path / "nvidia-smi"
-    driver.write_text(f'#!/bin/sh\ncase "$1" in *used) echo "H100, {used_mebibytes}";; *) echo "H100, 81559";; esac\n')
+    driver.write_text(f'#!/bin/sh\ncase "$1" in *free) echo "H100, {free_mebibytes}";; *) echo "H100, 81559";; esac\n')
     driver.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("SGPO_GPU_LOCKS", str(tmp_path / "locks"))
@@ -93,7 +98,30 @@ def test_a_run_spends_it_only_on_gpus_that_nothing_else_uses(
 
     monkeypatch.setattr(group, "start_engines", on_the_cpu)
     run(recipe, tmp_path / "store", "resources.gpus=1", "resources.sampler=torch", "train.max_steps=1")
-    assert [layout.memory.activation_checkpointing for layout in started] == [checkpoints]
+    [memory] = [layout.memory for layout in started]
+    assert (memory.activation_checkpointing, memory.branch_ratio) == (checkpoints, None if checkpoints else 2)
+
+
+def test_engines_that_runs_share_are_not_sized_for_one_of_them(recipe, tmp_path):
+    settings, sizing = load_settings(str(recipe), []), Sizing(1e9, 4096, False, 0.7)
+    shared = group.WorkerGroup(settings.resources, print, hardware.LOCK_STEP)
+    for workers, expected in ((None, sizing), (shared, None)):
+        workspace = Pipeline(settings, Store(tmp_path), Heard(), workers=workers).workspace
+        workspace.will_train(lambda: sizing)
+        assert workspace._base.sizing == expected
+
+
+def test_copies_of_a_shared_prompt_are_bounded(tiny):
+    answers = [Completion([token, token], []) for token in range(3, 15)]
+    successes = [index % 2 == 0 for index in range(12)]
+    groups = [Group("problem", list(range(3, 13)) * 2, answers, list(map(float, successes)), successes)]
+    free, bounded = (make_learner(tiny(), MemoryOptions(44, branch_ratio=ratio)) for ratio in (None, 2))
+    examples = examples_with_signal(groups, free.options)
+    assert [len(batch) for batch in free._own_share(examples)] == [12]
+    assert [len(batch) for batch in bounded._own_share(examples)] == [4, 4, 4]
+    for learner in (free, bounded):
+        learner.update(groups, 1)
+    torch.testing.assert_close(gradients(bounded), gradients(free), atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "llama", "olmo3", "phi3", "qwen2", "qwen3", "smollm3"])

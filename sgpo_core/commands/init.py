@@ -9,7 +9,8 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from sgpo_core.commands.estimate import ModelOutline, Silent, find_cluster, require_runnable
+from sgpo_core.commands.estimate import Silent, find_cluster, require_runnable
+from sgpo_core.commands.evidence import ModelOutline
 from sgpo_core.config.load import builtin_recipes, merged, settings_from, with_overrides
 from sgpo_core.config.recipe_text import recipe_text
 from sgpo_core.config.settings import Settings

@@ -54,7 +54,7 @@ def model_state(models: Models, layout: Parallelism) -> ModelState:
     )
 
 
-def activations(models: Models, layout: Parallelism, tokens: float, at_worst: bool) -> float:
+def activations(models: Models, layout: Parallelism, tokens: float, at_worst: bool = False) -> float:
     """Kept for the backward pass of a micro-batch."""
     total = 0.0
     # A compiler may leave any operator unfused.

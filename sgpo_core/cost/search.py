@@ -92,7 +92,6 @@ def _fitting(workload: Workload, own: Parallelism, cluster: Cluster) -> Iterator
 def _learners(workload: Workload, pools: Parallelism, cluster: Cluster) -> list[Parallelism]:
     """The fastest that fits, for each set of techniques."""
     models, policy, gpu = workload.models, workload.models.policy, cluster.device.is_gpu
-    busiest = max(workload.phases, key=lambda phase: phase.steps * phase.trained.rollouts).trained
     best: dict[tuple[str, ...], tuple[float, Parallelism]] = {}
     degrees = _DEGREES if gpu else (1,)
     for tensor, pipeline, context, expert in product(degrees, degrees, degrees[:3], degrees):
@@ -106,7 +105,7 @@ def _learners(workload: Workload, pools: Parallelism, cluster: Cluster) -> list[
         stages = range(2 if pipeline > 1 else 4) if data * context > 1 else range(1 + gpu)
         for zero, sequence in product(stages, (False, True)[: 1 + (tensor > 1)]):
             for layout in _savings(workload, replace(split, zero=zero, sequence=sequence), cluster):
-                seconds = sum(part.seconds for part in roofline.training(models, busiest, layout, cluster))
+                seconds = sum(part.seconds for part in roofline.training(models, workload.busiest, layout, cluster))
                 if (kind := tuple(layout.techniques)) not in best or seconds < best[kind][0]:
                     best[kind] = seconds, layout
     return [layout for _, layout in sorted(best.values(), key=lambda pair: pair[0])]

@@ -36,14 +36,13 @@ def with_spare_memory(layout: Parallelism, settings: Settings, workload: Workloa
     """Never leaner than `layout`, and the same where there is nothing to spare."""
     if not (cluster.device.is_gpu and cluster.nodes == 1 and _is_all_counted(settings)):
         return layout
-    busiest = max(workload.phases, key=lambda phase: phase.steps * phase.trained.rollouts).trained
 
     def has_room(changed: Parallelism) -> bool:
         memory = estimate_memory(workload, changed, cluster, at_worst=True)
         return not memory.short and memory.peak <= (1 - _HEADROOM) * cluster.device.memory
 
     def update_seconds(changed: Parallelism) -> float:
-        return sum(part.seconds for part in roofline.training(workload.models, busiest, changed, cluster))
+        return sum(part.seconds for part in roofline.training(workload.models, workload.busiest, changed, cluster))
 
     layout = min([layout, *filter(has_room, _without_checkpointing(layout, settings, workload))], key=update_seconds)
     return next(filter(has_room, _larger_shares(layout, settings)), layout)

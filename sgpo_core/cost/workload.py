@@ -102,6 +102,11 @@ class Workload:
     context: float
     """The longest sequence that must fit."""
 
+    @property
+    def busiest(self) -> BatchShape:
+        """What a step trains on, in the phase that trains on the most."""
+        return max(self.phases, key=lambda phase: phase.steps * phase.trained.rollouts).trained
+
 
 def assumed_table(problems: int, prompt_tokens: float) -> pl.DataFrame:
     """With the shares of the paper's profile."""

@@ -18,11 +18,11 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from sgpo_core.cluster.engines import Engines
-from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.config.defaults import CUDA_LEARNER
-from sgpo_core.cost.published import MODELS
 from sgpo_core.cost.shape import read_shape
+from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.estimate.published import MODELS
 from sgpo_core.modeling.attention import IMPLEMENTATION
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rewards.grade import Grade, Verdict

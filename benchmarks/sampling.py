@@ -16,8 +16,8 @@ VLLM_PYTHON = Path(__file__).parents[1] / ".venv-vllm/bin/python"
 
 
 def ours(folder, eos):
-    from sgpo_core.cluster.engines import Engines
-    from sgpo_core.cluster.layout import Base, Layout
+    from sgpo_core.engines.engines import Engines
+    from sgpo_core.engines.layout import Base, Layout
     from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 

@@ -27,10 +27,10 @@ def save_model(folder):
 def one_case(folder, prompts, prompt_tokens, max_tokens):
     import random
 
-    from sgpo_core.cluster.engines import Engines
-    from sgpo_core.cluster.hardware import choose_layout
-    from sgpo_core.cluster.layout import Base
     from sgpo_core.config.resources import ResourceSettings
+    from sgpo_core.engines.engines import Engines
+    from sgpo_core.engines.hardware import choose_layout
+    from sgpo_core.engines.layout import Base
     from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request
     from sgpo_core.training.groups import Group

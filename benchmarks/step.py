@@ -36,11 +36,11 @@ def ours(task, mixed_share, settings):
 
     from transformers import AutoTokenizer
 
-    from sgpo_core.cluster.engines import Engines
-    from sgpo_core.cluster.hardware import choose_layout
-    from sgpo_core.cluster.layout import Base
     from sgpo_core.config.load import load_settings
     from sgpo_core.cost.shape import read_shape
+    from sgpo_core.engines.engines import Engines
+    from sgpo_core.engines.hardware import choose_layout
+    from sgpo_core.engines.layout import Base
     from sgpo_core.rewards.grade import Grade, Verdict
     from sgpo_core.rl.environment import OneAnswer
     from sgpo_core.rl.loop import train

@@ -134,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            from sgpo_core.cluster.job import run_job
+            from sgpo_core.engines.ray.job import run_job
 
             return run_job(arguments.store, lambda: _run_command(arguments))
         return _run_command(arguments)

@@ -38,7 +38,7 @@ def isolated():
 @pytest.fixture(scope="session")
 def ray(isolated):
     """One private Ray for all the tests of a process, since it takes seconds to start."""
-    from sgpo_core.cluster.ray_session import ray_session
+    from sgpo_core.engines.ray.ray_session import ray_session
 
     with ray_session(None):
         yield

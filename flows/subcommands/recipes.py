@@ -90,7 +90,7 @@ def doctor(arguments: Namespace) -> Output:
 
 def estimate(arguments: Namespace) -> Output:
     from sgpo_core.commands.estimate import full_estimate
-    from sgpo_core.cost.display import estimate_tables, recommendation
+    from sgpo_core.estimate.display import estimate_tables, recommendation
 
     pipeline, hardware = _pipeline(arguments), (arguments.cluster, arguments.gpus, arguments.nodes)
     result = full_estimate(pipeline.settings, pipeline.workspace.store, *hardware, arguments.answer_tokens)
@@ -112,7 +112,7 @@ def export(arguments: Namespace) -> Output:
 
 def _dry_run(arguments: Namespace) -> Output:
     from sgpo_core.commands.run import dry_run
-    from sgpo_core.cost.display import estimate_tables
+    from sgpo_core.estimate.display import estimate_tables
 
     result = dry_run(_pipeline(arguments))
     return result, [*shown_result(result), *(estimate_tables(result["estimate"])[:1] if result["estimate"] else ())]

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from sgpo_core.cluster.layout import Sizing
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.trial import try_rewards
+from sgpo_core.engines.layout import Sizing
 from sgpo_core.errors import InputError
 from sgpo_core.problems import training_by_name
 from sgpo_core.report.trackers import require_trackers

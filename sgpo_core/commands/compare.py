@@ -5,12 +5,12 @@ from dataclasses import replace
 from math import ceil
 from typing import Any, Self
 
-from sgpo_core.cluster.group import WorkerGroup
-from sgpo_core.cluster.hardware import Demands
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.comparison import Finished, report_comparison
 from sgpo_core.commands.summary import summarise
 from sgpo_core.config.settings import Settings
+from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.engines.hardware import Demands
 from sgpo_core.report.variants import Variant, check_target
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.stage import Executor, Outcome, Stage, make

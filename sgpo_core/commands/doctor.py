@@ -15,8 +15,8 @@ from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.commands.smoke import smoke_test
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.config.settings import Settings
-from sgpo_core.cost.display import duration
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.estimate.display import duration
 from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.preflight import check_before_loading

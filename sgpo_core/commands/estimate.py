@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from sgpo_core.cluster.hardware import Demands, choose_layout
-from sgpo_core.cluster.layout import Base, Layout
 from sgpo_core.commands.evidence import ModelOutline, gather_evidence
 from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.config.plan import PlanSettings
 from sgpo_core.config.settings import Settings
-from sgpo_core.cost.calibration import calibrate_cpu, calibrate_gpu
-from sgpo_core.cost.cluster import PRESET_NOTE, Cluster, local_cpu, local_gpus, preset_cluster
-from sgpo_core.cost.configs import find_architecture
-from sgpo_core.cost.estimate import Question, answer
-from sgpo_core.cost.layout import recipe_layout, require_engines
-from sgpo_core.cost.workload import Models
 from sgpo_core.curriculum.plan import make_plan
+from sgpo_core.engines.hardware import Demands, choose_layout
+from sgpo_core.engines.layout import Base, Layout
 from sgpo_core.errors import DownloadError, InputError, SgpoError
+from sgpo_core.estimate.calibration import calibrate_cpu, calibrate_gpu
+from sgpo_core.estimate.cluster import PRESET_NOTE, Cluster, local_cpu, local_gpus, preset_cluster
+from sgpo_core.estimate.configs import find_architecture
+from sgpo_core.estimate.estimate import Question, answer
+from sgpo_core.estimate.layout import recipe_layout, require_engines
+from sgpo_core.estimate.workload import Models
 from sgpo_core.rollout.sample_queue import sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.stages.dag import Pipeline
@@ -33,7 +33,7 @@ from sgpo_core.training.groups import Completion, Group
 from sgpo_core.training.options import UpdateOptions
 
 if TYPE_CHECKING:
-    from sgpo_core.cluster.engines import Engines
+    from sgpo_core.engines.engines import Engines
 
 
 def brief_estimate(settings: Settings, store: Store, files: UserFiles | None = None) -> dict[str, Any]:
@@ -192,7 +192,7 @@ class _EngineProbe:
 
 @contextmanager
 def _probe(folder: str) -> Iterator[_EngineProbe]:
-    from sgpo_core.cluster.engines import Engines
+    from sgpo_core.engines.engines import Engines
 
     with closing(Engines(Layout(), Base(folder, context=1024), "cpu")) as engines:
         engines.start_training(UpdateOptions(lr=1e-6, max_tokens=1024), None, 0)

@@ -11,11 +11,11 @@ import polars as pl
 from sgpo_core.config.data import ProblemSource, TrainSource
 from sgpo_core.config.reward import RULE_VERIFIERS
 from sgpo_core.config.settings import Settings
-from sgpo_core.cost.configs import find_config
-from sgpo_core.cost.published import PROBLEMS
-from sgpo_core.cost.workload import Evidence, assumed_answer_tokens, assumed_table
 from sgpo_core.curriculum.difficulty import REQUIRED
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.estimate.configs import find_config
+from sgpo_core.estimate.published import PROBLEMS
+from sgpo_core.estimate.workload import Evidence, assumed_answer_tokens, assumed_table
 from sgpo_core.problems import Needs, ProblemSet, benchmarks_by_name, load_problems, source_name, with_prompts
 from sgpo_core.problems.sources.files import is_hub_name
 from sgpo_core.rewards.code.grader import with_tests

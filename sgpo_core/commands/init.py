@@ -14,10 +14,10 @@ from sgpo_core.commands.evidence import ModelOutline
 from sgpo_core.config.load import builtin_recipes, merged, settings_from, with_overrides
 from sgpo_core.config.recipe_text import recipe_text
 from sgpo_core.config.settings import Settings
-from sgpo_core.cost.cluster import GIB, Cluster
-from sgpo_core.cost.configs import find_architecture
-from sgpo_core.cost.sizing import CPU_MODEL, GPU_MODELS, first_sizes, fits, ways_to_train
 from sgpo_core.errors import InputError
+from sgpo_core.estimate.cluster import GIB, Cluster
+from sgpo_core.estimate.configs import find_architecture
+from sgpo_core.estimate.sizing import CPU_MODEL, GPU_MODELS, first_sizes, fits, ways_to_train
 from sgpo_core.problems import Needs, ProblemSet, load_problems
 from sgpo_core.problems.cells import plain_name
 from sgpo_core.problems.cleaning.holdout import held_out

@@ -11,8 +11,8 @@ import polars as pl
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.summary import summary_of
 from sgpo_core.config.settings import Settings
-from sgpo_core.cost.display import estimate_tables
 from sgpo_core.cost.ledger import MEASURES
+from sgpo_core.estimate.display import estimate_tables
 from sgpo_core.evaluation.scores import judged, pass_rates
 from sgpo_core.report.record import FinishedRun, ShownProblem
 from sgpo_core.report.tables import Table

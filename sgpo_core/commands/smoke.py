@@ -6,7 +6,7 @@ from math import ceil
 from random import Random
 from tempfile import mkdtemp
 
-from sgpo_core.cluster.failures import explaining_memory
+from sgpo_core.engines.failures import explaining_memory
 from sgpo_core.errors import SgpoError
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.loop import train

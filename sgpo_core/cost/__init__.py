@@ -1,1 +1,1 @@
-"""What a run costs."""
+"""What a run did cost: counts of work, and the FLOPs that they come to."""

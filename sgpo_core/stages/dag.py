@@ -7,9 +7,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from sgpo_core.cluster.group import WorkerGroup
 from sgpo_core.config.environment import name_of
 from sgpo_core.config.settings import Settings
+from sgpo_core.engines.group import WorkerGroup
 from sgpo_core.problems import benchmarks_by_name, training_by_name
 from sgpo_core.stages.budget import Budget, EarlyStopping
 from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_score

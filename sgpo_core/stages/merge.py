@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.config.merge import MergeSettings
 from sgpo_core.config.settings import SamplingSettings
+from sgpo_core.engines.failures import explaining_memory
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.grade import Attempt, Grade, Verdict
 from sgpo_core.rl.environment import Job, OneAnswer

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sgpo_core.cluster.hardware import accelerators
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.engines.hardware import accelerators
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.stage import Outcome, Stage
 from sgpo_core.stages.workspace import Workspace

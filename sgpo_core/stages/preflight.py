@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from sgpo_core.cluster.hardware import require
 from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.config.parallelism import Divisible
 from sgpo_core.config.settings import Settings
+from sgpo_core.engines.hardware import require
 from sgpo_core.errors import InputError
 from sgpo_core.stages.user_files import UserFiles
 

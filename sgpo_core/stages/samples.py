@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import polars as pl
 
-from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import PAPER_SAMPLING, Cost, total
+from sgpo_core.engines.failures import explaining_memory
 from sgpo_core.rewards.grade import Grade
 from sgpo_core.rl.environment import Job
 from sgpo_core.rl.roll_out import as_room_allows, roll_out

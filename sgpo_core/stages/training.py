@@ -10,8 +10,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, ClassVar
 
-from sgpo_core.cluster.failures import explaining_memory
 from sgpo_core.cost.ledger import Cost
+from sgpo_core.engines.failures import explaining_memory
 from sgpo_core.errors import SgpoError
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule

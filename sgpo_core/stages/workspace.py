@@ -8,11 +8,11 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Protocol
 
-from sgpo_core.cluster.group import WorkerGroup
-from sgpo_core.cluster.hardware import Demands
-from sgpo_core.cluster.layout import Base, Sizing
 from sgpo_core.config.settings import Settings
 from sgpo_core.cost.ledger import Cost
+from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.engines.hardware import Demands
+from sgpo_core.engines.layout import Base, Sizing
 from sgpo_core.report.trackers import Trackers
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.verifier import Verifier

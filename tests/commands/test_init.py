@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgpo.flows.cli import main
-from sgpo_core.cluster import hardware
 from sgpo_core.commands import estimate, init
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.recipe_text import recipe_text
-from sgpo_core.cost.cluster import GIB, PRESETS
-from sgpo_core.cost.published import MODELS
+from sgpo_core.engines import hardware
 from sgpo_core.errors import InputError
+from sgpo_core.estimate.cluster import GIB, PRESETS
+from sgpo_core.estimate.published import MODELS
 from sgpo_core.store.store import Store
 from support.runs import run, scores
 

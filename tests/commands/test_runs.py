@@ -10,11 +10,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from sgpo.flows.cli import main
-from sgpo_core.cluster.engines import Engines
 from sgpo_core.commands.evaluate import evaluate_model, evaluate_run
 from sgpo_core.commands.runs import all_runs, find_run
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.titles import title_of
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.evaluation.moves import moves
 from sgpo_core.stages.dag import Pipeline

@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.cluster.placement import Placement
-from sgpo_core.cluster.ranks import Ranks
+from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.engines.ray.placement import Placement
+from sgpo_core.engines.ray.ranks import Ranks
 from sgpo_core.errors import FirstFailure
 
 cluster, logs = sys.argv[1:]

@@ -5,8 +5,8 @@ import signal
 import polars as pl
 import pytest
 
-from sgpo_core.cluster.engines import Engines
-from sgpo_core.cluster.remote import RemoteEngines
+from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.ray.remote import RemoteEngines
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from sgpo_core import cores
-from sgpo_core.cluster import rank
-from sgpo_core.cluster.layout import Layout
-from sgpo_core.cost.cluster import local_cpu
+from sgpo_core.engines.layout import Layout
+from sgpo_core.engines.ray import rank
+from sgpo_core.estimate.cluster import local_cpu
 from sgpo_core.modeling import cpu
 from support.ranks import engines_for
 

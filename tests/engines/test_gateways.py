@@ -10,7 +10,7 @@ import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from sgpo.tasks.relay import Relay
-from sgpo_core.cluster.network import LOOPBACK, reaches_other_hosts
+from sgpo_core.engines.ray.network import LOOPBACK, reaches_other_hosts
 from sgpo_core.errors import FirstFailure, InputError, SgpoError
 from sgpo_core.rollout import server_client
 from sgpo_core.rollout.server_sampler import ServerSampler

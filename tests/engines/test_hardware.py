@@ -5,10 +5,11 @@ import warnings
 import pytest
 import torch
 
-from sgpo_core.cluster import hardware, remote
-from sgpo_core.cluster.group import WorkerGroup
-from sgpo_core.cluster.layout import Layout
 from sgpo_core.config.load import load_settings
+from sgpo_core.engines import hardware
+from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.engines.layout import Layout
+from sgpo_core.engines.ray import remote
 from sgpo_core.errors import InputError, SgpoError
 from support.runs import run
 

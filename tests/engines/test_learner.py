@@ -213,7 +213,7 @@ def test_micro_batches_are_balanced_over_ranks():
 
 def test_the_engines_need_only_torch_and_transformers():
     blocked = "polars", "math_verify", "pydantic", "prefect", "pyarrow", "xxhash"
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import sgpo_core.cluster.engines"
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import sgpo_core.engines.engines"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

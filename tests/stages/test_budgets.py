@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from sgpo_core.cluster.engines import Engines
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError
 from sgpo_core.stages import phase
 from sgpo_core.stages.budget import EarlyStopping

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from sgpo_core.cluster.engines import Engines
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.verifier import RULES
 from sgpo_core.rollout.torch_sampler import TorchSampler

@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 import torch
 
-from sgpo_core.cluster.engines import Engines
 from sgpo_core.commands.distill import run_distillation
 from sgpo_core.config.load import load_settings
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout.batch import DecodeBatch
 from sgpo_core.stages.dag import Pipeline

@@ -3,8 +3,8 @@
 import polars as pl
 import pytest
 
-from sgpo_core.cluster.engines import Engines
 from sgpo_core.config.load import load_settings
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.stages.shards import SAMPLES

@@ -8,16 +8,16 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from sgpo_core.cluster.engines import Engines
-from sgpo_core.cluster.group import WorkerGroup
-from sgpo_core.cluster.layout import Layout
-from sgpo_core.cluster.remote import RemoteEngines
 from sgpo_core.commands import estimate
 from sgpo_core.commands.doctor import examine
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.cost.cluster import PRESETS
+from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.engines.layout import Layout
+from sgpo_core.engines.ray.remote import RemoteEngines
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.estimate.cluster import PRESETS
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rewards.health import Health
 from sgpo_core.stages import states

@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from sgpo_core.cluster.engines import Engines
 from sgpo_core.commands.distill import run_distillation
 from sgpo_core.config.load import load_settings, setting_fields
 from sgpo_core.config.merge import MergeSettings
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import SgpoError
 from sgpo_core.problems import fingerprint
 from sgpo_core.rollout.torch_sampler import TorchSampler

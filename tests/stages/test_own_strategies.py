@@ -6,8 +6,8 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from sgpo_core.cluster.engines import Engines
 from sgpo_core.commands.compare import Comparison
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError
 from sgpo_core.report.variants import load_variants
 from sgpo_core.store.store import Store

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from sgpo_core.cluster import hardware
 from sgpo_core.config.load import builtin_recipes, load_settings, setting_fields
 from sgpo_core.config.resources import ResourceSettings
-from sgpo_core.cost.published import POSITIONS
+from sgpo_core.engines import hardware
 from sgpo_core.errors import InputError
+from sgpo_core.estimate.published import POSITIONS
 
 
 def test_overrides_are_toml_values_or_bare_strings():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sgpo_core.cluster.hardware import reserve_gpus
+from sgpo_core.engines.hardware import reserve_gpus
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.verifier import FIRST_RULES, RULES
 from sgpo_core.store import upkeep
@@ -146,7 +146,7 @@ def test_runs_queue_for_gpus(tmp_path, monkeypatch):
         with reserve_gpus([1, 2], 2, heard.say) as gpus:
             got.append(gpus)
 
-    code = "import time; from sgpo_core.cluster.hardware import reserve_gpus as r\n"
+    code = "import time; from sgpo_core.engines.hardware import reserve_gpus as r\n"
     code += "with r([0, 1], 2, print): print('held', flush=True); time.sleep(600)"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as holder:
         try:

@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 from tokenizers import Tokenizer
 
-from sgpo_core.cluster.engines import Engines
 from sgpo_core.config.data import TrainSource
+from sgpo_core.engines.engines import Engines
 from sgpo_core.errors import InputError
 from sgpo_core.problems import load_pairs
 from support.plain import plain_logprobs, plain_model

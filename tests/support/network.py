@@ -8,7 +8,7 @@ from shutil import which
 
 import psutil
 
-from sgpo_core.cluster.network import LOOPBACK
+from sgpo_core.engines.ray.network import LOOPBACK
 
 LOOPBACKS = {LOOPBACK, "::1", f"::ffff:{LOOPBACK}"}
 

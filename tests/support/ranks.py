@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from sgpo_core.cluster.group import start_engines
-from sgpo_core.cluster.layout import Base, Layout
-from sgpo_core.cluster.network import LOOPBACK, interface_of
-from sgpo_core.cluster.placement import Placement
+from sgpo_core.engines.group import start_engines
+from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.engines.ray.network import LOOPBACK, interface_of
+from sgpo_core.engines.ray.placement import Placement
 from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.rollout.sample_queue import LocalQueue, sample_all
 from support.runs import wait_until

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from sgpo_core.cluster.network import LOOPBACK
+from sgpo_core.engines.ray.network import LOOPBACK
 from support.network import free_port
 from support.runs import kill_remaining, wait_until
 

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from sgpo_core.cluster.layout import Server
-from sgpo_core.cluster.split import SplitEngines
+from sgpo_core.engines.layout import Server
+from sgpo_core.engines.ray.split import SplitEngines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout import server_client
 from sgpo_core.rollout.sampler import Decoding, Request

@@ -1,0 +1,156 @@
+"""The worker group: it starts the engines when a stage first needs them, and knows which weights they hold."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.engines.hardware import Demands, accelerators, choose_layout, reserve_gpus
+from sgpo_core.engines.layout import Base, Layout, Sizing, host_device_name
+from sgpo_core.engines.ray.job import NODES
+from sgpo_core.engines.ray.placement import Placement, cluster_sizes, require_size
+from sgpo_core.engines.ray.ray_session import ray_session
+from sgpo_core.engines.ray.split import SplitEngines
+from sgpo_core.errors import InputError
+from sgpo_core.estimate.cluster import least_free_memory
+from sgpo_core.training.groups import Group, Update
+from sgpo_core.training.options import UpdateOptions
+
+if TYPE_CHECKING:
+    from sgpo_core.engines.engines import Engines
+    from sgpo_core.engines.ray.remote import RemoteEngines
+
+    AnyEngines = Engines | RemoteEngines | SplitEngines
+
+# The driver keeps a little of every GPU.
+_WHOLE_GPU = 0.97
+
+
+class WorkerGroup:
+    def __init__(self, resources: ResourceSettings, say: Callable[[str], None], demands: Demands) -> None:
+        self._resources, self._say, self._demands = resources, say, demands
+        self._held = ExitStack()
+        self._layout: Layout | None = None
+        self._engines: AnyEngines | None = None
+        self._base: Base | None = None
+        self._phase = ""
+        self._trained: str | None = None
+        """The key of the learner's state: a phase's key, or `PHASE-STEP` on the way."""
+
+    def choose(self) -> Layout:
+        """Refuses what the hardware cannot run."""
+        resources = self._resources
+        if not resources.cluster:
+            return choose_layout(resources, *accelerators(), NODES.get(), self._demands)
+        if NODES.get() > 1:
+            raise InputError("resources.cluster names a Ray cluster, and torchrun starts one. Use one of the two.")
+        self._held.enter_context(ray_session(resources.cluster))
+        layout = choose_layout(resources, cluster_sizes("GPU"), False, 1, self._demands)
+        require_size(layout)
+        return layout
+
+    def reserve(self) -> Layout:
+        """Chooses the engines and waits for the devices."""
+        if self._layout is None:
+            layout = self.choose()
+            if layout.gpus and not layout.cluster:
+                candidates = layout.gpus if isinstance(self._resources.gpus, tuple) else range(accelerators()[0])
+                gpus = self._held.enter_context(reserve_gpus(candidates, len(layout.gpus), self._say))
+                layout = replace(layout, gpus=gpus)
+            self._placement = self._held.enter_context(closing(Placement(layout, self._say)))
+            if layout.cluster:
+                self._placement.reserve()
+            self._say(f"Engines: {layout}.")
+            self._layout = layout
+        return self._layout
+
+    def start(self, base: Base, logs: Path, scratch: Callable[[], Path]) -> bool:
+        """Returns whether the engines are new."""
+        if new := self._engines is None or base != self._base:
+            self._stop_engines()
+            if not (layout := self.reserve()).in_process:
+                self._say(f"Each rank logs to {logs}.")
+            self._engines = start_engines(self._sized(layout, base.sizing), base, logs, self._placement)
+            self._base = base
+        if isinstance(self._engines, SplitEngines):
+            # Runs may share the group, and each has a scratch folder of its own.
+            self._engines.scratch = scratch
+        return new
+
+    @property
+    def engines(self) -> "AnyEngines":
+        assert self._engines is not None, "start comes first"
+        return self._engines
+
+    def holds(self, key: str) -> bool:
+        """Whether this state is in memory, so that nothing needs to be stored for it."""
+        return self._trained == key
+
+    def have_weights(self, key: str, files: Callable[[], tuple[str, str | None]]) -> None:
+        """For sampling. Unless they are in memory, `files` is asked for their folder and any adapter."""
+        if not self.holds(key):
+            self._trained = None
+            self.engines.use_weights(*files())
+
+    def have_state(
+        self,
+        phase: str,
+        key: str,
+        files: Callable[[], tuple[UpdateOptions, tuple[Path | None, Path] | None]],
+        step: int,
+    ) -> None:
+        """For training this phase from the state with this key."""
+        self._phase = phase
+        if not self.holds(key):
+            self._trained = None
+            self.engines.start_training(*files(), step)
+
+    def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
+        self._trained = None
+        update = self.engines.update(groups, step, progress)
+        self._trained = f"{self._phase}-{step}"
+        return update
+
+    def sync(self, version: int) -> None:
+        self.engines.sync(version)
+
+    def end_phase(self) -> None:
+        self._trained = self._phase
+
+    def end_run(self) -> None:
+        """The next run may need other engines, and must not count on what these hold."""
+        self._trained = None
+
+    def close(self) -> None:
+        with self._held:
+            self._stop_engines()
+
+    def _sized(self, layout: Layout, sizing: Sizing | None) -> Layout:
+        if sizing is None:
+            return layout
+        if least_free_memory([host_device_name(gpu) for gpu in layout.gpus]) < _WHOLE_GPU * sizing.device_bytes:
+            self._say("The GPUs are not known to be as free as the estimate assumes, so no spare memory is spent.")
+        else:
+            layout = layout.sized(sizing)
+        self._say(f"Memory: {layout.describe_memory()}.")
+        return layout
+
+    def _stop_engines(self) -> None:
+        engines, self._engines, self._trained = self._engines, None, None
+        if engines is not None:
+            engines.close()
+
+
+def start_engines(layout: Layout, base: Base, logs: Path, placement: Placement) -> "AnyEngines":
+    """One process imports no Ray."""
+    if layout.in_process:
+        from sgpo_core.engines.engines import Engines
+
+        return Engines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
+    if layout.separate:
+        return SplitEngines(layout, base, logs, placement)
+    from sgpo_core.engines.ray.remote import RemoteEngines
+
+    return RemoteEngines(layout, base, logs, placement)

@@ -1,0 +1,177 @@
+"""Chooses devices and engines from the settings and what the machine has."""
+
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from shutil import which
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.config.train import TrainSettings
+from sgpo_core.engines.layout import Layout, Server, host_device_name
+from sgpo_core.errors import InputError
+from sgpo_core.training.options import MemoryOptions
+
+_EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora"}
+
+
+class Demands(NamedTuple):
+    """What the training schedule asks of the engines."""
+
+    asynchronous: bool = False
+    continuous: bool = False
+
+    @classmethod
+    def of(cls, train: TrainSettings) -> "Demands":
+        return cls(train.max_staleness > 0, train.continuous)
+
+
+LOCK_STEP = Demands()
+
+
+def require(package: str, wanted_by: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(
+            f"{wanted_by} needs {package}, which is not installed. "
+            f"In the sgpo checkout, run: pip install '.[{_EXTRAS[package]}]'"
+        )
+
+
+def accelerators() -> tuple[int, bool]:
+    """How many CUDA devices are visible, and whether there is an Apple GPU."""
+    import torch
+
+    return torch.cuda.device_count(), torch.backends.mps.is_available()
+
+
+def require_driver() -> None:
+    """torch counts the devices even where the driver is too old to run anything on them."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as causes:
+        warnings.simplefilter("always")
+        if not torch.cuda.device_count() or torch.cuda.is_available():
+            return
+    raise InputError(
+        f"torch sees a GPU but cannot use it. It is built for CUDA {torch.version.cuda}. CUDA 13 needs NVIDIA's driver "
+        "580 or newer, and nvidia-smi shows yours. Update the driver, install torch and vLLM for your CUDA, or set "
+        "resources.gpus=0." + "".join(f" torch says: {cause.message}" for cause in causes)
+    )
+
+
+def choose_layout(
+    resources: ResourceSettings,
+    cuda_devices: int | Sequence[int],
+    has_mps: bool,
+    nodes: int = 1,
+    demands: Demands = LOCK_STEP,
+) -> Layout:
+    """`cuda_devices` is this host's, or those of each node of a named cluster.
+
+    Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks.
+    """
+    node_sizes = [cuda_devices] if isinstance(cuda_devices, int) else cuda_devices
+    wanted, asynchronous = sum(node_sizes) if resources.gpus is None else resources.gpus, demands.asynchronous
+    gpus = tuple(range(wanted)) if isinstance(wanted, int) else wanted
+    on_mps = has_mps and resources.gpus in (None, 1)
+    if on_mps:
+        gpus = ()
+    if gpus and not resources.cluster:
+        _require_gpus(gpus, sum(node_sizes))
+    ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
+    if gpus or nodes > 1:
+        samplers = resources.samplers_among(ranks, asynchronous)
+    else:
+        # One host's CPU has no devices to divide, so samplers are further processes.
+        samplers = resources.samplers_among(2 * (resources.tensor_parallel or 1), asynchronous)
+        ranks += samplers
+    if samplers >= ranks:
+        raise InputError(f"resources.samplers = {samplers} leaves none of the {ranks} devices for the learner.")
+    learners, sampling = ranks - samplers, samplers or ranks
+    sampler = None if server else resources.sampler or ("vllm" if gpus and find_spec("vllm") else "torch")
+    learner = resources.learner or ("deepspeed" if learners > 1 else "torch")
+    if learner == "torch" and learners > 1:
+        raise InputError(f'The torch learner runs on one device, not {learners}. Set resources.learner="deepspeed".')
+    if obstacle := resources.degrees.obstacle(learners):
+        raise InputError(f"{obstacle}.")
+    if sampler == "vllm":
+        require("vllm", 'resources.sampler="vllm"')
+    if learner == "deepspeed":
+        require("deepspeed", f"Training on {learners} devices" if learners > 1 else 'resources.learner="deepspeed"')
+    split = resources.replica_size(
+        sampler == "vllm", sampling, *(node_sizes if resources.cluster else [ranks // nodes])
+    )
+    if split > 1 and (sampler != "vllm" or sampling % split):
+        raise InputError(f"resources.tensor_parallel needs the vLLM sampler, and must divide the {sampling} ranks.")
+    if resources.transfer == "nccl" and not gpus:
+        raise InputError('resources.transfer="nccl" needs CUDA GPUs.')
+    if resources.offload and learner != "deepspeed":
+        raise InputError('resources.offload needs resources.learner="deepspeed".')
+    precision, micro_batch_tokens, checkpointing = resources.learner_on(bool(gpus))
+    # vLLM needs the same compiler, so where it runs there is one.
+    compiles = bool(gpus) and sampler == "vllm" if resources.compile is None else resources.compile
+    if resources.compile and not resources.cluster and not any(map(which, [os.environ.get("CXX", "g++"), "clang++"])):
+        raise InputError("resources.compile needs a C++ compiler. Install g++, or name one in CXX.")
+    return Layout(
+        device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
+        gpus=gpus,
+        ranks=ranks,
+        nodes=nodes,
+        cluster=resources.cluster,
+        threads=os.environ.get("OMP_NUM_THREADS"),
+        samplers=samplers,
+        server=Server(server, resources.server_timeout_seconds, resources.server_retries) if server else None,
+        transfer=resources.transfer,
+        sampler=sampler,
+        learner=learner,
+        precision=precision,
+        tensor_parallel=split,
+        max_samples=resources.max_samples,
+        memory=MemoryOptions(
+            micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload, *resources.degrees, compiles
+        ),
+        vllm=dict(resources.vllm),
+        continuous=demands.continuous,
+    )
+
+
+def _require_gpus(gpus: Sequence[int], visible: int) -> None:
+    if max(gpus) >= visible:
+        advice = " The recipe one-gpu is made for a single H100." if visible and len(gpus) > 1 else ""
+        raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {visible} CUDA devices are visible.{advice}")
+    require_driver()
+
+
+@contextmanager
+def reserve_gpus(candidates: Sequence[int], count: int, say: Callable[[str], None]) -> Iterator[tuple[int, ...]]:
+    """Waits until `count` of the candidates are free of other sgpo runs on this host, and holds them."""
+    # Not TMPDIR, which schedulers set for each job.
+    folder = Path("/tmp") if os.name == "posix" else Path(tempfile.gettempdir())
+    folder = Path(os.environ.get("SGPO_GPU_LOCKS", folder / "sgpo-gpus"))
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
+    waiting = False
+    while True:
+        # All or nothing, so that two runs never each hold half of what both need.
+        with ExitStack() as held:
+            taken: list[int] = []
+            for gpu in candidates:
+                name = host_device_name(gpu).replace("/", "-")
+                with suppress(Timeout):
+                    held.enter_context(FileLock(folder / f"{name}.lock", blocking=False, mode=0o666))
+                    taken.append(gpu)
+                if len(taken) == count:
+                    yield tuple(taken)
+                    return
+        if not waiting:
+            say(f"Waiting for {count} of GPUs {', '.join(map(str, candidates))}, which another run holds.")
+        waiting = True
+        time.sleep(1)

@@ -1,0 +1,188 @@
+"""Work, depth and time of each part of a step."""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from math import ceil
+
+from sgpo_core.estimate.architecture import Architecture
+from sgpo_core.estimate.cluster import Cluster, Device
+from sgpo_core.estimate.layout import Parallelism
+from sgpo_core.estimate.memory import held_share
+from sgpo_core.estimate.passes import Stretch, passes_within_bound, stretches
+from sgpo_core.estimate.workload import BatchShape, Models
+
+# Assumed for an offloaded optimizer: the link to each GPU, and the host's memory bandwidth for a whole node.
+_HOST_LINK, _HOST_BANDWIDTH = 25e9, 100e9
+
+
+@dataclass(frozen=True)
+class Part:
+    work: float = 0.0
+    """FLOPs, on all devices together."""
+    depth: float = 0.0
+    causes: dict[str, float] = field(default_factory=dict)
+    """Seconds, by what bounds them."""
+    passes: float = 0.0
+    """The sampler's, one after another."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.causes.values())
+
+    def __add__(self, other: "Part") -> "Part":
+        causes = {name: self.causes.get(name, 0) + other.causes.get(name, 0) for name in self.causes | other.causes}
+        return Part(self.work + other.work, self.depth + other.depth, causes, self.passes + other.passes)
+
+    def __mul__(self, times: float) -> "Part":
+        causes = {name: seconds * times for name, seconds in self.causes.items()}
+        return Part(self.work * times, self.depth * times, causes, self.passes * times)
+
+
+def generation(
+    model: Architecture, step: BatchShape, layout: Parallelism, cluster: Cluster, cache_tokens: float, steps: int = 1
+) -> Part:
+    """Of this many steps at once, or one after another where sampling is continuous."""
+    batch, window = replace(step, prompts=step.prompts * steps), min(steps, layout.staleness + 1)
+    # vLLM pages its cache, and the torch sampler reserves the longest answer for every row.
+    answer = batch.answers.mean if layout.vllm else batch.answers.at(1)
+    rows = ceil(step.rollouts * window / layout.replicas)
+    slots = max(1, min(rows, layout.max_samples, int(cache_tokens / (batch.prompt_tokens + answer))))
+    fewest = passes_within_bound(step, steps, layout.staleness) if steps > window else 0
+    own = stretches(batch.answers, batch.rollouts, layout.replicas, slots, fewest)
+    return _decoding(model, batch, cluster, layout.replicas, layout.sampler_tensor, own, layout.element_bytes)
+
+
+@lru_cache(4096)
+def _decoding(
+    model: Architecture,
+    batch: BatchShape,
+    cluster: Cluster,
+    replicas: int,
+    tensor: int,
+    stretches: tuple[Stretch, ...],
+    element: int,
+) -> Part:
+    device, answers, rows = cluster.device, batch.answers, ceil(batch.rollouts / replicas)
+    seconds: dict[str, float] = dict.fromkeys(("compute", "memory bandwidth", "latency", "communication"), 0.0)
+    slower = _slowdown(device, element)
+    for alive, steps in stretches:
+        compute = model.forward(alive, 0, alive) * slower / tensor / device.decode_flops
+        reading = model.weights_read(alive) * element / tensor / device.bandwidth
+        # A GPU hides the shorter of the two. A CPU's rates are calibrated as their sum.
+        seconds["compute"] += steps * compute * (compute >= reading or not device.is_gpu)
+        seconds["memory bandwidth"] += steps * reading * (compute < reading or not device.is_gpu)
+        seconds["latency"] += steps * model.layers * device.layer_seconds
+        exchange = cluster.gather_seconds(alive * model.width * element, tensor)
+        seconds["communication"] += steps * model.layers * 4 * exchange
+    keys = rows * answers.pairs(batch.prompt_tokens)
+    seconds["memory bandwidth"] += keys * model.kv_elements * element / min(tensor, model.kv_heads) / device.bandwidth
+    seconds["memory bandwidth"] += model.weights_read(1) * device.setup_seconds
+    prompts, prompt = max(1, batch.prompts / replicas), batch.prompt_tokens
+    prefill = model.forward(prompts * prompt, prompts * prompt * (prompt + 1) / 2, 0)
+    seconds["compute"] += (
+        (prefill + (0 if device.is_gpu else model.forward(0, keys, 0))) * slower / tensor / device.flops
+    )
+    passes = sum(steps for _, steps in stretches)
+    return Part(model.forward(*batch.counts), passes * model.depth(batch.longest), seconds, passes)
+
+
+def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> Part:
+    """With the pass that gives the old log-probs of all mini-batches but the first."""
+    if not (passes := models.reference + 1 - 1 / models.mini_batches):
+        return Part()
+    work = models.policy.forward(*batch.counts)
+    seconds = _passes(models.policy, batch, work, 1, layout, cluster)
+    return Part(work, models.policy.depth(batch.longest), seconds) * passes
+
+
+def training_flops(model: Architecture, counts: tuple[float, float, float], frozen: bool, checkpointing: bool) -> float:
+    """A backward pass is two forward passes, or one through a frozen weight. Checkpointing repeats the layers."""
+    tokens, pairs, logits = counts
+    passes = 2 if frozen else 3
+    return model.forward(tokens * (passes + checkpointing), pairs * (3 + checkpointing), logits * passes)
+
+
+def training(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> list[Part]:
+    """One part for each trained model. The first also pays for the optimizer and for ZeRO."""
+    parts = []
+    for model, is_policy in ((models.policy, True), (models.critic, False)):
+        if model is not None:
+            tokens, pairs, logits = batch.counts
+            frozen, passes = is_policy and bool(models.lora_rank), 3 + layout.checkpointing
+            work = training_flops(model, (tokens, pairs, logits * is_policy), frozen, layout.checkpointing)
+            parts.append(
+                Part(work, passes * model.depth(batch.longest), _passes(model, batch, work, passes, layout, cluster))
+            )
+    micro_batches = ceil(_share(batch, layout)[1] / models.mini_batches)
+    parts[0] += Part(causes=_update(models, micro_batches, layout, cluster)) * models.mini_batches
+    return [part * models.updates for part in parts]
+
+
+def weight_sync(models: Models, layout: Parallelism, cluster: Cluster) -> Part:
+    size, device = models.policy.parameters * layout.element_bytes, cluster.device
+    if not (device.is_gpu or layout.vllm or layout.zero or models.lora_rank):
+        return Part()
+    holders = layout.learners if layout.zero == 3 else layout.tensor * layout.pipeline * layout.expert
+    same_split = layout.schedule == "co-located" and layout.tensor > 1 and layout.zero < 3
+    moving = 0.0 if same_split else cluster.gather_seconds(size, holders)
+    if not layout.shares_devices:
+        moving += cluster.gather_seconds(size, cluster.devices)
+    # Written once, and read on both sides for a checksum.
+    return Part(causes={"communication": moving, "memory bandwidth": 4 * size / device.bandwidth})
+
+
+def _slowdown(device: Device, element: int) -> int:
+    """A GPU's rate is for bfloat16, and float32 does without its tensor cores."""
+    return 15 if device.is_gpu and element == 4 else 1
+
+
+def _share(batch: BatchShape, layout: Parallelism) -> tuple[float, int]:
+    """The busiest data rank's tokens and micro-batches. A rollout is never split among data ranks."""
+    total = batch.counts[0]
+    tokens = min(total, max(total / layout.data, batch.longest))
+    return tokens, max(1, ceil(tokens / max(layout.micro_batch_tokens, batch.longest)))
+
+
+def _passes(
+    model: Architecture, batch: BatchShape, work: float, passes: int, layout: Parallelism, cluster: Cluster
+) -> dict[str, float]:
+    device, (tokens, micro_batches) = cluster.device, _share(batch, layout)
+    compute = work * tokens / batch.counts[0] * layout.data / layout.learners / device.flops
+    compute *= _slowdown(device, layout.element_bytes)
+    layers, element = model.layers / layout.pipeline, layout.element_bytes
+    hidden = tokens / micro_batches / layout.context * model.width * element
+    keys = tokens / micro_batches * model.kv_elements / model.layers * element / layout.tensor
+    stride = layout.tensor * layout.context
+    # In each layer: two all-reduces, a ring of keys and values, and two all-to-alls.
+    exchange = 4 * cluster.gather_seconds(hidden, layout.tensor)
+    exchange += cluster.gather_seconds(keys, layout.context, layout.tensor)
+    exchange += 2 * cluster.gather_seconds(hidden * model.active_experts / layout.tensor, layout.expert, stride)
+    exchange = layers * exchange + cluster.gather_seconds(hidden, layout.pipeline, stride)
+    # The two halves of a backward pass share one exchange.
+    talking = exchange * micro_batches * max(1, passes - 1)
+    return {
+        "compute": compute,
+        "latency": passes * micro_batches * layers * device.layer_seconds,
+        "communication": talking,
+        "pipeline bubbles": (compute + talking) * (layout.pipeline - 1) / micro_batches,
+    }
+
+
+def _update(models: Models, micro_batches: int, layout: Parallelism, cluster: Cluster) -> dict[str, float]:
+    held, ranks = held_share(models, layout), layout.data * layout.context
+    trained, element = models.trained_parameters * held, layout.element_bytes
+
+    def ring(size: float) -> float:
+        return cluster.gather_seconds(size, ranks, layout.tensor)
+
+    # Gradients travel in float32. Once they are split, that happens after every micro-batch.
+    talking = ring(4 * trained) * (micro_batches if layout.zero >= 2 else 1)
+    if layout.zero == 3:
+        talking += 2 * micro_batches * ring(models.parameters * held * element)
+    else:
+        talking += ring(trained * (element if layout.zero else 4))
+    own = models.trained_parameters / layout.learners if layout.zero else trained
+    if layout.offload and cluster.device.is_gpu:
+        stepping = own * ((4 * micro_batches + element) / _HOST_LINK + 28 * cluster.per_node / _HOST_BANDWIDTH)
+        return {"communication": talking, "offload": stepping}
+    return {"communication": talking, "memory bandwidth": own * cluster.device.optimizer_seconds}

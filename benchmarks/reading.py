@@ -1,6 +1,8 @@
 """Time the reading of a file shaped like the hub's DAPO-Math-17k: 17,000 problems repeated to 1.8 million rows.
 
 python benchmarks/reading.py [--format parquet|jsonl] [--rows N]
+
+With `--holdout FILE [--share S]`, it shows instead how fair a holdout of that file is, over five seeds.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import polars as pl
@@ -19,6 +22,7 @@ import pyarrow.parquet as pq
 
 from sgpo_core.config.data import Source
 from sgpo_core.problems import find_overlap, load_problems
+from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 
 PROBLEMS = 17_000
 BENCHMARK_PROBLEMS = 5_000
@@ -70,12 +74,27 @@ def measure(file: Path) -> dict[str, float]:
     return {name: round(value, 2) for name, value in figures.items()}
 
 
+def holdouts(file: Path, share: float) -> Iterator[dict[str, float]]:
+    problems = load_problems(Source(path=str(file), strip=True), 0, lambda golds: [True] * len(golds)).problems
+    lengths = problems["problem"].str.len_chars().to_numpy()
+    for seed in range(5):
+        held = held_out(problems, share, seed)
+        counts = {"problems": len(problems), "held_out": held.sum(), "trained_on": trained_on(problems, held).sum()}
+        sides = {"held_out_length": held.to_numpy(), "other_length": ~held.to_numpy()}
+        yield counts | {name: round(lengths[side].mean()) for name, side in sides.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--format", choices=["parquet", "jsonl"], default="parquet")
     parser.add_argument("--rows", type=int, default=1_800_000)
     parser.add_argument("--write", type=Path, help="only write the file, here")
+    parser.add_argument("--holdout", type=Path)
+    parser.add_argument("--share", type=float, default=0.05)
     args = parser.parse_args()
+    if args.holdout:
+        print(*map(json.dumps, holdouts(args.holdout, args.share)), sep="\n")
+        return
     if args.write:
         write(args.write, args.rows)
         return

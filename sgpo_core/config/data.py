@@ -48,7 +48,9 @@ class Reading(Section):
     choices_column: Texts = ()
     """The column that holds a list of options, or a column for each option."""
     encoding: Text | None = None
-    """The encoding of text files, such as `cp1251` or `gbk`. UTF-8, UTF-16 and Windows-1252 need none."""
+    """The encoding of text files that are not UTF-8 and have no byte-order mark, such as `cp1252` or `gbk`."""
+    decimal_comma: bool | None = None
+    """Whether the gold `7,5` is 7.5, for a file that leaves this unclear."""
     where: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(default_factory=dict)
     """Keep the rows with these values, as in `{"details.level" = "L3", domain = ["Biology"], id = "11..510"}`."""
     include: Text | None = None

@@ -60,13 +60,15 @@ class Layout:
 
     problem: tuple[str, ...]
     """Rivals for the problem's text, or its parts if `joined`."""
+    spare_problems: tuple[str, ...]
+    """The ranks below `problem`, for a row whose `prompt` only sets up a program."""
     joined: bool
     context: tuple[str, ...]
     """What goes before the question."""
     code: str
     """The program whose output is asked for, with the problem column as its input."""
     history: str
-    tools: str
+    tools: tuple[str, ...]
     answer: tuple[str, ...]
     spare_answers: tuple[tuple[str, ...], ...]
     """The ranks below `answer`, for a file that leaves it empty."""
@@ -97,10 +99,12 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
         return paths if all(top_columns(path, names) for path in paths) else ()
 
     context: tuple[str, ...] = ()
+    spare_problems: tuple[str, ...] = ()
     if source.problem_column:
         problem = present(*source.problem_column)
     else:
         problem = next(filter(None, (named(*rivals) for rivals in _PROBLEM)), ())
+        spare_problems = tuple(name for rivals in _PROBLEM for name in named(*rivals) if name not in problem)
         context = named("instruction") if problem == named("input") else ()
         context = tuple(name for name in context or named(*_BEFORE_THE_QUESTION) if name not in problem)
 
@@ -112,7 +116,10 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
     # Beside a question, `code` is usually a solution.
     runs = problem and answer and not context and (problem, answer) == (named("input"), named(*_OUTPUTS))
     programs = named("code", "program", "function") if runs and not source.problem_column else ()
-    code, history, tools = ("".join(found[:1]) for found in (programs, named("history"), named("tools", "functions")))
+    code, history = ("".join(found[:1]) for found in (programs, named("history")))
+    # A saved request keeps its tools beside its messages.
+    beside = (f"{path.rpartition('.')[0]}.tools" for path in problem if "." in path)
+    tools = (*named("tools", "functions")[:1], *beside)
 
     choices = present(*source.choices_column) if source.choices_column else named(*_CHOICES)[:1]
     lettered = named(*takewhile(named, ascii_lowercase))
@@ -125,8 +132,10 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
     labels = (path for rank in spare for path in rank if not holds_working(path))
     used = tuple(dict.fromkeys(name for path in paths if path for name in top_columns(path, names)))
     pictures = tuple(filter(is_picture_column, names))
+    telling = (name for path in (history, *tools, *spare_problems) if path for name in top_columns(path, names))
     return Layout(
         problem=problem,
+        spare_problems=spare_problems,
         joined=bool(source.problem_column),
         context=context,
         code=code,
@@ -140,7 +149,7 @@ def layout_of(names: Sequence[str], source: Source) -> Layout:
         distractors=distractors,
         used=used,
         pictures=pictures,
-        compared=(*used, *filter(None, (history, tools)), *labels, *pictures) if used else tuple(names),
+        compared=(*used, *telling, *labels, *pictures) if used else tuple(names),
     )
 
 
@@ -151,6 +160,10 @@ def top_columns(path: str, names: Sequence[str]) -> list[str]:
     return [
         name for name in names if name and plain_name(name) in (plain_name(path), plain_name(path.partition(".")[0]))
     ]
+
+
+def is_problem_column(name: str) -> bool:
+    return any(plain_name(name) in rivals for rivals in _PROBLEM)
 
 
 def holds_working(path: str) -> bool:

@@ -2,8 +2,10 @@
 
 import glob
 import hashlib
+import time
 from pathlib import Path
 
+import xxhash
 from pydantic import JsonValue
 
 from sgpo_core.config.data import GYM, DataSettings, ProblemSource, Source, TrainSource
@@ -11,6 +13,8 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.formats import reading
 from sgpo_core.problems.sources import builtin, gym, hub
 from sgpo_core.problems.sources.files import is_hub_name, local_files, without_suffixes
+
+_DIGESTS: dict[tuple[int, ...], str] = {}
 
 
 def source_name(source: Source) -> str:
@@ -49,26 +53,35 @@ def benchmarks_by_name(data: DataSettings) -> dict[str, ProblemSource]:
 def fingerprint(source: Source, seed: int) -> dict[str, JsonValue]:
     """All that decides what `load_problems` reads, and no path or name. Options at their defaults are left out."""
     unread = {"path", "name", "prompt", "reward", "weight"}
-    options: JsonValue = source.model_dump(mode="json", exclude=unread, exclude_defaults=True)
-    if source.path.startswith(builtin.PREFIX):
-        return builtin.describe(source.path) | {"seed": seed, "options": options}
+    options = source.model_dump(mode="json", exclude=unread, exclude_defaults=True)
     if isinstance(source, TrainSource) and source.holdout:
-        options = [options, {"seed": seed}]
+        options["seed"] = seed
+    return {"content": _content(source, seed), "options": options}
+
+
+def _content(source: Source, seed: int) -> JsonValue:
+    if source.path.startswith(builtin.PREFIX):
+        task, part = builtin.parse(source.path)
+        return {"task": task, "rows": [part.start, part.stop], "seed": seed}
     if source.path.startswith(GYM):
-        return {
-            "version": gym.installed_version(),
-            "task": source.path,
-            "gym": gym.options(source, seed),
-            "options": options,
-        }
+        return {"task": source.path, "version": gym.installed_version(), "options": gym.options(source, seed)}
     if is_hub_name(source.path):
         snapshot = hub.resolve(source)
-        return {"revision": snapshot.revision, "shards": list(snapshot.files), "options": options}
-    files = local_files(source, notes=[])
-    # A workbook may give its "train" sheet to training and its "test" sheet to evaluation.
-    return {"sha256": [_digest(file) for file in files], "prefers": list(source.default_splits), "options": options}
+        return {"revision": snapshot.revision, "shards": list(snapshot.files)}
+    # Sorted, since names decide the files' order. A workbook may give one sheet to training and another to evaluation.
+    digests = sorted(map(_digest, local_files(source, notes=[])))
+    return {"files": list(digests), "prefers": list(source.default_splits)}
 
 
 def _digest(file: Path) -> str:
-    with reading(file), file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    """A file is read again only once its stamps have changed."""
+    with reading(file):
+        stat = file.stat()
+        stamps = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        if stamps not in _DIGESTS:
+            # Two writes within one tick of the file system's clock leave the same stamps, so let that tick pass.
+            tick = 0.02 if stat.st_ctime_ns % 10**9 else 2.0
+            time.sleep(min(tick, max(0.0, stat.st_ctime + tick - time.time())))
+            with file.open("rb") as stream:
+                _DIGESTS[stamps] = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+    return _DIGESTS[stamps]

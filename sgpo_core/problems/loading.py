@@ -15,7 +15,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Chat
 from sgpo_core.problems.cleaning.collector import Collector
 from sgpo_core.problems.cleaning.golds import is_object
-from sgpo_core.problems.cleaning.holdout import held_out
+from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
 from sgpo_core.problems.cleaning.unused import telling_apart, warning
@@ -28,8 +28,6 @@ from sgpo_core.problems.sources.files import is_hub_name, local_files
 AcceptsGolds = Callable[[Sequence[str]], list[bool]]
 EqualGolds = Callable[[Sequence[tuple[str, str]]], list[bool]]
 
-# A list or a decimal comma? An option's number, an ion's charge, or an accountant's negative?
-_UNCLEAR = r"^(?:-?[\d.]+,\d+|-?\d+(?:\.\d{3}){2,}|\([\d.]+\)|[\d.]+-)$"
 # Golds are compared in pairs. A problem with more than this many has conflicting ones.
 _MAX_GOLDS = 16
 
@@ -50,23 +48,10 @@ def load_problems(
         context.run(ROW_LIMIT.set, MAX_ROW_SIZE_WITH_TESTS)
     context.run(_filled, collector, seed)
     problems, dropped = _cleaned(collector, accepts_golds, equal_golds)
-    unclear = problems["answer"].filter(problems["answer"].str.contains(_UNCLEAR))
-    for gold in unclear.head(int(collector.needs.gold)):
-        collector.notes.append(
-            f"Golds such as {gold} were left as written. Decimals need a point, negatives a leading minus."
-        )
     found = _as_set(collector, problems, dropped)
-    if not (isinstance(source, TrainSource) and source.holdout):
-        return found
-    kept = problems.filter(
-        held_out(problems, source.holdout, seed, by_text=not collector.needs.is_the_row) == source.is_holdout
-    )
-    if source.is_holdout:
-        # The rows that were dropped belong to the training source, which reports them.
-        return replace(found, problems=kept, dropped=dropped.clear(), read=len(kept), filtered=0, notes=(), warnings=())
-    note = f"{len(problems) - len(kept):,} problems are held out as the benchmark, each with its variations."
-    filtered = found.filtered + len(problems) - len(kept)
-    return replace(found, problems=kept, filtered=filtered, notes=(*found.notes, note))
+    if isinstance(source, TrainSource) and source.holdout:
+        return _one_side(found, source, seed, by_text=not collector.needs.is_the_row)
+    return found
 
 
 def load_pairs(source: Source, prompt: PromptSettings | None = None) -> ProblemSet:
@@ -76,6 +61,19 @@ def load_pairs(source: Source, prompt: PromptSettings | None = None) -> ProblemS
     rows = rows.unique(["problem", "history", "answer"], keep="first", maintain_order=True)
     ids = pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String)
     return _as_set(collector, rows.with_columns(problem_id=ids).select(PROBLEMS.names()), dropped)
+
+
+def _one_side(whole: ProblemSet, source: TrainSource, seed: int, *, by_text: bool) -> ProblemSet:
+    """The holdout, or what is left to train on."""
+    held = held_out(whole.problems, source.holdout, seed, by_text)
+    if source.is_holdout:
+        # The rows that were dropped belong to the training source, which reports them.
+        kept, dropped = whole.problems.filter(held), whole.dropped.clear()
+        return replace(whole, problems=kept, dropped=dropped, read=len(kept), filtered=0, notes=(), warnings=())
+    kept = whole.problems.filter(trained_on(whole.problems, held, by_text))
+    gone = len(whole.problems) - len(kept)
+    note = f"{held.sum():,} problems are held out, and {gone - held.sum():,} twins of them stay out of training."
+    return replace(whole, problems=kept, filtered=whole.filtered + gone, notes=(*whole.notes, note))
 
 
 def _filled(collector: Collector, seed: int) -> Collector:
@@ -120,13 +118,16 @@ def _cleaned(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     rows, dropped = collector.candidates()
     rows, dropped = drop(rows, dropped, rows["problem"] == "", "empty problem")
+    if equal_golds:
+        reason = "solution boxes several results, and marks none as final"
+        rows, dropped = drop(rows, dropped, _has_other_result(rows, equal_golds), reason)
     rows = rows.with_columns(
         problem_id=_row_ids(rows) if collector.needs.is_the_row else _ids(rows),
         gold=pl.Series([comparable(gold) for gold in rows["answer"]], dtype=pl.String),
     ).unique(["problem_id", "gold"], keep="first", maintain_order=True)
     rows = _without_equal_golds(rows, equal_golds) if equal_golds else rows
     conflicts = rows["problem_id"].is_duplicated()
-    collector.unused |= dict.fromkeys(telling_apart(rows.filter(conflicts)))
+    collector.unused |= dict.fromkeys(telling_apart(rows.filter(conflicts)), False)
     rows, dropped = drop(rows, dropped, conflicts, "conflicting golds")
     golds = rows["answer"].unique(maintain_order=True).to_list()
     refused = [gold for gold, accepted in zip(golds, accepts_golds(golds), strict=True) if not accepted]
@@ -135,6 +136,14 @@ def _cleaned(
     rows, dropped = drop(rows, dropped, rows["answer"].is_in(objects), reason)
     rows, dropped = drop(rows, dropped, rows["answer"].is_in(refused), "gold does not accept itself")
     return rows.select(*PROBLEMS.names(), *(["record"] if collector.needs.whole_rows else [])), dropped
+
+
+def _has_other_result(rows: pl.DataFrame, equal_golds: EqualGolds) -> pl.Series:
+    """A solution may also box one result twice, as a fraction and as a decimal."""
+    pairs = rows.select("answer", "rival_box")
+    rivals = pairs.drop_nulls().unique(maintain_order=True).rows()
+    differing = {pair for pair, equal in zip(rivals, equal_golds(rivals), strict=True) if not equal}
+    return pl.Series([pair in differing for pair in pairs.iter_rows()], dtype=pl.Boolean)
 
 
 def _without_equal_golds(rows: pl.DataFrame, equal_golds: EqualGolds) -> pl.DataFrame:

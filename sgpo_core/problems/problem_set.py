@@ -62,7 +62,7 @@ class ProblemSet:
     columns: dict[str, list[str]] = field(default_factory=dict)
     """The columns that gave the `problem`, the `answer` and the `choices`."""
     notes: tuple[str, ...] = ()
-    """What was assumed along the way, such as a split or an encoding."""
+    """What was assumed along the way, such as a split."""
     warnings: tuple[str, ...] = ()
     """What may be missing from the prompts."""
     names: tuple[str, ...] = ()
@@ -78,10 +78,9 @@ class ProblemSet:
         return dict(self.dropped.group_by("reason").len().sort("len", "reason", descending=[True, False]).rows())
 
     def facts(self) -> dict[str, Any]:
-        counts: dict[str, Any] = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
-        counts |= {"warnings": list(self.warnings)} if self.warnings else {}
-        counts |= {"names": list(self.names)} if self.names else {}
-        return counts | {"filtered": self.filtered, "dropped": self.reasons, "notes": list(self.notes)}
+        counts = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
+        texts = {"notes": list(self.notes), "warnings": list(self.warnings), "names": list(self.names)}
+        return {**counts, "filtered": self.filtered, "dropped": self.reasons, **texts}
 
 
 class Unusable(Exception):

@@ -44,3 +44,9 @@ def public_sets():
     if not folder.is_dir():
         pytest.skip("the public problem sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def dapo(public_sets, load):
+    """DAPO-Math's English problems, as the paper trains on them."""
+    return load(public_sets / "dapo_math_17k.parquet", strip=True, exclude=r"\p{Han}")

@@ -58,8 +58,8 @@ def test_a_range_keeps_the_numbers_after_its_prefix(save, pairs):
     assert pairs(file, where={"id": "1..50"}) == [("q50", "1")]
 
 
-def test_the_paper_s_training_set(public_sets, load):
-    found = load(public_sets / "dapo_math_17k.parquet", strip=True, exclude=r"\p{Han}")
+def test_the_paper_s_training_set(dapo, public_sets, load):
+    found = dapo
     assert (found.read, found.problems.height, found.reasons) == (17_917, 13_997, {"conflicting golds": 22})
     assert not found.problems["problem"].str.contains("Answer:|Solve the following math").any()
     math500 = load(public_sets / "math500.jsonl").problems["problem"].to_list()

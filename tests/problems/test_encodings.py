@@ -1,53 +1,64 @@
-"""Windows-1252 is read however little of it there is, and other code pages never pass for it without a word."""
+"""Text is UTF-8, unless a byte-order mark or the settings say otherwise. Nothing is guessed."""
 
+import polars as pl
 import pytest
 
+from sgpo_core.config.data import DataSettings
 from sgpo_core.errors import InputError
 
-WESTERN = [
-    *("3 µm + 2 µm?", "Ça fait 2+2?", "½ + ¼", "2² × 3³", "ƒ(x) = 2", "a—b", "Škoda", "¼×½÷¾", "5 Å² at 3°"),
-    *("«\xa0été\xa0»", "„Größe“ und ‚Übung‘", "ângulo Â = 30°", "“IRMÃ”", "Þú átt þrjú", "çà et là", "“Café…”"),
-    *("ÅÅ-MM-DD", "öö"),
-]
-OTHERS = {
-    "cp932": ["三足す四は？", "りんごはいくつ", "リンゴ 3", "2 と 3 の和"],
-    "gbk": ["三加四等于多少？"],
-    "cp1251": ["Сколько будет?", "5 см + 3 см"],
-    "cp1253": ["Πόσο κάνει;"],
-    "big5": ["三加四等於多少"],
-    "cp949": ["3 더하기 4"],
+TEXTS = {
+    "cp1250": "Ile to łyżki?",
+    "cp1252": "Ça fait 2² µm?",
+    "mac-roman": "Janet’s ducks",
+    "cp1251": "x и y?",
+    "gbk": "三加四等于多少？",
+    "cp932": "りんごはいくつ",
 }
-# A repeated row costs little to read. This many fill more than one block.
-PLAIN = "What is 2 + 2?,4\n" * 8000
+WRITERS = {
+    "a.csv": lambda texts: "problem,answer\n" + "".join(f"{text},4\n" for text in texts),
+    "a.jsonl": lambda texts: "\n" + "".join(f'{{"problem": "{text}", "answer": 4}}\n' for text in texts),
+    "a.json": lambda texts: "[\n" + ",\n".join(f'{{"problem": "{text}", "answer": 4}}' for text in texts) + "]",
+}
 
 
-@pytest.mark.parametrize("around", ["", PLAIN], ids=["alone", "among thousands"])
-@pytest.mark.parametrize("text", WESTERN)
-def test_windows_1252_is_read(text, around, save, pairs):
-    assert (text, "4") in pairs(save(f"problem,answer\n{around}{text},4\n{around}".encode("cp1252"), "a.csv"))
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize(("encoding", "text"), TEXTS.items())
+def test_a_code_page_is_refused_at_its_line_until_it_is_named(encoding, text, name, save, load, pairs):
+    # Past the first block that is decoded.
+    file = save(WRITERS[name](["a" * 999] * 20 + [text]).encode(encoding), name)
+    with pytest.raises(InputError, match=rf"{name}, line 22: .*data\.encoding"):
+        load(file)
+    assert pairs(file, encoding=encoding)[-1] == (text, "4")
 
 
-@pytest.mark.parametrize("before", ["", PLAIN], ids=["alone", "late"])
-@pytest.mark.parametrize(("encoding", "text"), [(name, text) for name, texts in OTHERS.items() for text in texts])
-def test_other_code_pages_are_refused(encoding, text, before, save, load):
-    content = f"problem,answer\n{before}".encode("cp1252") + f"{text},4\n".encode(encoding)
-    with pytest.raises(InputError, match=r"line \d+.*data\.encoding"):
-        load(save(content, "a.csv"))
+@pytest.mark.parametrize("named", [None, "cp1250"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_decides(encoding, named, save, pairs):
+    file = save(("\ufeff" + WRITERS["a.csv"](TEXTS.values())).encode(encoding), "a.csv")
+    assert pairs(file, encoding=named) == [(text, "4") for text in TEXTS.values()]
 
 
-@pytest.mark.parametrize("text", ["Un café?", "Janet’s", "2π", "x ≤ 2", "三加四"])
-def test_utf_8_with_a_damaged_byte_is_refused_at_that_line(text, save, load):
-    with pytest.raises(InputError, match=r"line 3.*data\.encoding"):
-        load(save(f"problem,answer\n{text},1\n".encode() + b"a \xe9,2\n", "a.csv"))
+def test_utf_16_without_its_mark_must_be_named(save, load, pairs):
+    file = save(WRITERS["a.csv"](["łyżki"]).encode("utf-16-le"), "a.csv")
+    with pytest.raises(InputError, match=r"line 1: .*data\.encoding"):
+        load(file)
+    assert pairs(file, encoding="utf-16-le") == [("łyżki", "4")]
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding", "misread"),
-    [("x и y?", "cp1251", "x è y?"), ("Janet’s ducks", "mac-roman", "JanetÕs ducks"), ("Ile jabłek?", "cp1250", "³ek")],
-)
-def test_the_note_shows_text_that_could_be_in_another_code_page(text, encoding, misread, save, load, pairs):
-    file = save(f"problem,answer\n{text},4\n".encode(encoding), "a.csv")
-    (note,) = load(file).notes
-    assert "data.encoding" in note
-    assert misread in note
-    assert pairs(file, encoding=encoding) == [(text, "4")]
+@pytest.mark.parametrize(("encoding", "damage"), [("utf-8", b"\xe9"), ("utf-16", b"\x00\xd8")])
+def test_a_damaged_character_is_refused_at_its_line(encoding, damage, save, load):
+    with pytest.raises(InputError, match=r"line 3: .*damaged"):
+        load(save(WRITERS["a.csv"](["Un café?"]).encode(encoding) + damage, "a.csv"))
+
+
+def test_text_that_parquet_holds_as_bytes(tmp_path, load, pairs):
+    file = tmp_path / "a.parquet"
+    pl.DataFrame({"problem": [b"a", "łyżki".encode("cp1250")], "answer": [1, 2]}).write_parquet(file)
+    with pytest.raises(InputError, match=r"row 2: .*data\.encoding"):
+        load(file)
+    assert pairs(file, encoding="cp1250") == [("a", "1"), ("łyżki", "2")]
+
+
+def test_an_unknown_encoding_is_refused():
+    with pytest.raises(ValueError, match="no text encoding 'hex'"):
+        DataSettings(encoding="hex")

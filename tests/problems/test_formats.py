@@ -12,9 +12,9 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sgpo_core.config.data import DataSettings
+from sgpo_core.config.data import DataSettings, Source
 from sgpo_core.errors import InputError
-from sgpo_core.problems import fingerprint
+from sgpo_core.problems import Needs, fingerprint, load_problems
 from sgpo_core.problems.formats.rows import MAX_ROW_SIZE
 
 ROWS = [("Janet’s café; 3 pies, €2 each?", "6"), ('A "half"\nof 5?', "2.5"), ("Pad it.", "025"), ("Big?", "9" * 25)]
@@ -92,50 +92,11 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(name, where, junk, 
         assert name in str(error)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_encodings_and_line_ends(name, newline, encoding, save, pairs):
     assert pairs(save(WRITERS[name](ROWS).replace("\n", newline).encode(encoding), name)) == ROWS
-
-
-@pytest.mark.parametrize(("text", "encoding"), [("Сколько будет?", "cp1251"), ("三加四等于多少？", "gbk")])
-def test_other_encodings_need_the_setting_and_say_so(text, encoding, save, load, pairs):
-    file = save(table([("1 + 3", "4"), (text, "4")]).encode(encoding), "a.csv")
-    assert pairs(file, encoding=encoding)[1] == (text, "4")
-    with pytest.raises(InputError, match=r"line 3.*data\.encoding"):
-        load(file)
-
-
-def test_an_unknown_encoding_is_refused():
-    with pytest.raises(ValueError, match="no text encoding 'hex'"):
-        DataSettings(encoding="hex")
-
-
-@pytest.mark.parametrize(
-    "text",
-    ["A cube holds 8 cm³. How long is its edge?", "3 · 4", "É par?", "It costs £5", "½ of 8", "Größe", "“Two” – one"],
-)
-def test_windows_1252_is_read_and_never_without_a_note(text, save, load):
-    file = save(table([(text, "4")]).encode("cp1252"), "a.csv")
-    found = load(file)
-    assert found.problems["problem"].to_list() == [text]
-    assert "data.encoding" in found.notes[0]
-    assert load(file, encoding="cp1252").notes == ()
-
-
-def test_a_utf_8_file_with_lines_in_another_encoding_is_refused(save, load):
-    content = b"problem,answer\n" + b"".join("Un café?,1\n".encode(each) for each in ("utf-8", "cp1252"))
-    with pytest.raises(InputError, match=r"line 3.*data\.encoding"):
-        load(save(content, "a.csv"))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("start", [2**17 - 1, 2**17, 2**19])
-def test_the_first_accent_may_come_late(start, encoding, save, pairs):
-    top = table([("a" * 999, "1")] * (start // 1002 - 1))
-    text = "Janet".rjust(start - len(top), "a") + "’s ducks"
-    assert pairs(save(f"{top}{text},2\n".encode(encoding), "a.csv"))[-1] == (text, "2")
 
 
 SAVED = {
@@ -164,13 +125,63 @@ def test_quotes_are_plain_characters_in_a_script_s_tsv(save, pairs):
     assert pairs(file) == [('"Half" of 8?', "4"), ('"Open', "5")]
 
 
-def test_commas_are_decimal_signs_only_where_the_file_shows_it(save, load):
-    german = load(save("problem;answer\na;0,5\nb;1.234,75\nc;1,250\n", "a.csv"))
-    assert german.problems["answer"].to_list() == ["0.5", "1234.75", "1.250"]
-    assert "0,5 were read as decimal" in german.notes[0]
-    lists = load(save("problem;answer\na;3,5\nb;0.5\n", "a.csv"))
-    assert lists.problems["answer"].to_list() == ["3,5", "0.5"]
-    assert "3,5 were left as written" in lists.notes[0]
+def golds_in(name, cells, save, pairs, question="How much?", **options):
+    rows = [(f"{index}. {question if cell == '7,5' else 'How much?'}", cell) for index, cell in enumerate(cells)]
+    rows = [(text, str(cell)) for text, cell in rows] if name in ("a.parquet", "a.arrow") else rows
+    return [gold for _, gold in pairs(save(WRITERS[name](rows), name), **options)]
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_comma_is_a_decimal_sign_in_a_column_of_numbers(name, save, pairs):
+    cells = [2.5, 6, "1/2", "7,5", "-0,25", "7,0", "1.250,5", "1.234.000", "7,5 kg", "12,5%", "x = 7,5", "7,5 (cups)"]
+    golds = ["2.5", "6", "1/2", "7.5", "-0.25", "7", "1250.5", "1234000", "7.5 kg", "12.5%", "x = 7.5", "7.5"]
+    assert golds_in(name, cells, save, pairs) == golds
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.csv", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("cells", "question"),
+    [
+        (["Paris", "7,5"], "How much?"),
+        (["1, 2", "7,5"], "How much?"),
+        (["7,5"], "How much?"),
+        ([6, "7,5"], "Find all roots."),
+        ([6, "7,5"], "Solve x^2 + 35 = 12x."),
+        (["7,5", "3,125"], "How much?"),
+    ],
+)
+def test_an_unclear_comma_stops_reading_until_it_is_settled(cells, question, name, save, pairs):
+    number = len(cells) + (name in ("a.xlsx", "a.csv"))
+    with pytest.raises(InputError, match=rf"{name}, (row|line) {number}: .*{cells[-1]} .*data\.decimal_comma"):
+        golds_in(name, cells, save, pairs, question)
+    assert golds_in(name, cells, save, pairs, question, decimal_comma=False)[-1] == cells[-1]
+    assert golds_in(name, cells, save, pairs, question, decimal_comma=True)[-1] == cells[-1].replace(",", ".")
+
+
+def test_lists_and_thousands_stay(save, pairs):
+    cells = ["\\sqrt{2}", "7,5", "58,500", "1,2,3"]
+    assert golds_in("a.jsonl", cells, save, pairs, "Enter the roots, separated by commas.") == cells
+
+
+@pytest.mark.parametrize("options", [{}, {"decimal_comma": True}])
+def test_the_point_of_a_typed_number_never_separates_thousands(options, save, pairs):
+    assert golds_in("a.xlsx", [1.125, "7,5"], save, pairs, **options) == ["1.125", "7.5"]
+
+
+def test_semicolons_show_a_decimal_comma(save, load, pairs):
+    german = load(save("problem;answer\na;0,5\nb;1.234,75\nc;1,250\nd;1.250\ne;Ulm\n", "a.csv"))
+    assert german.problems["answer"].to_list() == ["0.5", "1234.75", "1.250", "1250", "Ulm"]
+    assert "0,5 is 0.5" in german.notes[0]
+    file = save("problem;answer\na;4\nb;3,125\n", "a.csv")
+    with pytest.raises(InputError, match=r"line 3: .*3,125 .*data\.decimal_comma"):
+        load(file)
+    assert pairs(file, decimal_comma=True)[1] == ("b", "3.125")
+
+
+def test_a_verifier_that_reads_rows_gets_the_comma(save):
+    source = Source(path=save(json_lines([("a", "Paris"), ("b", "7,5")])))
+    found = load_problems(source, 0, lambda golds: [True] * len(golds), None, Needs(gold=False))
+    assert found.problems["answer"].to_list() == ["Paris", "7,5"]
 
 
 def test_json_numbers_keep_their_digits(save, pairs):

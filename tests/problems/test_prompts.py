@@ -188,7 +188,36 @@ def test_tools_calls_and_results_reach_the_chat_template(turns, tools, render):
     assert (found.problems["prompt"][0], found.warnings) == (calls % "!" + "go:", ())
     later = render({"prompt": [USER, *turns, said("two", "user")], "tools": tools})
     assert later.problems["prompt"][0] == calls % "" + "user two!; go:"
-    assert "leaves the rows' tools" in render({"prompt": [USER, *turns], "tools": tools}, CHAT).warnings[0]
+    plain = render({"prompt": [USER, *turns], "tools": tools}, CHAT).problems["prompt"][0]
+    call = '<tool_call>{"name": "stock", "arguments": {"item": "jar"}}</tool_call>'
+    assert plain.startswith('<s> system You can call these functions:\n{"name": "stock", "parameters": {}}')
+    assert plain.endswith(f"user one! assistant {call} user <tool_response>17</tool_response> assistant")
+
+
+@pytest.mark.parametrize("saved", [dict, json.dumps])
+def test_a_request_to_the_responses_api(saved, render):
+    call = {"type": "function_call", "call_id": "c1", "name": "stock", "arguments": '{"item": "jar"}'}
+    items = [USER, {"type": "reasoning"}, call, {"type": "function_call_output", "call_id": "c1", "output": "17"}]
+    request = {"instructions": "brief", "input": items, "tools": [{"type": "function", "name": "stock"}]}
+    found = render({"responses_create_params": saved(request)})
+    prompt = "has stock; system brief; user one!; assistant stock(jar); tool 17; go:"
+    assert (found.problems["prompt"][0], found.warnings) == (prompt, ())
+
+
+def test_tools_beside_a_named_chat(render):
+    found = render({"body": {"messages": [USER], "tools": TOOLS}}, problem_column="body.messages")
+    assert (found.problems["prompt"][0], found.warnings) == ("has stock; user one!; go:", ())
+
+
+def test_a_tool_is_described_even_if_the_problem_has_its_name(render):
+    assert "You can call" in render({"prompt": "Is it in stock?", "tools": TOOLS}, CHAT).problems["prompt"][0]
+
+
+def test_a_templated_problem_must_tell_of_its_tools(render):
+    with pytest.raises(InputError, match="does not tell of the tool 'stock'"):
+        render({"prompt": "[INST] one [/INST]", "tools": TOOLS})
+    text = "[INST] Call stock. [/INST]"
+    assert render({"prompt": text, "tools": TOOLS}).problems["prompt"][0] == text
 
 
 @pytest.mark.parametrize(
@@ -216,7 +245,8 @@ def test_a_problem_may_speak_of_chat_templates(render):
     text = "How long is <|im_start|>assistant?"
     assert render({"prompt": text}).problems["prompt"][0] == f"user {text}!; go:"
     assert "another model's" in render({"prompt": "<|im_start|>user one <|im_start|>assistant"}).warnings[0]
-    assert "before the assistant's turn" in render({"prompt": "<|im_start|>user one<|im_end|>"}).warnings[0]
+    with pytest.raises(InputError, match=r"before the assistant's turn.*data\.strip"):
+        render({"prompt": "<|im_start|>user one<|im_end|>"})
 
 
 def test_settings_keep_earlier_turns(render):

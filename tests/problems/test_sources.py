@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -148,10 +149,10 @@ def hub(caches, monkeypatch):
 def test_a_hub_data_set_counts_by_revision_and_works_offline(hub, pairs):
     source = DataSettings(train="owner/sums", config="easy").train_sources()[0]
     what = {"revision": "a" * 40, "shards": ["x/one.csv"]}
-    assert fingerprint(source, 0) == what | {"options": {"config": "easy"}}
+    assert fingerprint(source, 0) == {"content": what, "options": {"config": "easy"}}
     hub.commit = "b" * 40
     online = fingerprint(source, 0)
-    assert (online["revision"], pairs(source)) == ("b" * 40, [("one", "025")])
+    assert (online["content"]["revision"], pairs(source)) == ("b" * 40, [("one", "025")])
     with pytest.raises(InputError, match="owner/other is neither"):
         fingerprint(Source(path="owner/other"), 0)
 
@@ -169,6 +170,26 @@ def test_a_fingerprint_follows_content_and_options_but_not_names(save):
     assert fingerprint(Source(path=save(rows("b"))), 0) != original
     built_in = [("builtin:arithmetic", 0), ("builtin:arithmetic", 1), ("builtin:arithmetic-test", 0)]
     assert len({json.dumps(fingerprint(Source(path=path), seed)) for path, seed in built_in}) == 3
+
+
+def test_renaming_shards_changes_no_fingerprint(save, tmp_path):
+    first = save(rows("a"), "set/a.jsonl")
+    save(rows("b"), "set/b.jsonl")
+    original = fingerprint(Source(path=tmp_path / "set"), 0)
+    first.rename(first.with_name("z.jsonl"))
+    moved = (tmp_path / "set").rename(tmp_path / "moved")
+    assert fingerprint(Source(path=moved), 0) == fingerprint(Source(path=moved / "*"), 0) == original
+
+
+def test_a_file_is_hashed_once_until_it_changes(save, monkeypatch):
+    hashed, file_digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: hashed.append(given) or file_digest(*given))
+    source = Source(path=(file := save(rows("a"))))
+    original, stat = fingerprint(source, 0), file.stat()
+    assert (fingerprint(source, 0), len(hashed)) == (original, 1)
+    # As `cp -p` leaves it: the same size and the same time of modification.
+    os.utime(save(rows("b")), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert fingerprint(source, 0) != original
 
 
 def test_missing_files_are_named(save, tmp_path, monkeypatch):

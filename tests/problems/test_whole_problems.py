@@ -7,9 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sgpo_core.config.data import Source
 from sgpo_core.errors import InputError
-from sgpo_core.problems import load_problems
 from sgpo_core.problems.cleaning.golds import gold_of
 
 Q = "What is the mean?"
@@ -59,7 +57,6 @@ def test_a_program_s_input_and_output_stay_as_written(save, pairs):
         ({"data": "Dot,4\nPip,6"}, "data"),
         ({"nums": [4, 6]}, "nums"),
         ({"figure": "A square of side 2."}, "figure"),
-        ({"question": "What is the mean of the following readings?", "readings": [4, 6]}, "readings"),
         ({"values": "4, 6"}, "values"),
         ({"question": "Solve for x.", "equation": "2x = 10"}, "equation"),
         ({"question": "How many of the 4 bases are in the strand?", "strand": "ACGTACGT"}, "strand"),
@@ -75,6 +72,23 @@ def test_an_unused_part_is_named_with_the_setting_that_uses_it(columns, name, sa
     mended = load(file, problem_column=json.loads(warning.partition("data.problem_column=")[2].removesuffix(".")))
     assert mended.warnings == ()
     assert mended.problems["problem"][0].removesuffix(plain.problems["problem"][0]).strip()
+
+
+@pytest.mark.parametrize("question", ["What is the mean of the following readings?", "Add the readings below."])
+def test_a_column_that_the_question_points_to_must_be_placed(question, save, load, pairs):
+    file = save([{"question": question, "readings": "4, 6", "answer": 5}])
+    with pytest.raises(InputError, match=r'data\.problem_column=\["readings", "question"\]'):
+        load(file)
+    assert pairs(file, problem_column=["question", "readings"]) == [(f"{question} 4, 6", "5")]
+    assert pairs(file, problem_column="question") == [(question, "5")]
+    inline = f"{question} 4 and 6"
+    assert pairs(save([{"question": inline, "readings": "4, 6", "answer": 5}])) == [(inline, "5")]
+
+
+def test_an_instruction_that_all_rows_share_is_not_the_problem(save, load):
+    rows = [{"prompt": "Be brief.", "query": f"What is {n} - {n}?", "answer": 0} for n in (1, 2)]
+    with pytest.raises(InputError, match=r"same 'prompt', while 'query' differs.*data\.problem_column"):
+        load(save(rows))
 
 
 def test_the_rest_of_a_nested_column_is_named(save, load):
@@ -99,7 +113,8 @@ def test_columns_about_a_problem_give_no_warning(save, load):
 def test_options_under_other_names(save, load, pairs):
     names = ["opa", "opb", "opc", "opd"]
     file = save([{"question": Q, "answer": 2} | dict(zip(names, OPTIONS, strict=True))])
-    assert "data.choices_column" in load(file).warnings[0]
+    with pytest.raises(InputError, match=r"'opa'.*data\.choices_column"):
+        load(file)
     assert pairs(file, choices_column=names) == [(LETTERED, "C")]
 
 
@@ -242,16 +257,6 @@ def test_what_is_no_gold(cell, reason, save, load):
         load(save([{"question": Q, "answer": cell}]))
 
 
-@pytest.mark.parametrize("gold", ["1.234.000", "-1.250,5"])
-def test_points_between_thousands_are_noted(gold, save, load):
-    assert f"such as {gold} were left" in load(save([{"question": Q, "answer": gold}])).notes[0]
-
-
-def test_a_box_that_is_left_out_is_noted(save, load):
-    assert "several results" in load(save([{"question": Q, "solution": "(a) \\boxed{1} (b) \\boxed{2}"}])).notes[0]
-    assert load(save([{"question": Q, "solution": "So \\boxed{2}. Again, \\boxed{2}."}])).notes == ()
-
-
 def test_a_label_stands_in_for_an_answer_only_where_it_is_safe(save, pairs):
     empty, filled = ({"question": f"{gold}?", "answer": gold, "label": "B"} for gold in (None, 7))
     assert pairs(save([empty])) == [("None?", "B")]
@@ -263,17 +268,3 @@ def test_rows_that_differ_only_in_their_label_are_not_repeats(save, load):
     rows = [{"question": Q, "options": OPTIONS, "answer": None, "label": label} for label in "AB"]
     with pytest.raises(InputError, match="conflicting golds: 2"):
         load(save(rows))
-
-
-def test_the_verifier_says_which_golds_are_equal(save):
-    from sgpo_core.config.reward import VerifierSettings
-    from sgpo_core.rewards.grader import Grader
-    from sgpo_core.rewards.verifier import Verifier
-
-    golds = {"a": ["\\sqrt{20}", "2\\sqrt{5}"], "b": ["$k=7$.", "k=7", "7"], "c": ["1/2", "0.5", "0.6"]}
-    rows = [{"problem": problem, "answer": gold} for problem, own in golds.items() for gold in own]
-    file = save([*rows, {"problem": "d", "answer": {"target": 14, "numbers": [2, 7]}}])
-    with Grader(Verifier.find(VerifierSettings()), workers=1) as grader:
-        found = load_problems(Source(path=file), 0, grader.accepts_golds, grader.equal_golds)
-    assert (found.problems["answer"].to_list(), found.duplicates) == (["\\sqrt{20}", "$k=7$."], 4)
-    assert [reason[:17] for reason in found.dropped["reason"]] == [*["conflicting golds"] * 2, "gold is an object"]

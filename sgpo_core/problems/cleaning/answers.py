@@ -21,7 +21,7 @@ _ASKS_FOR_ORDER = re.compile(
     re.IGNORECASE,
 )
 # "Find the quotient and remainder" and "solve for x and y", but not "find the real and complex roots".
-_ASKS_FOR_SEVERAL = re.compile(
+ASKS_FOR_SEVERAL = re.compile(
     r"\b(?:(?:find|give|compute|calculate|determine|state|what (?:is|are)) (?:the|its|their) (?:\w+,? ){1,3}?and "
     r"(?!(?:\w+ ){1,2}(?:roots|solutions|zeros|values of [a-z] |factors|divisors)\b)"
     r"|(?:find|solve for|values of|what are) (?:\$?[a-z]\$?,? ){1,4}and \$?[a-z]\b"
@@ -35,6 +35,7 @@ _ASKS_FOR_SIGN = re.compile(
     r"""|["'`(][-–—−_/]["'`)]|\+ ?(?:,|or) ?[-−]|符号""",
     re.IGNORECASE,
 )
+_CHARGE = re.compile(r"charge|\b(?:an)?ions?\b|oxidation|valenc", re.IGNORECASE)
 
 
 def options_in(values: Values, layout: Layout, question: Question) -> Options | None:
@@ -51,9 +52,7 @@ def options_in(values: Values, layout: Layout, question: Question) -> Options | 
     return options_of([lookup(values, name) for name in layout.choices] or nested)
 
 
-def gold_in(
-    values: Values, layout: Layout, question: Question, options: Options | None, *, decimal_comma: bool
-) -> tuple[str, str]:
+def gold_in(values: Values, layout: Layout, question: Question, options: Options | None) -> tuple[str, str]:
     """The gold, and the column that gave it."""
     if layout.code and (output := as_text(values[layout.answer[0]])):
         return output, layout.answer[0]
@@ -72,9 +71,9 @@ def gold_in(
             # The cell may repeat an option's text, with the dollar signs that a gold loses.
             if options and (gold := as_text(value)) in options.texts and gold:
                 golds[path] = options.letter_of_text(gold) if layout.distractors else options.letters(value, gold)
-            elif gold := gold_of(value, worked=worked, decimal_comma=decimal_comma, brackets=brackets):
-                if not options and _LONE_SIGN.fullmatch(gold) and not _ASKS_FOR_SIGN.search(question.text):
-                    raise Unusable(PLACEHOLDER)
+            elif gold := gold_of(value, worked=worked, brackets=brackets):
+                if not options:
+                    _require_clear_sign(gold, question.text)
                 golds[path] = options.letters(value, gold) if options else gold
         except Unusable as error:
             failure = error
@@ -87,11 +86,20 @@ def gold_in(
     return next((gold, path) for path, gold in golds.items())
 
 
+def _require_clear_sign(gold: str, problem: str) -> None:
+    if _LONE_SIGN.fullmatch(gold) and not _ASKS_FOR_SIGN.search(problem):
+        raise Unusable(PLACEHOLDER)
+    # (7) may also be the number of an option that the problem lists, and 2- an ion's charge.
+    in_brackets = re.fullmatch(r"\([\d.]+\)", gold) and not re.search(rf"(?<![\d.]){re.escape(gold[1:])}", problem)
+    if in_brackets or (re.fullmatch(r"[\d.]+-", gold) and not _CHARGE.search(problem)):
+        raise Unusable("gold may be an accountant's negative: write (7) and 7- as -7 or 7")
+
+
 def _brackets(values: Values, question: Question) -> str:
     """Those of a list or a tuple, where the order of a gold's parts counts."""
     if as_text(lookup(values, "answer_type")).startswith("list") or _ASKS_FOR_ORDER.search(question.text):
         return "[]"
-    return "()" if _ASKS_FOR_SEVERAL.search(question.text) else ""
+    return "()" if ASKS_FOR_SEVERAL.search(question.text) else ""
 
 
 def _is_filled(values: Values, path: str) -> bool:

@@ -29,6 +29,13 @@ class Options:
     def letter_of_text(self, text: str) -> str:
         return ascii_uppercase[self.texts.index(text)]
 
+    def readings(self, gold: str) -> tuple[str | None, str | None]:
+        """The letters that a gold stands for as a position and as an option's text, unless it is a label."""
+        if gold.upper() in (*self.labels, *ascii_uppercase):
+            return None, None
+        positions = {str(index): letter for index, letter in enumerate(ascii_uppercase[: len(self.texts)])}
+        return positions.get(gold), self.letter_of_text(gold) if gold in self.texts else None
+
     def letters(self, cell: Any, gold: str) -> str:
         """The right option's letter, or several in order, as in "AD"."""
         items = structured(cell)

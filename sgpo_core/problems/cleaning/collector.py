@@ -1,5 +1,6 @@
 """One pass over a source's rows, keeping one candidate problem for each distinct row."""
 
+import io
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -9,19 +10,24 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from sgpo_core.config.data import Source
-from sgpo_core.problems.cells import as_inline, as_json, as_text, is_content, jsonable, lookup, plain_name
+from sgpo_core.problems.cells import as_inline, as_json, as_text, is_content, jsonable, lookup, plain_name, structured
 from sgpo_core.problems.chat import Chat, is_templated
 from sgpo_core.problems.cleaning.answers import gold_in, options_in
 from sgpo_core.problems.cleaning.choices import Options
-from sgpo_core.problems.cleaning.golds import has_other_boxes, is_unfinished, states
+from sgpo_core.problems.cleaning.golds import is_unfinished, rival_box, states
 from sgpo_core.problems.cleaning.messages import messages_in, tidied
+from sgpo_core.problems.cleaning.numerals import with_decimal_point
+from sgpo_core.problems.cleaning.programs import with_named_tests, with_starter
 from sgpo_core.problems.cleaning.questions import Question
+from sgpo_core.problems.cleaning.readings import with_decimal_points, with_one_kind_of_option
 from sgpo_core.problems.cleaning.selection import Selection
 from sgpo_core.problems.cleaning.suites import ENTRY_POINTS, REFERENCES, TESTS, require_suite
 from sgpo_core.problems.cleaning.templates import layout_for, question_for, with_template
-from sgpo_core.problems.cleaning.unused import is_picture, unused_parts
+from sgpo_core.problems.cleaning.unused import is_picture, points_to, require_whole_problems, unused_parts
 from sgpo_core.problems.columns import Layout, holds_working, layout_of, top_columns
+from sgpo_core.problems.formats import reading
 from sgpo_core.problems.formats.rows import TOO_DEEP, Malformed, Repeats, Request, Row, Values, check_limits, digest_of
+from sgpo_core.problems.formats.text import checked, decoded
 from sgpo_core.problems.problem_set import DROPPED, Needs, Unusable
 
 MAX_PROBLEM_CHARACTERS = 200_000
@@ -38,6 +44,11 @@ class Candidate(NamedTuple):
     columns: str | None = None
     reason: str | None = None
     record: str | None = None
+    # Other readings of the gold, which only the whole column or the verifier can rule out.
+    with_point: str | None = None
+    by_position: str | None = None
+    by_text: str | None = None
+    rival_box: str | None = None
 
 
 _CANDIDATES = pl.Schema({"row": pl.Int64} | dict.fromkeys(("file", *Candidate._fields), pl.String))
@@ -53,10 +64,12 @@ class Collector:
         self.read = 0
         self.filtered = 0
         self.columns: dict[str, dict[str, None]] = {"problem": {}, "answer": {}, "choices": {}}
-        self.unused: dict[str, None] = {}
+        self.unused: dict[str, bool] = {}
+        """Columns that look like part of the problem, and whether a problem points to each."""
         self.names: dict[str, None] = {}
         self._layout = lru_cache(maxsize=1024)(self._find_layout)
         self._repeats = Repeats()
+        self._requests: dict[str | None, Request] = {}
         self._candidates: list[tuple[Any, ...]] = []
 
     def request(self, split: str | None = None) -> Request:
@@ -64,6 +77,7 @@ class Collector:
         return Request(self.source.model_copy(update={"split": split}), self._layout, self.notes)
 
     def add(self, rows: Iterable[Row], request: Request, file: str | None) -> None:
+        self._requests[file] = request
         names: dict[str, None] = {}
         start = self.read
         for number, values in rows:
@@ -76,7 +90,7 @@ class Collector:
                 self._require_columns(tuple(names))
                 names = {}
             try:
-                self._add(values, number, request, file)
+                self._add(values, number, file)
             except Malformed as error:
                 raise Malformed(str(error), number, request.unit) from error
             except RecursionError as error:
@@ -87,7 +101,7 @@ class Collector:
             used = {plain_name(name) for name in chain(*self.columns.values(), self.source.where)}
             left = {name: each for name, each in request.shared.items() if plain_name(name) not in used}
             stems = [name for name in self._layout(tuple(left)).problem if is_content(left.get(name))]
-            self.unused |= dict.fromkeys([*stems, *unused_parts(left, used, "")])
+            self.unused = dict.fromkeys([*stems, *unused_parts(left, used, "")], False) | self.unused
 
     def candidates(self) -> tuple[pl.DataFrame, pl.DataFrame]:
         """Of the rows that pass the filters, those that can be used and those that are dropped."""
@@ -95,27 +109,47 @@ class Collector:
         self.filtered += len(self._candidates) - rows.height
         # A `label` stands in for an `answer` that the whole file leaves empty, and not for one that a row lacks.
         rows = rows.with_columns(pl.col("reason").replace(_SPARE, "empty gold" if rows["reason"].has_nulls() else None))
-        usable = with_template(self.needs.prompt, rows.filter(pl.col("reason").is_null()))
-        return usable, rows.drop_nulls("reason").select(DROPPED.names())
+        usable = rows.filter(pl.col("reason").is_null())
+        usable = pl.concat([usable.clear(), *map(self._settled, usable.partition_by("file"))])
+        if not (self.source.problem_column or self.needs.prompt.columns or self.needs.is_the_row):
+            with reading(self.source.path):
+                require_whole_problems(
+                    usable, self.unused, list(self.columns["problem"]), bool(self.columns["choices"])
+                )
+        return with_template(self.needs.prompt, usable), rows.drop_nulls("reason").select(DROPPED.names())
+
+    def _settled(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """One file's rows, with one reading of each gold."""
+        request = self._requests[file := rows["file"][0]]
+        with reading(f"{self.source.path}, {file}" if file else self.source.path):
+            return with_one_kind_of_option(with_decimal_points(rows, request, strict=self.needs.gold), request)
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
         layout = layout_for(self.needs.prompt, layout_of(names, self.source), names)
         if self.needs.tests:
             # They stand for the gold where a header, or the rows within a document, are looked for.
-            layout = replace(layout, answer=tuple(name for name in names if plain_name(name) in TESTS) or layout.answer)
+            tests = tuple(name for name in names if plain_name(name) in TESTS)
+            layout = replace(layout, answer=tests or layout.answer, compared=names)
         return replace(layout, used=names, compared=names) if self.needs.is_the_row else layout
 
-    def _add(self, values: Values, number: int, request: Request, file: str | None) -> None:
+    def _add(self, values: Values, number: int, file: str | None) -> None:
         layout = self._layout(tuple(values))
         if not self._repeats.is_new(digest_of(values, layout)):
             return
         check_limits(values)
         if self.selection.keeps(values):
-            self._candidates.append((number, file, *self._candidate(values, layout, request)))
+            self._candidates.append((number, file, *self._candidate(self._prepared(values, layout), layout)))
         else:
             self.filtered += 1
 
-    def _candidate(self, values: Values, layout: Layout, request: Request) -> Candidate:
+    def _prepared(self, values: Values, layout: Layout) -> Values:
+        for name in (*layout.problem, *layout.context, *layout.answer):
+            # Some writers of Parquet store text as bytes.
+            if isinstance(cell := values.get(name), bytes):
+                values = values | {name: checked(decoded(io.BytesIO(cell), self.source.encoding).read())}
+        return with_named_tests(values, self.source.answer_column) if self.needs.tests else values
+
+    def _candidate(self, values: Values, layout: Layout) -> Candidate:
         text = ""
         try:
             question = question_for(self.needs.prompt, values, layout)
@@ -129,36 +163,47 @@ class Collector:
             if text.casefold().rstrip(":") in _TOTALS:
                 raise Unusable("a spreadsheet's row of totals")
             self._require_text(values, layout)
+            if self.needs.tests and not (layout.joined or self.needs.prompt.columns):
+                text = with_starter(text, values)
             options = None if self.needs.tests else options_in(values, layout, question)
             text = options.after(text) if options else text
-            gold, gold_column = self._gold(values, layout, question, options, request)
+            gold, gold_column = self._gold(values, layout, question, options)
         except Unusable as error:
             gold = next(filter(None, (as_text(lookup(values, path)) for path in layout.answer)), "")
             return Candidate(text, gold[:1000], reason=str(error))
         cell = as_text(values.get(gold_column))
         # A column that held more than the gold, such as a worked solution, is still of use to a verifier.
         spent = {*question.columns, *([gold_column] if cell == gold else [])}
-        spent -= {layout.tools, layout.history, layout.code}
+        spent -= {*layout.tools, layout.history, layout.code}
         others = as_json({name: value for name, value in values.items() if name not in spent})
-        if has_other_boxes(cell, gold):
-            self.notes.append(
-                "Some solutions box several results. The last is the gold; data.answer_column names another."
-            )
         choices = (*layout.choices, *layout.distractors) if options else ()
         self._record(values, layout, replace(question, text=text), gold_column, choices)
         reason = None if options or gold_column in layout.answer or not self.needs.gold else _SPARE
         chat, record = self._chat(question, gold, gold_column).dump(), self._whole_row(values, question, gold_column)
-        return Candidate(text, gold, chat, others, reason, record)
+        found = Candidate(text, gold, chat, others, reason, record)
+        if not gold_column or layout.code or layout.distractors:
+            return found
+        return self._with_other_readings(found, lookup(values, gold_column), options)
 
-    def _gold(
-        self, values: Values, layout: Layout, question: Question, options: Options | None, request: Request
-    ) -> tuple[str, str]:
+    def _with_other_readings(self, found: Candidate, cell: Any, options: Options | None) -> Candidate:
+        if options:
+            by_position, by_text = options.readings(as_text(cell))
+            return found._replace(by_position=by_position, by_text=by_text)
+        # The point of a cell that is typed as a number never separates thousands.
+        if isinstance(cell, str) or "," in found.answer:
+            found = found._replace(with_point=with_decimal_point(found.answer))
+        solution = messages[-1]["content"] if (messages := messages_in(cell)) else cell
+        if self.needs.gold and isinstance(structured(solution), str):
+            found = found._replace(rival_box=rival_box(solution, found.answer))
+        return found
+
+    def _gold(self, values: Values, layout: Layout, question: Question, options: Options | None) -> tuple[str, str]:
         """With its column. Where none is needed, a cell that gives no clean gold is taken as it is."""
         if self.needs.tests:
             require_suite(jsonable(values), self.needs)
             return "", ""
         try:
-            return gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
+            return gold_in(values, layout, question, options)
         except Unusable:
             if self.needs.gold:
                 raise
@@ -183,7 +228,8 @@ class Collector:
         used |= {*REFERENCES, *TESTS, *ENTRY_POINTS, "metadata"} if self.needs.tests else set()
         said = "\n".join([*(message["content"] for message in question.chat.before), question.text])
         if not self.needs.is_the_row:
-            self.unused |= dict.fromkeys(unused_parts(values, set(map(plain_name, used)), said))
+            for name in unused_parts(values, set(map(plain_name, used)), said):
+                self.unused[name] = self.unused.get(name) or points_to(name, said)
         if is_templated(question.text):
             self.notes.append(
                 "Problems that are in a chat template already are used as written, without the prompt settings."

@@ -18,6 +18,7 @@ _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[(),]|\\text\{|\}|\\quad|and|\b[a-z](?:_\w)? ?=){1,20}")
 _HASHES = re.compile(r"####[ \t]*([^\n#]*)\Z")
 _SAID = re.compile(r"(?:\bthe (?:final )?answer is:?|^(?:final )?answer:|^A:)[ \t]*(\S[^\n]{0,200}?)\.?\Z", re.I | re.M)
+_FINAL_BOX = re.compile(r"final answer.*\\(?:boxed|fbox)", re.IGNORECASE | re.DOTALL)
 _UNFINISHED = re.compile(r"(?:<(\w+)>(?:(?!</\1>).){0,200}|:)\Z", re.DOTALL)
 _PROSE = re.compile(r"(?:\b[A-Za-z]{2,}[,.]? ){4}")
 _LAYOUT = re.compile(r"\\begin\{(\w{1,20}\*?)\}.{0,10000}?\\end\{\1\}|\\[A-Za-z]+|^\W*\w+\s*=", re.DOTALL)
@@ -50,7 +51,7 @@ _ABOUT_A_GOLD = re.compile(
 _EATEN_ESCAPES = {"\frac": r"\frac", "\boxed": r"\boxed", "\text": r"\text", "\times": r"\times", "\theta": r"\theta"}
 
 
-def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False, brackets: str = "") -> str:
+def gold_of(value: Any, *, worked: bool = False, brackets: str = "") -> str:
     """The gold as text, empty if there is none. `brackets` go around a list whose order counts.
 
     In a `worked` solution, prose without a marked result is no gold.
@@ -76,12 +77,12 @@ def gold_of(value: Any, *, worked: bool = False, decimal_comma: bool = False, br
         gold = gold[1:-1].strip()
     if remark := _WITH_REMARK.fullmatch(gold):
         if scale := _SCALE.fullmatch(remark[2]):
-            gold = f"{respelled(remark[1], decimal_comma=decimal_comma)} {scale[1].lower()}{scale[2] or ''}"
+            gold = f"{respelled(remark[1])} {scale[1].lower()}{scale[2] or ''}"
         elif not _CHANGES_VALUE.search(remark[2]):
             gold = remark[1]
     if _PLACEHOLDER.fullmatch(gold.removeprefix("\\text{").removesuffix("}")):
         raise Unusable(PLACEHOLDER)
-    return "" if gold.casefold() in _MISSING else respelled(gold, decimal_comma=decimal_comma)
+    return "" if gold.casefold() in _MISSING else respelled(gold)
 
 
 def is_object(gold: str) -> bool:
@@ -103,13 +104,16 @@ def _has_result(text: str) -> bool:
     return bool(_BOX.search(text) or _HASHES.search(text) or _SAID.search(text[-300:]) or "</answer>" in text)
 
 
-def has_other_boxes(solution: str, gold: str) -> bool:
-    """Whether it boxes something that is not in its gold."""
+def rival_box(solution: str, gold: str) -> str | None:
+    """A result that it boxes beside its gold, unless it says which is the final one."""
     try:
-        boxes = [box for joined in _boxes(solution) for box in joined]
+        boxes = [box for joined in _boxes(solution) for box in joined if box]
     except Unusable:
-        return False
-    return len(set(boxes)) > 1 and not all(_items(box) <= _items(gold) for box in boxes)
+        return None
+    ending = solution[-300:]
+    if len(set(boxes)) < 2 or _HASHES.search(ending) or _FINAL_BOX.search(ending):
+        return None
+    return next((box for box in boxes if not _items(box) <= _items(gold)), None)
 
 
 def _items(text: str) -> set[str]:

@@ -16,6 +16,8 @@ def messages_in(value: Any) -> list[Message]:
     items = structured(value)
     if not isinstance(items, list) or not all(isinstance(each, dict) for each in items):
         return []
+    if any("role" in each for each in items):
+        items = [_from_responses_api(each) for each in items if each.get("type") != "reasoning"]
     roles = [as_text(lookup(each, "role") or lookup(each, "from")).lower() for each in items]
     if not any(roles) and not all(len(each) == 1 and lookup(each, "content") for each in items):
         return []
@@ -41,6 +43,27 @@ def schemas_in(value: Any) -> list[Any]:
     items = jsonable(structured(value), nulls=False)
     items = [structured(each) for each in (items if isinstance(items, list) else [items])]
     return items if all(isinstance(each, dict) for each in items) else []
+
+
+def tools_in(value: Any) -> list[Any]:
+    """Those of a request, as chat templates take them. The Responses API puts a function's fields beside its type."""
+    return [
+        tool
+        if "function" in tool or tool.get("type", "function") != "function"
+        else {"type": "function", "function": {key: each for key, each in tool.items() if key != "type"}}
+        for tool in schemas_in(value)
+    ]
+
+
+def _from_responses_api(item: dict[str, Any]) -> dict[str, Any]:
+    """There, a call and its result are items without a role."""
+    if item.get("type") == "function_call":
+        function = {"name": item.get("name"), "arguments": item.get("arguments")}
+        call = {"type": "function", "id": item.get("call_id"), "function": function}
+        return {"role": "assistant", "tool_calls": [call]}
+    if item.get("type") == "function_call_output":
+        return {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
+    return item
 
 
 def _message(item: dict[str, Any], role: str) -> Message:

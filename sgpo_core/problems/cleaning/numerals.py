@@ -13,28 +13,36 @@ _DIGITS = re.compile(r"[-+]?[\d.,\s']+(?:[eE][-+]?\d+)?")
 # Groups split by an ordinary space may be a list; typographic spaces and apostrophes only split thousands.
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:[\xa0\u202f\u2009']\d{3})+(?:[.,]\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
-_COMMA_NUMBER = re.compile(r"-?(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)(?:,\d+)?")
+_COMMA_QUANTITY = re.compile(
+    r"((?:[a-zA-Z] ?= ?)?[$€£]? ?[-+]?)((?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)(?:,\d+)?)(\\?%| ?[%°€$£]\w?| [^\d,;]+)?"
+)
 # Not "2e+1" or "2e-1", where e may be Euler's number: programs write two digits, or a capital.
 _EXPONENT = re.compile(r"-?\d(?:\.(\d+))?(?:E|e(?=[-+]\d\d))([-+]?\d{1,3})")
 _NUMBER = re.compile(r"\+?(-?)0*(\d+)(?:\.(\d*?)0*)?")
 _LONGEST = 200
 
 
-def respelled(gold: str, *, decimal_comma: bool) -> str:
+def respelled(gold: str) -> str:
     """A number in ASCII digits with a decimal point. Zero padding stays, and so does all that is not a number."""
     text = gold.translate(_ASCII)
     if len(text) > _LONGEST or not _DIGITS.fullmatch(text):
         return gold
     if _GROUPED.fullmatch(gold):
         text = re.sub("[ ']", "", text).replace(",", ".")
-    elif decimal_comma and _COMMA_NUMBER.fullmatch(text):
-        text = re.sub("[. ]", "", text).replace(",", ".")
     if scientific := _EXPONENT.fullmatch(text):
         # This is how Excel writes a long integer to CSV: 1.23457E+17.
         if 4 <= len(scientific[1] or "") < int(scientific[2]) and int(scientific[2]) >= 11:
             raise Unusable(LOST_DIGITS)
         return as_text(Decimal(text))
     return re.sub(r"^(-?\d+)\.0$", r"\1", without_separators(text) if "." in text else text)
+
+
+def with_decimal_point(gold: str) -> str:
+    """What it is if its comma is the decimal sign: "1.250,5 kg" is "1250.5 kg"."""
+    found = _COMMA_QUANTITY.fullmatch(gold) if len(gold) <= _LONGEST else None
+    if not found or not re.search("[.,]", found[2]):
+        return gold
+    return found[1] + respelled(re.sub("[. ]", "", found[2]).replace(",", ".")) + (found[3] or "")
 
 
 def without_separators(text: str) -> str:

@@ -10,7 +10,7 @@ from sgpo_core.problems.cleaning.messages import messages_in, tidied
 from sgpo_core.problems.cleaning.questions import asked
 from sgpo_core.problems.cleaning.templates import question_for
 from sgpo_core.problems.columns import SYSTEM, Layout, holds_working
-from sgpo_core.problems.formats.rows import Malformed, Request, Values
+from sgpo_core.problems.formats.rows import Malformed, Values
 from sgpo_core.problems.problem_set import Unusable
 
 # A written-out answer comes before a bare result.
@@ -29,7 +29,7 @@ class PairCollector(Collector):
         more = [name for name in names if name in layout.answer or plain_name(name) in SYSTEM]
         return replace(layout, used=(*layout.used, *more), compared=(*layout.compared, *more))
 
-    def _candidate(self, values: Values, layout: Layout, request: Request) -> Candidate:
+    def _candidate(self, values: Values, layout: Layout) -> Candidate:
         try:
             self._require_text(values, layout)
             question = question_for(self.needs.prompt, values, layout)
@@ -45,7 +45,7 @@ class PairCollector(Collector):
             if text and answer and (options := options_in(values, layout, question)):
                 text = options.after(text)
                 if not holds_working(column):
-                    answer, _ = gold_in(values, layout, question, options, decimal_comma=request.decimal_comma)
+                    answer, _ = gold_in(values, layout, question, options)
             if not text or not answer:
                 return Candidate(text, answer, reason="empty answer" if text else "empty problem")
             before = question.chat.before

@@ -5,7 +5,8 @@ from typing import Any
 
 from sgpo_core.problems.cells import as_lines, as_text, is_content, lookup, plain_name, structured
 from sgpo_core.problems.chat import Chat, Message, is_templated
-from sgpo_core.problems.cleaning.messages import messages_in, schemas_in, tidied, turns_in
+from sgpo_core.problems.cleaning.messages import messages_in, schemas_in, tidied, tools_in, turns_in
+from sgpo_core.problems.cleaning.programs import problem_paths
 from sgpo_core.problems.columns import PASSAGES, SYSTEM, Layout
 from sgpo_core.problems.formats.rows import Malformed, Values
 from sgpo_core.problems.prompts.instructions import unwrapped
@@ -26,13 +27,12 @@ def question_in(values: Values, layout: Layout) -> Question:
         return Question(text, Chat(), (layout.code, layout.problem[0]))
     question = _joined_columns(values, layout) if layout.joined else _found_columns(values, layout)
     history = turns_in(values[layout.history]) if layout.history and not question.chat.before else []
-    tools = schemas_in(values[layout.tools]) if layout.tools else []
-    if not history and not tools:
-        return question
-    more = [name for name, found in ((layout.history, history), (layout.tools, tools)) if found]
-    return Question(
-        question.text, Chat(question.chat.before or history, question.chat.after, tools), (*question.columns, *more)
-    )
+    if history:
+        question = Question(question.text, replace(question.chat, before=history), (*question.columns, layout.history))
+    for path in layout.tools:
+        if tools := (schemas_in if path in values else tools_in)(lookup(values, path)):
+            return Question(question.text, replace(question.chat, tools=tools), (*question.columns, path))
+    return question
 
 
 def asked(value: Any, name: str = "") -> Question:
@@ -57,8 +57,17 @@ def competing(role: str, found: dict[str, str]) -> Malformed:
     return Malformed(f"the columns {shown} compete for the {role}. Name one with data.{role}_column.")
 
 
+def _asked_at(values: Values, path: str) -> Question:
+    """A request to the Responses API keeps its system message beside its `input`."""
+    question = asked(lookup(values, path), path)
+    if path.endswith(".input") and (system := as_text(lookup(values, path.removesuffix("input") + "instructions"))):
+        before = [{"role": "system", "content": system}, *question.chat.before]
+        return replace(question, chat=replace(question.chat, before=before))
+    return question
+
+
 def _found_columns(values: Values, layout: Layout) -> Question:
-    found = {path: each for path in layout.problem if (each := asked(lookup(values, path), path)).text}
+    found = {path: each for path in problem_paths(values, layout) if (each := _asked_at(values, path)).text}
     if not found:
         # Alpaca's rows leave `input` empty when the instruction says it all.
         paths = tuple(path for path in layout.context if path.lower() == "instruction")

@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.problems.cells import as_lines, as_text, is_content, plain_name, structured
-from sgpo_core.problems.columns import is_picture_column
-from sgpo_core.problems.formats.rows import Values
+from sgpo_core.problems.columns import is_picture_column, is_problem_column
+from sgpo_core.problems.formats.rows import Malformed, Values
 
 _PART = re.compile(
     r"(?:table|code|snippet|program|function|passage|paragraph|article|document|context|background|scenario|story"
@@ -33,7 +33,7 @@ _FORMULA = re.compile(r"equation|formula|expression")
 # What describes a problem, or says it again.
 _ABOUT = re.compile(
     r"source|topic|subject|categor|domain|skill|tag|type|title|name|author|licen[cs]e|note|comment|original|raw"
-    r"|problem|question|prompt|query|messages|conversation|^task$|^ability$"
+    r"|problem|question|prompt|query|messages|conversation|^task$|^ability$|metadata$|^verif"
     r"|(?:level|difficulty|grade|year|date|time|split|id|url|score|rate|count|tokens|index)$"
 )
 _PROSE = re.compile(r"\S\s*\n\s*\S|(?:\S+ +){4}\S|[\u4e00-\u9fff]{8}")
@@ -59,8 +59,11 @@ def unused_parts(values: Values, used: set[str], prompt: str, prefix: str = "") 
         kind = _kind(name)
         if value is None or kind == "answer" or plain_name(prefix + name) in used:
             continue
+        value = inner if isinstance(inner := structured(value), dict) else value
         text = value if isinstance(value, str) else ""
-        if (kind == "picture" and is_picture(value)) or _MEDIA.search(text[-6:]):
+        if isinstance(value, dict) and any(plain_name(f"{prefix}{name}.{key}") in used for key in value):
+            yield from unused_parts({str(key): each for key, each in value.items()}, used, prompt, f"{prefix}{name}.")
+        elif (kind == "picture" and is_picture(value)) or _MEDIA.search(text[-6:]):
             yield prefix + name
         elif kind == "options" or (kind != "about" and _belongs(name, value, prompt)):
             lines = as_lines(value).split("\n")
@@ -68,6 +71,29 @@ def unused_parts(values: Values, used: set[str], prompt: str, prefix: str = "") 
                 yield prefix + name
         elif isinstance(value, dict) and not prefix:
             yield from unused_parts({str(key): each for key, each in value.items()}, used, prompt, f"{name}.")
+
+
+def points_to(column: str, prompt: str) -> bool:
+    """A question that ends with "the following readings" cannot be answered without the column `readings`."""
+    word = re.escape(column.rpartition(".")[2].casefold().replace("_", " "))
+    pointer = rf"\b(?:(?:this|these|following|given|above) {word}|{word} (?:above|below))\b[^\d:\n$]{{0,80}}\Z"
+    return bool(re.search(pointer, prompt[-300:], re.IGNORECASE))
+
+
+def require_whole_problems(rows: pl.DataFrame, unused: dict[str, bool], used: list[str], has_options: bool) -> None:
+    """Refuses a source that shows that its problems cannot be answered from the columns `used`."""
+    lack_options = not has_options and len(rows) and rows["answer"].str.contains(r"^[A-J\d]$").all()
+    for name, is_pointed_to in unused.items():
+        if is_pointed_to or (lack_options and _kind(name.rpartition(".")[2]) == "options"):
+            raise Malformed(f"{warning(name, used)} To leave it out, set data.problem_column={json.dumps(used)}.")
+    if len(rows) > 1 and rows.n_unique(["problem", "history"]) == 1:
+        others = [json.loads(columns or "{}") for columns in rows["columns"].head(100)]
+        for name, value in others[0].items():
+            if is_problem_column(name) and is_content(value) and any(row.get(name) != value for row in others):
+                raise Malformed(
+                    f"every row has the same {used[-1]!r}, while {name!r} differs. "
+                    "Name the problem's column, or several to join, with data.problem_column."
+                )
 
 
 def telling_apart(conflicts: pl.DataFrame) -> list[str]:

@@ -12,7 +12,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.formats.delimited import delimited_rows
 from sgpo_core.problems.formats.json_rows import json_rows
 from sgpo_core.problems.formats.rows import MAX_DOCUMENT_SIZE, Malformed, Request, Row
-from sgpo_core.problems.formats.text import decoded
+from sgpo_core.problems.formats.text import ADVICE, decoded
 
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as a plain xlsx",
@@ -25,7 +25,7 @@ _UNREADABLE = {
 
 
 @contextmanager
-def reading(file: Path) -> Iterator[None]:
+def reading(file: Path | str) -> Iterator[None]:
     """Name the file in whatever goes wrong with it."""
     try:
         yield
@@ -49,13 +49,11 @@ def read_rows(file: Path, request: Request) -> Iterator[Row]:
         if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\x03\x04")):
             yield from _binary_rows(_unpacked(stream) if packed else stream, start, request)
             return
-        text = decoded(stream, request.notes, request.source.encoding)
+        text = decoded(stream, request.source.encoding)
         opening = text.read(4096).lstrip("\ufeff \t\r\n")
         text.seek(0)
         if "\0" in opening[:32]:
-            raise Malformed(
-                "this is not a JSON Lines, JSON, Parquet, Arrow, CSV, TSV or xlsx file. Or set data.encoding."
-            )
+            raise Malformed(f"this is no xlsx, Parquet or Arrow file, and cannot be read as text. {ADVICE}", 1)
         suffixes = {suffix.lower() for suffix in file.suffixes[-2 if packed else -1 :]}
         # A table's title may start with a bracket, and broken JSON may start with anything.
         if opening.startswith('{"') or suffixes & {".json", ".jsonl", ".ndjson"}:

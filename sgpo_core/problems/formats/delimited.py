@@ -8,12 +8,13 @@ from itertools import islice
 from typing import IO
 
 from sgpo_core.problems.formats.grid import HEADER_SEARCH, Line, find_header, grid_rows
-from sgpo_core.problems.formats.rows import ROW_LIMIT, Malformed, Request, Row, too_large
+from sgpo_core.problems.formats.rows import ROW_LIMIT, Malformed, Request, Row, too_large, unclear_comma
 from sgpo_core.problems.formats.text import lines
 
 # A decimal point, or commas that can only separate thousands or a list's items.
 _NOT_DECIMAL_COMMA = re.compile(r"-?[\d,]+\.(?:\d{1,2}|\d{4,})|-?0\.\d+|-?\d+(?:,-?\d+){2,}|-?\d+,-\d+")
 _DECIMAL_COMMA = re.compile(r"-?[\d.]+,(?:\d{1,2}|\d{4,})|-?0,\d+")
+_EITHER = re.compile(r"-?\d{1,3},\d{3}")
 
 
 def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
@@ -70,13 +71,17 @@ def _is_even(records: Iterator[Line], width: int) -> bool:
 
 def _has_decimal_commas(rows: Iterator[Row], request: Request) -> bool:
     """Spreadsheets save with semicolons where the comma is the decimal sign. One 0.5 shows that this one did not."""
-    example = None
-    for _, values in rows:
+    if request.source.decimal_comma is not None:
+        return request.source.decimal_comma
+    has_commas, unclear = False, None
+    for number, values in rows:
         for cell in filter(None, map((values or {}).get, request.layout(tuple(values or ())).used)):
-            if _NOT_DECIMAL_COMMA.fullmatch(cell.strip()):
+            if _NOT_DECIMAL_COMMA.fullmatch(cell := cell.strip()):
                 return False
-            if _DECIMAL_COMMA.fullmatch(cell.strip()):
-                example = example or cell.strip()
-    if example:
-        request.notes.append(f"Commas in numbers such as {example} were read as decimal signs.")
-    return example is not None
+            if _DECIMAL_COMMA.fullmatch(cell):
+                has_commas = True
+            elif _EITHER.fullmatch(cell):
+                unclear = unclear or unclear_comma(cell, number, request)
+    if unclear and not has_commas:
+        raise unclear
+    return has_commas

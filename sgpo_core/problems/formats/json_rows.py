@@ -134,7 +134,7 @@ def _rows_within(whole: Values, request: Request) -> list[Values]:
 
 
 def _with_shared(row: Values, request: Request) -> Values:
-    """A passage or options beside the list belong to every row. A title or a version would change the rows' key."""
+    """A passage or options beside the list belong to every row. A title or a version belongs to none."""
     layout = request.layout(tuple(request.shared | row))
     found = (*layout.answer, *(() if layout.joined else layout.problem))
     taken = (name for name in layout.used if name not in found and row.get(name) in (None, ""))

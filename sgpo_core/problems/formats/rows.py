@@ -43,7 +43,7 @@ class Request:
     unit: str = "line"
     """What the rows' numbers count."""
     decimal_comma: bool = False
-    """Whether the file writes a half as 0,5."""
+    """Whether the file was saved where a half is written 0,5."""
     has_splits: bool = False
     shared: Values = field(default_factory=dict)
     """What a document holds beside its list of rows."""
@@ -70,6 +70,15 @@ def digest_of(values: Values, layout: Layout) -> int:
 
 def too_large() -> str:
     return f"the row is larger than the limit of {ROW_LIMIT.get() >> 20} MiB."
+
+
+def unclear_comma(cell: str, number: int, request: Request) -> Malformed:
+    return Malformed(
+        f"the file does not show whether {cell} is written with a decimal comma. Write a decimal as 7.5, thousands as "
+        "1250 and a list as 7, 5. Or set data.decimal_comma to true or false.",
+        number,
+        request.unit,
+    )
 
 
 def check_limits(values: Values) -> None:

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -15,12 +16,13 @@ from sgpo_core.problems.chat import Chat, Message, is_templated
 from sgpo_core.problems.problem_set import ProblemSet, drop
 from sgpo_core.problems.prompts.instructions import has_instruction, without_instruction
 from sgpo_core.problems.prompts.template import templated
-from sgpo_core.problems.prompts.tools import describing, shows_tools
+from sgpo_core.problems.prompts.tools import describing, function_of, made_visible, shows_tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BATCH = 1024
+_MARK = re.compile(r"<[|｜]\S{1,40}?[|｜]>|<start_of_turn>")
 
 
 def messages_for(problem: str, history: str | None, prompt: PromptSettings) -> list[Message]:
@@ -70,14 +72,18 @@ def with_prompts(
     texts, warnings = [], dict.fromkeys(problem_set.warnings)
     for name in (name for name in prompt.template_args if name not in str(tokenizer.chat_template)):
         warnings[f"prompt.template_args.{name} has no effect, since the model's chat template never reads it."] = None
+    rendered = partial(render, tokenizer=tokenizer, variables=prompt.template_args)
     for problem, history in zip(problems["problem"], histories, strict=True):
         messages, tools = messages_for(problem, history, prompt), list(callable_tools) or Chat.load(history).tools
-        if callable_tools and is_templated(problem):
-            warnings["Problems that are in a chat template already are not told of the environment's tools."] = None
-        elif are_described:
+        if is_templated(problem):
+            texts.append(rendered(messages, [], as_written=True))
+            _require_named(tools, texts[-1])
+            warnings |= dict.fromkeys(_foreign_marks(problem, tokenizer))
+            continue
+        _require_untemplated(problem)
+        if are_described:
             messages, tools = describing(messages, tools), []
-        texts.append(render(messages, tools, tokenizer, prompt.template_args, as_written=is_templated(problem)))
-        warnings |= dict.fromkeys(_mismatches(problem, messages, tools, texts[-1], tokenizer))
+        texts.append(rendered(*made_visible(messages, tools, rendered)))
     ids = pl.Series([], dtype=pl.List(pl.Int32))
     for start in range(0, len(texts), _BATCH):
         as_written = map(is_templated, problems["problem"][start : start + _BATCH])
@@ -100,6 +106,7 @@ def render(
     *,
     as_written: bool = False,
 ) -> str:
+    messages = list(messages)
     prefill = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
     if as_written:
         return "".join(message["content"] for message in messages) + prefill
@@ -118,21 +125,27 @@ def render(
     return (re.sub(r"<think>\s*\Z", "", str(text)) if "<think>" in prefill else str(text)) + prefill
 
 
-def _mismatches(
-    problem: str, messages: list[Message], tools: list[Any], text: str, tokenizer: "PreTrainedTokenizerBase"
-) -> Iterator[str]:
-    """Where the row and the model's chat template do not fit."""
-    schemas = [*tools, *(call for message in messages for call in message.get("tool_calls", ()))]
-    names = [each.get("function", each) for each in schemas]
-    if any(str(each.get("name", "")) not in text for each in names if isinstance(each, dict)):
-        yield "The model's chat template leaves the rows' tools or their calls out of the prompts."
-    if not (marker := re.search(r"<[|｜]\S{1,40}?[|｜]>|<start_of_turn>", problem)):
-        return
-    if not is_templated(problem):
-        if marker.start() == 0:
-            yield f"Problems start with {marker[0]} but end before the assistant's turn. data.strip can remove it."
-    elif marker[0] not in tokenizer.added_tokens_encoder and marker[0] not in str(tokenizer.chat_template):
-        yield f"The problems are in another model's chat template: this model does not know {marker[0]}."
+def _require_named(tools: Sequence[Any], text: str) -> None:
+    for name in (name for tool in tools if (name := str(function_of(tool).get("name", ""))) not in text):
+        raise InputError(
+            f"A problem that is in a chat template already does not tell of the tool {name!r}. "
+            "Give the problems as plain text or as messages, or remove the template with data.strip."
+        )
+
+
+def _require_untemplated(problem: str) -> None:
+    if (mark := _MARK.match(problem)) and re.search("system|user", problem[:80], re.IGNORECASE):
+        raise InputError(
+            f"A problem starts with {mark[0]} but ends before the assistant's turn, so it would be in a chat template "
+            "twice. Remove the marks with data.strip, or add the start of that turn."
+        )
+
+
+def _foreign_marks(problem: str, tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    mark = _MARK.search(problem)
+    if not mark or mark[0] in tokenizer.added_tokens_encoder or mark[0] in str(tokenizer.chat_template):
+        return []
+    return [f"The problems are in another model's chat template: this model does not know {mark[0]}."]
 
 
 def encode(texts: list[str], as_written: Iterable[bool], tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:

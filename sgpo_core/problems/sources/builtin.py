@@ -4,8 +4,6 @@ import operator
 import random
 from collections.abc import Callable
 
-from pydantic import JsonValue
-
 from sgpo_core.errors import InputError
 
 PREFIX = "builtin:"
@@ -34,15 +32,9 @@ def _extremes(uniform: Uniform) -> tuple[object, str, int]:
 _TASKS = {"arithmetic": _arithmetic, "extremes": _extremes}
 
 
-def describe(path: str) -> dict[str, JsonValue]:
-    """Which problems a built-in name stands for."""
-    task, part = _parse(path)
-    return {"generated": [part.start, part.stop]} | ({} if task == "arithmetic" else {"task": task})
-
-
 def generate(path: str, seed: int) -> list[dict[str, str]]:
     """A task's two sets are cut from one shuffled draw, which makes them disjoint and alike."""
-    task, part = _parse(path)
+    task, part = parse(path)
     # Of a generator's methods, only random() is promised to repeat across Python versions.
     uniform = random.Random(seed).random
     rows: dict[object, dict[str, str]] = {}
@@ -53,7 +45,8 @@ def generate(path: str, seed: int) -> list[dict[str, str]]:
     return sorted(rows.values(), key=lambda _: uniform())[part]
 
 
-def _parse(path: str) -> tuple[str, slice]:
+def parse(path: str) -> tuple[str, slice]:
+    """The task that a built-in name stands for, and which of its problems."""
     task = path.removeprefix(PREFIX).removesuffix("-test")
     if task not in _TASKS:
         known = ", ".join(f"{PREFIX}{name}{part}" for name in _TASKS for part in ("", "-test"))

@@ -146,8 +146,9 @@ def test_a_comma_is_a_decimal_sign_in_a_column_of_numbers(name, save, pairs):
         (["1, 2", "7,5"], "How much?"),
         (["7,5"], "How much?"),
         ([6, "7,5"], "Find all roots."),
+        ([6, "7,5"], "Which of the statements are true?"),
         ([6, "7,5"], "Solve x^2 + 35 = 12x."),
-        (["7,5", "3,125"], "How much?"),
+        ([2.5, "7,5", "3,125"], "How much?"),
     ],
 )
 def test_an_unclear_comma_stops_reading_until_it_is_settled(cells, question, name, save, pairs):
@@ -156,6 +157,12 @@ def test_an_unclear_comma_stops_reading_until_it_is_settled(cells, question, nam
         golds_in(name, cells, save, pairs, question)
     assert golds_in(name, cells, save, pairs, question, decimal_comma=False)[-1] == cells[-1]
     assert golds_in(name, cells, save, pairs, question, decimal_comma=True)[-1] == cells[-1].replace(",", ".")
+
+
+def test_three_digits_after_a_comma_follow_the_column(save, pairs):
+    assert golds_in("a.xlsx", [6, "7,5", "3,125"], save, pairs) == ["6", "7.5", "3.125"]
+    with pytest.raises(InputError, match=r"row 3: .*58,500"):
+        golds_in("a.xlsx", ["7,5", "58,500", "1,200"], save, pairs)
 
 
 def test_lists_and_thousands_stay(save, pairs):

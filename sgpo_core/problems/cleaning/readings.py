@@ -13,7 +13,8 @@ _QUANTITY = rf"^(?:\pL ?= ?)?[$€£]? ?[-+]?{_NUMBER}(?:\\?%| ?[%°€$£]\pL?|
 # 1,250 and 1.250 are numbers with either decimal sign.
 _EITHER_SIGN = r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$"
 _ASKS_FOR_LIST = re.compile(
-    r"\bseparated by (?:a )?comma|\bcomma.separated|\b(?:find|list|enter|give|name|determine|compute|what are) "
+    r"\bseparated by (?:a )?comma|\bcomma.separated|\bwhich (?:\w+ ){0,5}are\b"
+    r"|\b(?:find|list|enter|give|name|select|determine|compute|what are) "
     r"(?:all|every|both|the (?:\w+ ){0,2}(?:roots|solutions|zeros|values|numbers|integers|factors|divisors))\b",
     re.IGNORECASE,
 )
@@ -43,11 +44,12 @@ def _decimal_rows(rows: pl.DataFrame, request: Request) -> list[int]:
     doubtful = rows.filter(changes & ~either_sign).to_dicts()
     decimals = [row["row"] for row in doubtful if _is_decimal(row, holds_numbers, request)]
     grouped = rows.filter(changes & either_sign)
-    if request.decimal_comma:
-        return [*decimals, *grouped["row"]]
-    if decimals and len(grouped):
+    if not (len(grouped) and (decimals or request.decimal_comma)):
+        return decimals
+    # 3,125 follows the decimals around it, unless it outnumbers them or the column has points too.
+    if not request.decimal_comma and (len(grouped) > len(decimals) or others.str.contains(r"\.\d").any()):
         raise unclear_comma(grouped["answer"][0], grouped["row"][0], request)
-    return decimals
+    return [*decimals, *grouped["row"]]
 
 
 def _is_decimal(row: dict[str, Any], holds_numbers: bool, request: Request) -> bool:

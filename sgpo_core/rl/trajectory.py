@@ -7,6 +7,7 @@ from functools import reduce
 from itertools import pairwise
 from math import fsum
 from operator import add
+from typing import Any
 
 from sgpo_core.cost.work import Work
 from sgpo_core.rewards.grade import DIGITS, Attempt, Failure, Grade, Origin, Score, Verdict
@@ -44,6 +45,8 @@ class EpisodeRecord:
     """The replies to calls that were malformed, or that raised."""
     outcome: Score
     """The environment's own reward, or why the episode failed."""
+    messages: tuple[dict[str, Any], ...] = ()
+    """All that follow the prompt, as a chat: the model's turns with their `tool_calls`, and the replies to them."""
 
     def dump(self) -> str:
         return json.dumps(asdict(self))
@@ -51,9 +54,8 @@ class EpisodeRecord:
     @classmethod
     def load(cls, text: str) -> "EpisodeRecord":
         fields = json.loads(text)
-        return cls(
-            **fields | ({"outcome": Failure(**fields["outcome"])} if isinstance(fields["outcome"], dict) else {})
-        )
+        outcome = Failure(**fields["outcome"]) if isinstance(fields["outcome"], dict) else fields["outcome"]
+        return cls(**fields | {"outcome": outcome, "messages": tuple(fields.get("messages", ()))})
 
 
 @dataclass(frozen=True)

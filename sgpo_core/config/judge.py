@@ -22,14 +22,14 @@ class JudgeSettings(Section):
     """Whether the judge gives its reason before its score."""
     options: dict[str, JsonValue] = Field(default={"temperature": 0})
     """Further fields of each request. They replace the default, which is a temperature of 0."""
-    key_variable: str = Field(default="OPENAI_API_KEY", min_length=1)
-    """The environment variable that holds the API key."""
+    key_variable: str | None = Field(default=None, min_length=1)
+    """The environment variable that holds the API key. Unset: `OPENAI_API_KEY` for OpenAI, and no key for others."""
     concurrency: PositiveInt = 16
     """The most requests that are open at once."""
     retries: NonNegativeInt = 6
     """How often a request is sent again after a 429, a 5xx or a lost connection."""
     timeout_seconds: float = Field(default=120.0, gt=0)
-    """Time allowed for one request."""
+    """Time allowed for one verdict, with its retries."""
 
     def identity(self) -> dict[str, Any]:
         """What decides a verdict. The address does not, since a server may move."""
@@ -41,10 +41,3 @@ class JudgeSettings(Section):
         if rubric is not None and "{completion}" not in rubric:
             raise ValueError("the rubric must contain {completion}")
         return rubric
-
-    @field_validator("key_variable")
-    @classmethod
-    def _is_no_key(cls, name: str) -> str:
-        if not name.isidentifier() or name != name.upper():
-            raise ValueError("it takes the name of an environment variable, such as OPENAI_API_KEY, and never the key")
-        return name

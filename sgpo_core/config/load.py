@@ -4,6 +4,8 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
@@ -12,13 +14,15 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from sgpo_core.config.data import GYM, DataSettings
+from sgpo_core.config.secrets import refuse_secrets, secrets_in
 from sgpo_core.config.section import Section
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.suggestions import explain_unknown
 from sgpo_core.errors import InputError
 
-_RECIPES = files("sgpo_core.recipes")
-_SECRET = re.compile(r"://[^/\s]*@|\bhf_[A-Za-z0-9]{30,}")
+_RECIPES = Path(str(files("sgpo_core.recipes")))
+_BUILT_IN, _HOLDOUT = "builtin:", "holdout:0.1"
 
 
 def builtin_recipes() -> list[str]:
@@ -26,12 +30,23 @@ def builtin_recipes() -> list[str]:
 
 
 def load_settings(recipe: str | Settings | None, overrides: Sequence[str] = ()) -> Settings:
-    """With no recipe, the overrides apply to the plain defaults."""
+    """With no recipe, it is the demo, unless the overrides name training data of the user's own."""
     if isinstance(recipe, Settings):
-        values = recipe.model_dump(exclude_unset=True)
-    else:
-        values = {} if recipe is None else _read_recipe(recipe, Path(), ())
-    return settings_from(with_overrides(values, overrides))
+        return settings_from(with_overrides(recipe.model_dump(exclude_unset=True), overrides))
+    recipes = _recipes("demo" if recipe is None else recipe, Path(), ())
+    if not _trains_on_built_in(with_overrides(reduce(merged, recipes.values()), overrides)):
+        recipes = {path: _for_own_data(path, values) for path, values in recipes.items() if recipe is not None}
+    values = with_overrides(reduce(merged, recipes.values(), {}), overrides)
+    data = settings_from(values).data
+    return settings_from(merged({"data": {"eval": _default_benchmarks(data)}}, values))
+
+
+def holds_secret(override: str) -> bool:
+    """It takes any text that a command is given, such as a model's URL."""
+    with suppress(InputError):
+        if any(secrets_in(_parse_override(override))):
+            return True
+    return any(secrets_in(override, ("text",)))
 
 
 def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -41,8 +56,6 @@ def with_overrides(values: dict[str, Any], overrides: Sequence[str]) -> dict[str
 
 
 def settings_from(values: Mapping[str, Any]) -> Settings:
-    if _SECRET.search(repr(values)):
-        raise InputError("A setting holds a token or a password, which would be saved. Set HF_TOKEN instead.")
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
@@ -61,9 +74,42 @@ def setting_fields(section: type[Section] = Settings, prefix: str = "") -> Itera
             yield prefix + name, field
 
 
-def _read_recipe(recipe: str, folder: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
-    path = Path(str(_RECIPES / f"{recipe}.toml")) if recipe in builtin_recipes() else folder / Path(recipe).expanduser()
+def _trains_on_built_in(values: Mapping[str, Any]) -> bool:
+    try:
+        data = DataSettings(train=values["data"]["train"])
+    except (KeyError, TypeError, ValidationError):
+        return True
+    return all(source.path.startswith(_BUILT_IN) for source in data.train_sources())
+
+
+def _for_own_data(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """The limits that keep a built-in task small would cut off the user's answers, and leave their problems out."""
+    if path.parent == _RECIPES and "train" in values.get("data", {}) and _trains_on_built_in(values):
+        values["data"].pop("limit", None)
+        values.get("sampling", {}).pop("max_tokens", None)
+    return values
+
+
+def _default_benchmarks(data: DataSettings) -> list[Any]:
+    """A generated task makes further problems. Any other gives up a share of its own."""
+    sources = data.train_sources()
+    if not all(source.path.startswith((_BUILT_IN, GYM)) for source in sources):
+        return [_HOLDOUT]
+    benchmarks: list[Any] = []
+    for source in sources:
+        own = source.model_dump(include={"name", "prompt", "reward"}, exclude_defaults=True)
+        if options := {name: value for name, value in source.gym.items() if name not in ("size", "seed")}:
+            own["gym"] = options
+        path = source.path if source.path.startswith(GYM) else f"{source.path.removesuffix('-test')}-test"
+        benchmarks.append(own | {"path": path} if own else path)
+    return benchmarks
+
+
+def _recipes(recipe: str, folder: Path, seen: tuple[Path, ...]) -> dict[Path, dict[str, Any]]:
+    """Those that it extends, and then itself."""
+    path = _RECIPES / f"{recipe}.toml" if recipe in builtin_recipes() else folder / Path(recipe).expanduser()
     if not path.is_file():
+        refuse_secrets({"recipe": recipe})
         raise InputError(f"There is no recipe {recipe!r}. Give a TOML file or one of: {', '.join(builtin_recipes())}.")
     if path.resolve() in seen:
         raise InputError(f"The recipe {path} extends itself.")
@@ -73,14 +119,15 @@ def _read_recipe(recipe: str, folder: Path, seen: tuple[Path, ...]) -> dict[str,
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the recipe {path} as TOML: {error}") from None
     if "extends" not in values:
-        return values
-    return merged(_read_recipe(str(values.pop("extends")), path.parent, (*seen, path.resolve())), values)
+        return {path: values}
+    return _recipes(str(values.pop("extends")), path.parent, (*seen, path.resolve())) | {path: values}
 
 
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     key = key.strip()
     if not (key and equals):
+        refuse_secrets({"an override": override})
         raise InputError(f"An override must be KEY=VALUE, not {override!r}.")
     field = dict(setting_fields()).get(key)
     types = (field.annotation, *get_args(field.annotation)) if field else ()

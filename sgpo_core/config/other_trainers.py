@@ -222,7 +222,7 @@ EQUIVALENTS = {
             "It counts seconds, and not steps.",
         ),
         Equivalent(
-            "checkpoints.keep", "save_total_limit", "trainer.max_actor_ckpt_to_keep", "It is `epochs` or `all`."
+            "checkpoints.keep", "save_total_limit", "trainer.max_actor_ckpt_to_keep", "It is `last`, `epochs` or `all`."
         ),
         Equivalent(
             "",

@@ -5,9 +5,10 @@ from typing import Any, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from sgpo_core.config.data import Text, Texts
-from sgpo_core.config.section import Section
+from sgpo_core.config.section import Following, Section
 
-GYM_TEMPLATE = "{problem}\n\nReason step by step, and then write only the final answer between <answer> and </answer>."
+BOX_REQUEST = "Please reason step by step, and put your final answer within \\boxed{}."
+TAG_REQUEST = "Reason step by step, and then write only the final answer between <answer> and </answer>."
 _RENDERING = {"conversation", "messages", "tools", "tokenize", "add_generation_prompt", "continue_final_message"}
 
 
@@ -16,11 +17,13 @@ class WorkedExample(Section):
     answer: Text
 
 
-class PromptSettings(Section):
+class PromptSettings(Following):
     """What the model is asked."""
 
-    template: str = "{problem}\n\nPlease reason step by step, and put your final answer within \\boxed{}."
-    """The user's message. `{problem}` stands for the problem; other braces are plain text."""
+    follows = ("template",)
+
+    template: str = f"{{problem}}\n\n{BOX_REQUEST}"
+    """The user's message, with `{problem}` for the problem. Unset: it asks only for what a built-in verifier reads."""
     columns: Texts = ()
     """The columns that the template may name in braces too. It then needs no `{problem}`."""
     system: str | None = None
@@ -34,7 +37,7 @@ class PromptSettings(Section):
 
     def identity(self) -> dict[str, Any]:
         """For keys, which lack the settings that are not in use."""
-        dumped = self.model_dump(mode="json", exclude_none=True)
+        dumped = self.model_dump(mode="json", exclude_none=True) | {"template": self.template}
         return {name: value for name, value in dumped.items() if value or name in ("system", "examples")}
 
     @field_validator("template")

@@ -1,11 +1,12 @@
-"""Writes settings as a commented recipe. Python reads TOML, but cannot write it."""
+"""Writes settings as a commented recipe."""
 
-import json
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
-from datetime import date, time
+from collections.abc import Mapping
 from typing import Any
+
+import tomlkit
+from tomlkit.items import Table
 
 from sgpo_core.config.section import Section
 from sgpo_core.config.settings import Settings
@@ -19,45 +20,40 @@ def recipe_text(values: Mapping[str, Any], reasons: Mapping[str, str], heading: 
     """`reasons` are comments, by dotted key. A value of None is left out, which unsets it."""
     fields = Settings.model_fields
     sections = [name for name in fields if isinstance(fields[name].default, Section)]
-    plain = {name: values[name] for name in fields if name in values and name not in sections}
-    lines = [*_comment(heading), "", *_assignments(plain, reasons, "")]
+    recipe = tomlkit.document()
+    _comment(recipe, heading)
+    recipe.add(tomlkit.nl())
+    _fill(recipe, {name: values.get(name) for name in fields if name not in sections}, reasons, "")
     for name in sections:
-        if body := list(_assignments(values.get(name, {}), reasons, f"{name}.")):
-            lines += ["", f"[{name}]", *body]
-    return "\n".join(lines) + "\n"
+        _fill(table := tomlkit.table(), values.get(name, {}), reasons, f"{name}.")
+        if table:
+            recipe.add(name, table)
+    return tomlkit.dumps(recipe)
 
 
-def _assignments(table: Mapping[str, Any], reasons: Mapping[str, str], prefix: str) -> Iterator[str]:
-    for name, value in table.items():
+def _fill(table: tomlkit.TOMLDocument | Table, values: Mapping[str, Any], reasons: Mapping[str, str], at: str) -> None:
+    for name, value in values.items():
         if value is not None:
-            yield from _comment(reasons.get(prefix + name, ""))
-            yield f"{name} = {_value(value)}"
+            _comment(table, reasons.get(at + name, ""))
+            table.add(name, _inline(value))
 
 
-def _comment(text: str) -> list[str]:
+def _comment(table: tomlkit.TOMLDocument | Table, text: str) -> None:
     """Line breaks and control characters in a file's or a column's name cannot end it."""
-    lines = textwrap.wrap(printable(" ".join(text.split())), _WIDTH, break_long_words=False, break_on_hyphens=False)
-    return [f"# {line}" for line in lines]
+    for line in textwrap.wrap(
+        printable(" ".join(text.split())), _WIDTH, break_long_words=False, break_on_hyphens=False
+    ):
+        table.add(tomlkit.comment(line))
 
 
-def _value(value: Any) -> str:
-    if isinstance(value, str):
-        return _string(value)
+def _inline(value: Any) -> Any:
+    """On one line, so that it stays under its comment."""
     if isinstance(value, Mapping):
-        pairs = (f"{_key(name)} = {_value(each)}" for name, each in value.items() if each is not None)
-        return f"{{{', '.join(pairs)}}}"
+        (table := tomlkit.inline_table()).update({name: _inline(own) for name, own in value.items() if own is not None})
+        return table
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_value, value))}]"
-    return value.isoformat() if isinstance(value, date | time) else str(value).lower()
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _string(name)
-
-
-def _string(text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{text!r} is not valid Unicode, so a recipe cannot hold it.")
-    # JSON's escapes are TOML's too. It leaves some characters as they are that TOML forbids, or that hide text.
-    quoted = json.dumps(text, ensure_ascii=False)
-    return "".join(each if each.isprintable() else f"\\U{ord(each):08X}" for each in quoted)
+        (array := tomlkit.array()).extend(map(_inline, value))
+        return array
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise InputError(f"{value!r} is not valid Unicode, so a recipe cannot hold it.")
+    return value

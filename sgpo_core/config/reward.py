@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model
 from sgpo_core.config.code import CodeSettings, SandboxSettings
 from sgpo_core.config.data import Texts, as_tuple
 from sgpo_core.config.judge import JudgeSettings
-from sgpo_core.config.section import Section
+from sgpo_core.config.prompt import BOX_REQUEST, TAG_REQUEST
+from sgpo_core.config.section import Following, Section
 
 Extraction = Literal["boxed", "marked", "lenient"]
 RULE_VERIFIERS = ("math", "choice")
@@ -22,13 +23,15 @@ def require_function(named: str, built_in: tuple[str, ...]) -> str:
     raise ValueError(f'must be {names}"module:function" or "file.py:function", not {named!r}')
 
 
-class VerifierSettings(Section):
+class VerifierSettings(Following):
+    follows = ("verifier", "score_range")
+
     verifier: str = "math"
     """Who judges: "math", "choice", "code", "judge", "gym", "environment", or your own "file.py:function"."""
     score_range: tuple[float, float] = (0.0, 1.0)
     """The scores of a wholly wrong and of a right answer, where your function or a judge gives a number."""
     chat: bool | None = None
-    """Whether functions in TRL's form get chats rather than texts. Unset: as the data and the function suggest."""
+    """Whether functions in TRL's form get chats, not texts. Unset: in episodes, and if the file holds chats."""
     extract: Extraction = "marked"
     """Where the answer is: the last box (boxed), else after a marker (marked), else the last number (lenient)."""
     grade_cut_off: bool = False
@@ -42,6 +45,12 @@ class VerifierSettings(Section):
     judge: JudgeSettings = JudgeSettings()
     code: CodeSettings = CodeSettings()
     sandbox: SandboxSettings = SandboxSettings()
+
+    @property
+    def request(self) -> str:
+        """What the default prompt adds to a problem. Only a built-in rule needs its answer in a certain form."""
+        requests = {"math": BOX_REQUEST, "choice": BOX_REQUEST, "gym": TAG_REQUEST, "code": self.code.instruction}
+        return requests.get(self.verifier, "")
 
     def sandbox_identity(self) -> dict[str, Any]:
         return self.sandbox.identity() | self.model_dump(include={"timeout_seconds", "memory_mb"})

@@ -11,9 +11,10 @@ from sgpo_core.config.environment import EnvironmentSettings
 from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.merge import MergeSettings
 from sgpo_core.config.plan import PlanSettings
-from sgpo_core.config.prompt import GYM_TEMPLATE, PromptSettings
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import RewardSettings, VerifierSettings
+from sgpo_core.config.secrets import refuse_secrets
 from sgpo_core.config.section import Section
 from sgpo_core.config.strategies import STRATEGIES
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
@@ -100,22 +101,25 @@ class Settings(Section):
         return self.eval.max_tokens or self.sampling.max_tokens
 
     def prompt_for(self, source: ProblemSource) -> PromptSettings:
-        """Programs and the answers of generated tasks have several lines, which a box cannot hold."""
-        own = {}
-        if not self.prompt.changed("template"):
-            if source.path.startswith(GYM):
-                own["template"] = GYM_TEMPLATE
-            elif (verifier := self.verifier_for(source)).verifier == "code":
-                own["template"] = f"{{problem}}\n\n{verifier.code.instruction}"
-        return PromptSettings(**self.prompt.model_dump() | own | source.prompt)
+        verifier = self.verifier_for(source)
+        # An environment states its own task, and usually scores it too.
+        request = verifier.request if verifier.chose("verifier") or not self.environment.factory else ""
+        default = {"template": f"{{problem}}\n\n{request}".strip()}
+        return PromptSettings(**default | self.prompt.model_dump() | source.prompt)
 
     def verifier_for(self, source: ProblemSource) -> VerifierSettings:
         shared = self.reward.verifier_only().model_dump()
-        own = {"verifier": "gym"} if source.path.startswith(GYM) and not self.reward.changed("verifier") else {}
+        default = {"verifier": "gym"} if source.path.startswith(GYM) else {}
         tables = {
             name: shared[name] | given for name, given in source.reward.items() if _are_tables(given, shared.get(name))
         }
-        return VerifierSettings(**shared | own | source.reward | tables)
+        return VerifierSettings(**default | shared | source.reward | tables)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_secret(cls, given: object) -> object:
+        refuse_secrets(given)
+        return given
 
     @model_validator(mode="after")
     def _sources_and_functions_make_sense(self) -> Self:

@@ -1,0 +1,92 @@
+"""Settings are saved, shown and sent to trackers, so they may hold no secret."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from sgpo_core.errors import InputError
+
+Place = tuple[str, ...]
+
+# A password may hold a slash, but a port before a path is none.
+_LOGIN = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d*/)\S*)@")
+_TOKEN = re.compile(r"\b(?:hf_[A-Za-z0-9]{30,}|sk-(?=[\w-]{0,200}\d)[\w-]{20,})")
+_SIGNED_QUERY = re.compile(r"(?i)^(\w+://[^\s?#]*)(?=\S*[?&#][\w.-]*(?:key|token|sig|secret|pass|auth)\w*=)\S*$")
+_SECRET_NAME = re.compile(r"(?i)(?:api|access|auth|hf|secret)[_-]?(?:key|token)$|^(?:password|secret|authorization)$")
+# What is passed on to a server or a library may go by any name.
+_PASSED_ON = {"judge", "vllm"}
+_PASSED_ON_NAME = re.compile(
+    r"(?i)(?:(?<!cache_)key|(?<![be]os_)(?<!pad_)(?<!stop_)token|secret|passw(?:or)?d|credentials?|headers?|cookies?"
+    r"|auth|authorization|bearer|extra_query)$"
+)
+# The names in these tables are those of the data's columns.
+_COLUMNS = {"where", "gym"}
+_ADDRESSES = {"url", "server", "cluster"}
+_ROUTES = {
+    "judge": "put the key in an environment variable, and name that in reward.judge.key_variable",
+    "server": "set VLLM_API_KEY in the environment",
+    "cluster": "set RAY_AUTH_TOKEN in the environment",
+    "log": "set WANDB_API_KEY in the environment",
+}
+
+
+def refuse_secrets(values: object) -> None:
+    for place in secrets_in(values):
+        route = next((_ROUTES[name] for name in place if name in _ROUTES), "set HF_TOKEN in the environment")
+        raise InputError(
+            f"{_without_logins('.'.join(place))} holds a key, a token or a password, which would be saved with the "
+            f"run. Instead, {route}."
+        )
+
+
+def secrets_in(value: object, place: Place = ()) -> Iterator[Place]:
+    if _is_secret(value, place) or (isinstance(value, str) and _cleaned(value, place) != value):
+        yield place
+    elif isinstance(value, Mapping | BaseModel):
+        for name, own in dict(value).items():
+            yield from secrets_in(own, (*place, str(name)))
+    elif isinstance(value, list | tuple):
+        for own in value:
+            yield from secrets_in(own, place)
+
+
+def without_secrets(values: dict[str, Any], place: Place = ()) -> dict[str, Any]:
+    """Settings, or anything that holds them. A secret's entry is left out, and a URL loses its login."""
+
+    def clean(value: Any, place: Place) -> Any:
+        if isinstance(value, dict):
+            return without_secrets(value, place)
+        if isinstance(value, list | tuple):
+            return [clean(own, place) for own in value]
+        return _cleaned(value, place) if isinstance(value, str) else value
+
+    entries = ((name, value, (*place, str(name))) for name, value in values.items())
+    return {name: clean(value, own) for name, value, own in entries if not _is_secret(value, own)}
+
+
+def _is_secret(value: object, place: Place) -> bool:
+    """Whether the whole of it is one."""
+    if not place or not value or isinstance(value, bool) or _COLUMNS.intersection(place):
+        return False
+    name = place[-1]
+    if name == "key_variable":
+        return not re.fullmatch(r"[A-Z_][A-Z\d_]*", str(value))
+    if isinstance(value, str) and name in (*_PASSED_ON, "options"):
+        # A table that was mistyped arrives as its text.
+        return any(map(_PASSED_ON_NAME.search, re.findall(r"""([\w-]{1,40})["' ]*[=:]""", value)))
+    if _PASSED_ON.intersection(place[:-1]):
+        # In a JSON schema, a `key` is a field of the judge's reply.
+        return bool(_PASSED_ON_NAME.search(name)) and "response_format" not in place
+    return bool(_SECRET_NAME.search(name))
+
+
+def _cleaned(text: str, place: Place) -> str:
+    if _ADDRESSES.intersection(place[-1:]):
+        return re.sub(r"(?s)^(\w+://)?(?:.*@)?([^?#]*).*", r"\1\2", text)
+    return _without_logins(text)
+
+
+def _without_logins(text: str) -> str:
+    return _SIGNED_QUERY.sub(r"\1", _TOKEN.sub("[secret]", _LOGIN.sub("", text)))

@@ -2,31 +2,46 @@
 
 import json
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from sgpo.flows.terminal import Output, Shown, TerminalEvents
+from sgpo_core.config.data import ProblemSource, Reading, Source
 from sgpo_core.config.load import load_settings
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import AddedFunction, RewardSettings
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
-from sgpo_core.problems.cells import as_inline
+from sgpo_core.problems import load_problems, messages_for
+from sgpo_core.problems.cells import as_inline, lookup
 from sgpo_core.problems.cleaning.suites import require_suite
+from sgpo_core.problems.columns import layout_of
 from sgpo_core.problems.formats.rows import Malformed
 from sgpo_core.problems.formats.text import decoded, lines
 from sgpo_core.problems.problem_set import Needs, Unusable
+from sgpo_core.problems.prompts.render import prefill_for
 from sgpo_core.report.tables import Table
 from sgpo_core.rewards.code.grader import with_tests
-from sgpo_core.rewards.grade import Attempt, Failure, Origin, Verdict
+from sgpo_core.rewards.grade import Attempt, Failure, Origin, Score, Verdict
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.health import Health
 from sgpo_core.rewards.verifier import Verifier
 
 SHOWN_LINES = 20
+_BARE, _PLAIN = PromptSettings(template="{problem}"), Reading()
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class _Row(NamedTuple):
+    line: int
+    attempt: Attempt
+    label: bool | None
 
 
 class _Number(float):
@@ -37,16 +52,21 @@ class _Number(float):
 
 
 def grade(arguments: Namespace) -> Output:
-    result = grade_file(arguments.file, load_settings(None, arguments.overrides).reward)
+    settings = load_settings(Settings(), arguments.overrides)
+    result = grade_file(arguments.file, settings.reward, settings.prompt_for(ProblemSource(path="-")), settings.data)
     return result, shown(result)
 
 
-def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
+def grade_file(
+    file: str, settings: RewardSettings, prompt: PromptSettings = _BARE, reading: Reading = _PLAIN
+) -> dict[str, Any]:
     with Grader(Verifier.find(settings)) as grader:
-        if warning := grader.verify_setup():
-            TerminalEvents().say(f"reward.verifier: {warning}")
-        rows = _read(Path(file).expanduser(), _needs(grader))
-        grades = grader.grade(attempt for _, attempt, _ in rows)
+        grader.verify_setup()
+        rows = _read(path := Path(file).expanduser(), _needs(grader), prompt)
+        written = [row.attempt for row in rows]
+        is_scored = grader.verifier.gives_numbers
+        as_trained = _as_in_training(rows, path, prompt, reading) if is_scored or settings.functions else written
+        grades = grader.grade(as_trained if is_scored else written)
         if grader.doubt:
             TerminalEvents().say(grader.doubt)
         # Some failures are a result to show. Nothing but errors is a broken verifier.
@@ -67,11 +87,9 @@ def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
     if grader.verifier.gives_numbers or grader.verifier.runs_programs:
         result["scores"] = [grade.score for grade in grades]
     if settings.functions:
-        result["functions"] = {
-            added.label: _scores(settings, added, [row[1] for row in rows]) for added in settings.functions
-        }
+        result["functions"] = {added.label: _scores(settings, added, as_trained) for added in settings.functions}
     labelled = [
-        (line, label, right) for (line, _, label), right in zip(rows, verdicts, strict=True) if label is not None
+        (row.line, row.label, right) for row, right in zip(rows, verdicts, strict=True) if row.label is not None
     ]
     if labelled:
         result["agreement"] = {
@@ -84,10 +102,16 @@ def grade_file(file: str, settings: RewardSettings) -> dict[str, Any]:
 
 
 def _scores(settings: RewardSettings, added: AddedFunction, attempts: list[Attempt]) -> list[float | None]:
+    """The answers to one problem are a group, and go in one call."""
+    groups = defaultdict(list)
+    for place, attempt in enumerate(attempts):
+        groups[attempt.origin.record].append(place)
     with Grader(Verifier.find(settings.as_verifier(added), is_added=True)) as grader:
         grader.verify_setup()
-        futures = [future for attempt in attempts for future in grader.scores([attempt])]
-        scores = [future.result() for future in futures]
+        futures: dict[int, Future[Score]] = {}
+        for places in groups.values():
+            futures |= zip(places, grader.scores([attempts[place] for place in places]), strict=True)
+        scores = [futures[place].result() for place in range(len(attempts))]
     for failure in (score for score in scores if isinstance(score, Failure)):
         raise InputError(failure.message)
     return [score for score in scores if not isinstance(score, Failure)]
@@ -112,21 +136,21 @@ def shown(result: dict[str, Any]) -> Iterator[Shown]:
 
 
 def _needs(grader: Grader) -> Needs:
-    if grader.settings.verifier == "environment":
+    if grader.verifier.kind.needs_an_episode:
         raise InputError("An environment scores its own episodes, so `sgpo grade` cannot ask it about a text.")
     needs = Needs(gold=not grader.reads_rows)
     return with_tests(needs, grader.settings) if grader.verifier.runs_programs else needs
 
 
-def _read(path: Path, needs: Needs) -> list[tuple[int, Attempt, bool | None]]:
-    """Each row's line number, attempt and label."""
+def _read(path: Path, needs: Needs, prompt: PromptSettings) -> list[_Row]:
     rows = []
     try:
         with path.open("rb") as stream, decoded(stream, notes=[]) as text:
             for number, line in enumerate(lines(text), start=1):
                 try:
                     if line.strip():
-                        rows.append((number, *_row(line, Origin(source=path.stem, place=f"line {number}"), needs)))
+                        origin = Origin(source=path.stem, place=f"line {number}", prefill=prompt.prefill or "")
+                        rows.append(_Row(number, *_row(line, origin, needs)))
                 except (ValueError, RecursionError, Unusable) as error:
                     cause = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
                     raise InputError(f"{path}, line {number}: {cause}") from error
@@ -143,7 +167,9 @@ def _row(line: str, origin: Origin, needs: Needs) -> tuple[Attempt, bool | None]
     row = json.loads(line.removeprefix("\ufeff"), parse_float=_Number)
     if not isinstance(row, dict):
         raise ValueError('expected an object with "answer" and "completion"')
-    whole, answer, completion = dict(row), _take(row, "answer"), _take(row, "completion")
+    completion, finished, label = _take(row, "completion"), _flag(row, "finished"), _flag(row, "correct")
+    tokens, prompt_ids = _take(row, "completion_ids"), _take(row, "prompt_ids")
+    whole, answer = dict(row), _take(row, "answer")
     try:
         gold = _gold(answer)
     except ValueError:
@@ -154,12 +180,48 @@ def _row(line: str, origin: Origin, needs: Needs) -> tuple[Attempt, bool | None]
         raise ValueError('"completion" is missing or is not a string')
     if needs.tests:
         require_suite(whole, needs)
-    finished, label = _flag(row, "finished"), _flag(row, "correct")
-    # A user's function finds the problem among the columns too.
-    columns, problem = json.dumps(row), _problem(_take(row, "problem"))
+    problem = _problem(_take(row, "problem"))
     record = json.dumps({"columns": whole, "gold": answer})
-    origin = replace(origin, record=record, messages=[{"role": "user", "content": problem}])
-    return Attempt(completion, gold, finished is not False, columns, problem, origin), label
+    origin = replace(origin, record=record, messages=[{"role": "user", "content": problem}], prompt_ids=prompt_ids)
+    return Attempt(completion, gold, finished is not False, json.dumps(row), problem, origin, tokens), label
+
+
+def _as_in_training(rows: list[_Row], path: Path, prompt: PromptSettings, reading: Reading) -> list[Attempt]:
+    """A function or a judge gets each problem as a run reads it. A row that states none stays as it is."""
+    cells = {row.line: json.loads(row.attempt.origin.record or "")["columns"] for row in rows}
+    with TemporaryDirectory() as folder:
+        options = reading.model_dump(include={"problem_column", "answer_column", "choices_column", "strip"})
+        source = Source(path=f"{folder}/rows.jsonl", **options)
+        asked = {line: own for line, own in cells.items() if _states_a_problem(own, source, prompt)}
+        # The other lines stay empty, so that a message names the right one.
+        text = "\n".join(json.dumps(asked[line]) if line in asked else "" for line in range(1, rows[-1].line + 1))
+        Path(source.path).write_text(text)
+        needs = Needs(prompt, gold=False, whole_rows=True, is_the_row=True)
+        try:
+            found = load_problems(source, 0, lambda golds: [True] * len(golds), None, needs) if asked else None
+        except InputError as error:
+            raise InputError(str(error).replace(source.path, str(path))) from None
+    # Of the rows that repeat a problem, the reader keeps the first.
+    read = {json.dumps(cells[own["row"]], sort_keys=True): own for own in (found.problems.to_dicts() if found else ())}
+    names = list(dict.fromkeys(name for own in cells.values() for name in own))
+    attempts = []
+    for row in rows:
+        attempt = replace(row.attempt, origin=replace(row.attempt.origin, names=names))
+        if own := read.get(json.dumps(cells[row.line], sort_keys=True)):
+            messages, prefill = (
+                messages_for(own["problem"], own["history"], prompt),
+                prefill_for(own["history"], prompt),
+            )
+            origin = replace(attempt.origin, record=own["record"], messages=messages, prefill=prefill)
+            attempt = replace(
+                attempt, gold=own["answer"], columns=own["columns"], problem=own["problem"], origin=origin
+            )
+        attempts.append(attempt)
+    return attempts
+
+
+def _states_a_problem(cells: dict[str, Any], source: Source, prompt: PromptSettings) -> bool:
+    return bool(prompt.columns) or any(lookup(cells, name) for name in layout_of(tuple(cells), source).problem)
 
 
 def _take(row: dict[str, Any], name: str) -> Any:

@@ -12,6 +12,9 @@ _DECORATION = re.compile(
     r"\\(?:text\w*|math\w+|[mf]box|boxed|bold\w*|bf|bm|rm|underline|q?quad|left|right|displaystyle)\b|\\[^a-zA-Z]"
     r"|[{}$*`\"“”]|(?<![a-zA-Z])_|_(?![\w{])|(?i:\b(?:the )?(?:option|choice|letter)s?\b:?)|选项?"
 )
+_LABEL = re.compile(
+    r"(?i)^(?:(?:the|my|final|correct|right|best) ){0,3}(?:answers?(?: is| are)?\b|答案[是为]?) ?[:：=]? ?"
+)
 _JOINER = r"[\s,;/&、]|\b(?:and|or|maybe|perhaps|either)\b"
 _ONLY_LETTERS = re.compile(rf"(?:{_JOINER}|[()\[\].:]|\b[A-Ja-j]\b)+")
 _RUN = re.compile(r"(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
@@ -34,6 +37,7 @@ def chosen_letters(completion: str, mode: Extraction, problem: str = "") -> str 
     """The letters in order, as in "B" or "AC". Guesses joined by "or" keep it, and so match no gold."""
     text = reply_of(completion, problem)
     boxes, boxes_end = last_boxes(text)
+    boxes = [_LABEL.sub("", plain) if _LABEL.match(plain := _plain(box[:MAX_ANSWER])) else box for box in boxes]
     # A boxed value is a step on the way to the letter.
     choices = [box for box in boxes if _letters(box) or not re.search(r"[\d=^_]|\\(?!text)", box)]
     boxed = _letters(", ".join(choices))

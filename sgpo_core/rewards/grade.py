@@ -1,12 +1,14 @@
 """What goes into grading and what comes out."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
 DIGITS = 12
 """Scores and their sums are rounded, or 0.1 + 0.2 would get a whole advantage over 0.3."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +26,18 @@ class Origin:
     names: Sequence[str] = ()
     """Of the columns of all rows. One that this row lacks is None."""
     messages: Sequence[dict[str, Any]] = ()
-    prompt_ids: Sequence[int] = ()
+    prompt_ids: Sequence[int] | None = ()
+    """None where no model was asked, so that a function that needs them fails."""
+    opens_thinking: bool = False
+    """Whether the chat template ends the prompt with <think>."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dialogue:
+    """All that followed the prompt in an episode."""
+
+    messages: Sequence[dict[str, Any]]
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,15 +61,17 @@ class Attempt:
     problem: str = ""
     """The question, where it is known."""
     origin: Origin = Origin()
-    tokens: Sequence[int] = ()
+    tokens: Sequence[int] | None = ()
     steps_taken: int = 0
     """By the learner, where an added function is asked."""
+    steps_planned: int = 1
     outcome: Score = None
     """Of an episode: its environment's own reward, or why it failed."""
+    dialogue: Dialogue | None = None
 
     @property
     def whole_answer(self) -> str:
-        return self.origin.prefill + self.completion
+        return "<think>" * self.origin.opens_thinking + self.origin.prefill + self.completion
 
     @property
     def described(self) -> str:
@@ -98,3 +113,8 @@ class Grade:
     @property
     def credit(self) -> float:
         return (self.verdict is Verdict.RIGHT) + self.partial_credit
+
+
+def done(result: T) -> Future[T]:
+    (future := Future[T]()).set_result(result)
+    return future

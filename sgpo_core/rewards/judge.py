@@ -1,116 +1,151 @@
 """A judge behind an OpenAI-compatible API."""
 
-import asyncio
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
+import anyio
 import openai
+from anyio.from_thread import start_blocking_portal
 
 from sgpo_core.config.judge import JudgeSettings
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rewards.grade import Attempt, Failure, Score
+from sgpo_core.rewards.grade import Attempt, Failure, Score, done
+from sgpo_core.rewards.health import STRAY_FAILURES
 from sgpo_core.rewards.rubric import question_for, reply_format, score_in
 from sgpo_core.rewards.verdict_cache import VerdictCache
 from sgpo_core.store.digests import digest
 
 # No other answer would fare better after one of these.
 _REFUSALS = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)
+_OUTAGES = (TimeoutError, openai.APITimeoutError, openai.RateLimitError, openai.InternalServerError)
+# Other failures may come from the answers, such as the several long ones to a hard problem.
+_FAILURES_IN_A_ROW = 64
+# A shorter key is a dummy, and may be any part of a message.
+_SHORTEST_KEY = 8
+
+
+def key_variable(settings: JudgeSettings) -> str | None:
+    """OpenAI's key goes only to OpenAI, unless the user names it."""
+    url = urlsplit(settings.url or "")
+    is_openai = url.scheme == "https" and f".{url.hostname}".endswith(".api.openai.com")
+    return settings.key_variable or ("OPENAI_API_KEY" if is_openai else None)
 
 
 class Judge:
-    def __init__(self, settings: JudgeSettings, verdicts: Path | None) -> None:
-        self._settings, self._key = settings, os.environ.get(settings.key_variable, "").strip()
+    def __init__(self, settings: JudgeSettings, verdicts: Path | None, gives_up: bool) -> None:
+        """If it `gives_up`, a judge that has stopped answering ends the run at once."""
+        self._settings, self._gives_up, self._variable = settings, gives_up, key_variable(settings)
+        self._key = os.environ.get(self._variable or "", "").strip()
         # A server of one's own may need no key, but the client wants one.
+        key = self._key or "unset"
         self._client = openai.AsyncOpenAI(
-            base_url=settings.url,
-            api_key=self._key or "unset",
-            max_retries=settings.retries,
-            timeout=settings.timeout_seconds,
+            base_url=settings.url, api_key=key, max_retries=settings.retries, timeout=settings.timeout_seconds
         )
+        # The client takes further headers from the environment, and those are meant for OpenAI too.
+        ambient = (
+            () if self._variable else self._client.default_headers.keys() - {"Accept", "Content-Type", "User-Agent"}
+        )
+        self._headers: dict[str, Any] = dict.fromkeys(ambient, openai.omit) | {"Authorization": f"Bearer {key}"}
         self._cache = VerdictCache(verdicts and verdicts / digest(settings.identity()))
-        self._slots, self._loop = asyncio.Semaphore(settings.concurrency), asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="sgpo-judge", daemon=True)
-        self._thread.start()
+        self._resources = ExitStack()
+        self._portal = self._resources.enter_context(start_blocking_portal())
+        self._resources.callback(self._portal.call, self._portal.stop, True)
+        self._resources.enter_context(self._portal.wrap_async_context_manager(self._client))
+        self._slots = anyio.Semaphore(settings.concurrency)
         self._open: dict[str, Future[Score]] = {}
-        self._lock = threading.Lock()
+        self._submitting = threading.Lock()
+        self._failures = self._outages = 0
+        """Since the last verdict."""
         self._fatal: SgpoError | None = None
 
     def require_key(self) -> None:
-        if not self._key and self._settings.changed("key_variable"):
-            raise InputError(f"reward.judge.key_variable names {self._settings.key_variable}, which is not set.")
+        if self._variable and not self._key:
+            raise InputError(f"The judge's key is read from {self._variable}, which is not set.")
 
     def submit(self, attempts: Sequence[Attempt]) -> list[Future[Score]]:
         return [self._submit(attempt) for attempt in attempts]
 
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._give_up(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _give_up(self) -> None:
-        for request in (requests := asyncio.all_tasks() - {asyncio.current_task()}):
+        for request in list(self._open.values()):
             request.cancel()
-        await asyncio.gather(*requests, return_exceptions=True)
-        await self._client.close()
+        self._resources.close()
 
     def _submit(self, attempt: Attempt) -> Future[Score]:
-        key = digest(question := question_for(attempt, self._settings))
-        with self._lock:
+        if (question := question_for(attempt, self._settings)) is None:
+            return done(0.0)
+        key = digest(question)
+        with self._submitting:
+            if request := self._open.get(key):
+                return request
             if (known := self._cache.get(key)) is not None:
-                (future := Future[Score]()).set_result(known)
-                return future
-            if key not in self._open:
-                self._open[key] = asyncio.run_coroutine_threadsafe(
-                    self._score(key, question, attempt.described), self._loop
-                )
-            return self._open[key]
+                return done(known)
+            request = self._open[key] = self._portal.start_task_soon(self._score, key, question, attempt.described)
+        request.add_done_callback(lambda _: self._open.pop(key))
+        return request
 
     async def _score(self, key: str, question: str, problem: str) -> Score:
-        try:
-            async with self._slots:
-                score = score_in(self._without_key(await self._ask(question)), self._settings)
-            with self._lock:
-                self._cache.add(key, score)
-            return score
-        except (openai.APIError, ValueError) as error:
-            return Failure(self._without_key(f"The judge failed on {problem}: {error}")[:2000])
-        finally:
-            with self._lock:
-                del self._open[key]
+        async with self._slots:
+            if self._fatal:
+                raise self._fatal
+            try:
+                # The client's own limit is for each read, which a reply that trickles in never reaches.
+                with anyio.fail_after(self._settings.timeout_seconds):
+                    score = await self._ask(question)
+            except (openai.APIError, TimeoutError, ValueError, RecursionError) as error:
+                failure = self._failure(error, problem)
+                if self._fatal:
+                    raise self._fatal from None
+                return failure
+        self._failures = self._outages = 0
+        self._cache.add(key, score)
+        return score
 
-    async def _ask(self, question: str) -> str:
-        if self._fatal:
-            raise self._fatal
+    async def _ask(self, question: str) -> float:
         settings = self._settings
-        try:
-            reply: Any = await self._client.chat.completions.create(
-                model=settings.model or "",
-                messages=[{"role": "user", "content": question}],
-                extra_body={"response_format": reply_format(settings)} | settings.options,
-            )
-        except _REFUSALS as error:
-            advice = f"Check reward.judge.url, reward.judge.model and the key in {settings.key_variable}."
-            self._fatal = InputError(self._without_key(f"The judge at {settings.url} refused: {error}. {advice}"))
-            raise self._fatal from None
-        except openai.APIConnectionError as error:
-            if isinstance(error, openai.APITimeoutError):
-                raise ValueError("it ran past reward.judge.timeout_seconds") from None
-            self._fatal = SgpoError(f"The judge at {settings.url} cannot be reached. The same command resumes the run.")
-            raise self._fatal from None
+        reply: Any = await self._client.chat.completions.create(
+            model=settings.model or "",
+            messages=[{"role": "user", "content": question}],
+            extra_body={"response_format": reply_format(settings)} | settings.options,
+            extra_headers=self._headers,
+        )
         try:
             [choice] = reply.choices
             text, is_cut_off = str(choice.message.content), choice.finish_reason == "length"
         except (AttributeError, TypeError, ValueError):
-            raise ValueError(f"its reply is no chat completion: {self._without_key(str(reply))[:200]!r}") from None
+            raise ValueError(f"its reply is no chat completion: {reply!r}") from None
         if is_cut_off:
             raise ValueError("its reply was cut off. Raise max_tokens in reward.judge.options")
-        return text
+        if (score := score_in(text, settings)) is None:
+            raise ValueError(f'its reply is no JSON object with a "score" from 0 to {settings.scale}: {text!r}')
+        return score
 
-    def _without_key(self, message: str) -> str:
-        """A server may quote it."""
-        return message.replace(self._key, "[key]") if self._key else message
+    def _failure(self, error: Exception, problem: str) -> Failure:
+        """Also notes whether the run must end."""
+        judge, cause = f"The judge at {self._settings.url}", self._cause(error)
+        self._failures += 1
+        self._outages += isinstance(error, _OUTAGES)
+        is_down = self._outages >= max(self._settings.concurrency, STRAY_FAILURES + 1)
+        if isinstance(error, _REFUSALS):
+            key = f"the key in {self._variable}" if self._variable else "reward.judge.key_variable, if it needs a key"
+            self._fatal = InputError(f"{judge} refused: {cause}. Check reward.judge.url, reward.judge.model and {key}.")
+        elif isinstance(error, openai.APIConnectionError) and not isinstance(error, _OUTAGES):
+            self._fatal = SgpoError(f"{judge} cannot be reached. The same command resumes the run.")
+        elif self._gives_up and (is_down or self._failures >= _FAILURES_IN_A_ROW):
+            self._fatal = SgpoError(
+                f"{judge} failed {self._failures} times in a row. The same command resumes the run. Last, {cause}"
+            )
+        return Failure(f"The judge failed on {problem}: {cause}")
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError | openai.APITimeoutError):
+            return "it ran past reward.judge.timeout_seconds"
+        if isinstance(error, RecursionError):
+            return "its reply is nested too deeply to be read"
+        # A server may quote the key.
+        return (str(error).replace(self._key, "[key]") if len(self._key) >= _SHORTEST_KEY else str(error))[:500]

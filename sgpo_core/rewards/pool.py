@@ -13,17 +13,18 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
+from sgpo_core.cores import usable_cores
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import END_TREE
+from sgpo_core.plugins.probe import LOAD_SECONDS
 from sgpo_core.rewards.grade import Failure, Score
 from sgpo_core.rewards.health import STRAY_FAILURES
-from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.rewards.scorer import Setup
 
-START_SECONDS = 300
+MAX_DEFAULT_WORKERS = 8
 _ONE_PROBLEMS_ANSWERS = 16
 # A worker awaits this many calls of an async function at once.
 _ASYNC_CALLS = 16
-_BUILT_IN = {"math": "sgpo_core.rewards.math.algebra:load", "gym": "sgpo_core.rewards.gym:load"}
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -86,12 +87,14 @@ class _Call:
 class Pool:
     """Each thread starts a worker when it first needs one, and outlives it, as `die_with_parent` asks."""
 
-    def __init__(self, verifier: Verifier, size: int) -> None:
-        self._verifier, self._settings, function = verifier, verifier.settings, verifier.function
+    def __init__(self, setup: Setup, loader: str | None) -> None:
+        self._setting, self._settings, function = setup.setting, setup.settings, setup.function
+        self._label = f"{setup.setting} = {setup.settings.verifier}"
+        size = setup.workers or min(usable_cores(), MAX_DEFAULT_WORKERS)
         self._setup = {
             "function": function,
-            "built_in": _BUILT_IN.get(self._settings.verifier),
-            "is_verifier": not verifier.is_added,
+            "built_in": loader,
+            "is_verifier": not setup.is_added,
             "memory_mb": self._settings.memory_mb,
             "chat": self._settings.chat,
             "seconds": self._settings.timeout_seconds,
@@ -170,10 +173,10 @@ class Pool:
     def _score(self, reply: dict[str, Any], problem: str) -> Score:
         if "timed_out" in reply:
             self._note_time_out(problem)
-            return Failure(f"{self._verifier.label} ran past reward.timeout_seconds on {problem}", timed_out=True)
+            return Failure(f"{self._label} ran past reward.timeout_seconds on {problem}", timed_out=True)
         self._may_hang = False
         if "error" in reply:
-            return Failure(f"{self._verifier.label} failed on {problem}: {reply['error']}")
+            return Failure(f"{self._label} failed on {problem}: {reply['error']}")
         return None if reply["score"] is None else float(reply["score"])
 
     def _note_time_out(self, problem: str) -> None:
@@ -199,14 +202,14 @@ class Pool:
             self._refuse_if_closed()
             worker = self._workers[threading.get_ident()] = Worker()
         try:
-            traits = worker.ask(self._setup, START_SECONDS)
+            traits = worker.ask(self._setup, LOAD_SECONDS)
         except TimeoutError:
-            traits = {"error": f"it was still loading after {START_SECONDS} s"}
+            traits = {"error": f"it was still loading after {LOAD_SECONDS} s"}
         if error := traits.get("error"):
             self._discard()
             self._refuse_if_closed()
             kind = InputError if self._setup["function"] else SgpoError
-            self._failure = kind(f"{self._verifier.setting}: cannot load {self._settings.verifier}: {error}")
+            self._failure = kind(f"{self._setting}: cannot load {self._settings.verifier}: {error}")
             raise self._failure
         self._traits = traits
         return worker

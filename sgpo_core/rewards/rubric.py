@@ -12,6 +12,7 @@ from sgpo_core.problems.cells import as_inline, lookup
 from sgpo_core.problems.columns import top_columns
 from sgpo_core.rewards.arguments import row_of
 from sgpo_core.rewards.grade import Attempt
+from sgpo_core.rewards.math.extract import without_thinking
 from sgpo_core.text import filled
 
 # A server would read these as the control tokens of its chat template. A zero-width space keeps them text.
@@ -19,13 +20,15 @@ _CONTROL_TOKEN = re.compile(r"<(?=[|｜]|\w+\|>|/?s>|(?:start|end)_of_\w+>|[be]o
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
-def question_for(attempt: Attempt, settings: JudgeSettings) -> str:
+def question_for(attempt: Attempt, settings: JudgeSettings) -> str | None:
+    """The judge sees no thinking. It is not asked where that leaves nothing."""
     columns, rubric = row_of(attempt)[0], settings.rubric or ""
     if missing := [path for path in settings.columns if not top_columns(path, list(columns))]:
         raise InputError(f"reward.judge.columns names {missing[0]!r}, and the rows have only {', '.join(columns)}.")
     if "{gold}" in rubric and not attempt.gold:
         raise InputError(f"reward.judge.rubric names {{gold}}, and there is none for {attempt.described}.")
-    answer = attempt.whole_answer
+    if not (answer := without_thinking(attempt.whole_answer)).strip():
+        return None
     # An answer cannot hold its own hash, so it cannot close the tag around it.
     tag = f"answer-{hashlib.sha256(answer.encode(errors='replace')).hexdigest()[:8]}"
     values = {path: as_inline(lookup(columns, path)) for path in settings.columns}
@@ -45,7 +48,7 @@ def reply_format(settings: JudgeSettings) -> dict[str, Any]:
     return {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
 
 
-def score_in(reply: str, settings: JudgeSettings) -> float:
+def score_in(reply: str, settings: JudgeSettings) -> float | None:
     """The whole reply must be the verdict, or a score that the judge only quoted from the answer could pass for one."""
     text = reply.strip()
     if not text.startswith(("{", "`")):
@@ -54,4 +57,4 @@ def score_in(reply: str, settings: JudgeSettings) -> float:
         score = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)["score"]
         if type(score) in (int, float) and 0 <= score <= settings.scale:
             return float(score / settings.scale)
-    raise ValueError(f'its reply is no JSON object with a "score" from 0 to {settings.scale}: {reply[:300]!r}')
+    return None

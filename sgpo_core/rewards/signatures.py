@@ -1,4 +1,4 @@
-"""Tells from its parameters how a user's reward function expects to be called."""
+"""Tells from its parameters how a user's reward function is called."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,13 +7,13 @@ from functools import cached_property
 from inspect import Parameter
 from typing import Any, Literal
 
-Convention = Literal["positional", "named", "trl", "verl"]
-VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
-_VERLS_FIRST = ["solution_str", "ground_truth"]
+Convention = Literal["positional", "named", "batched", "verl"]
+_BATCHES = {"completions", "prompts", "completion_ids", "solution_strs"}
 _BY_POSITION = ("the completion", "the gold", "the row's other columns")
-# What these names get from a call by name.
-_MEANINGS = {"completion": 0, "completions": 0, "solution_str": 0, "gold": 1, "ground_truth": 1, "columns": 2}
-_NOT_BY_POSITION = ("question", "messages", "prompt", "prompts", "prompt_ids", "completion_ids", "finished", "prefill")
+# The position that a name suggests. None is for what only a call by name gives.
+_MEANINGS = {"completion": 0, "completions": 0, "solution_str": 0, "gold": 1, "ground_truth": 1, "columns": 2} | (
+    dict.fromkeys(["question", "messages", "prompt", "prompts", "prompt_ids", "completion_ids", "finished", "prefill"])
+)
 
 
 @dataclass(frozen=True)
@@ -30,32 +30,24 @@ class Signature:
 
     @cached_property
     def convention(self) -> Convention:
-        """A verifier that fits (completion, gold) gets those, whatever it calls them, unless it is TRL's or verl's."""
-        names, is_free = self._parameters.keys(), not (self.is_verifier and self.positions)
-        if "solution_str" in names and (is_free or self._is_verls()):
+        """A verifier that fits (completion, gold) gets those, unless it is clearly TRL's or verl's."""
+        names, fits = self._parameters.keys(), self.is_verifier and bool(self.positions)
+        if "solution_str" in names and not (fits and ("ground_truth" not in names or len(self._whole.parameters) == 2)):
             return "verl"
-        if "solution_strs" in names and (is_free or "data_sources" in names):
-            return "trl"
-        if "completion" not in names and names & {"completions", "prompts", "completion_ids"}:
-            return "trl" if is_free or self._takes_any else "positional"
-        if not names and self._takes_any and is_free:
-            return "trl"
-        return "named" if not self.positions or (is_free and "completion" in names) else "positional"
+        takes_lists = "completion" not in names and bool(names & _BATCHES or (self._takes_any and not (names or fits)))
+        if takes_lists and (self._takes_any or "data_sources" in names or not fits):
+            return "batched"
+        return "positional" if fits or (self.positions and "completion" not in names) else "named"
 
     def require_callable(self) -> None:
         if self.convention == "named" and not self._parameters.keys() & {"completion", "completion_ids"}:
             raise TypeError(f"{self} must take (completion, gold), or name `completion` or `completions`")
-
-    def warning(self) -> str | None:
-        """Where a parameter's name suggests something other than what its position gives it."""
-        names = list(self._parameters)[: self.positions] if self.convention == "positional" else []
-        for place, name in enumerate(names):
-            if name in _NOT_BY_POSITION or _MEANINGS.get(name, place) != place:
-                return (
-                    f"{self} is called by position, so `{name}` gets {_BY_POSITION[place]}. "
-                    "To have its arguments bound by name, begin its parameters with `*,`."
+        for place, name in enumerate(list(self._parameters)[: self.positions * (self.convention == "positional")]):
+            if _MEANINGS.get(name, place) != place:
+                raise TypeError(
+                    f"{self} would be called by position, so `{name}` would get {_BY_POSITION[place]}. "
+                    "Rename it, or begin the parameters with `*,` to have them bound by name"
                 )
-        return None
 
     def bind(self, offered: Mapping[str, Any], rest: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Its parameters take what they name of `offered`, and its **kwargs get `rest`."""
@@ -68,11 +60,6 @@ class Signature:
         }
         in_order = [own for own in self._parameters.values() if own.kind is Parameter.POSITIONAL_ONLY]
         return [named.pop(own.name, own.default) for own in in_order], named
-
-    @property
-    def takes_verls_rest(self) -> bool:
-        """It fits both (completion, gold) and verl's call, so it gets what each of them would give."""
-        return self._takes_any and self._first_two == _VERLS_FIRST
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(self._parameters)})"
@@ -92,16 +79,6 @@ class Signature:
 
     def _required(self) -> set[str]:
         return {name for name, own in self._parameters.items() if own.default is Parameter.empty}
-
-    def _is_verls(self) -> bool:
-        """It names verl's source, or is one of verl's inner scorers, whose third parameter is an option."""
-        third = [own.default for own in self._parameters.values()][2:3]
-        is_inner = self._first_two == _VERLS_FIRST and any(type(default) in (str, int, float) for default in third)
-        return is_inner or {"data_source", "ground_truth"} <= self._parameters.keys()
-
-    @property
-    def _first_two(self) -> list[str]:
-        return list(self._parameters)[:2]
 
     def _takes(self, count: int) -> bool:
         try:

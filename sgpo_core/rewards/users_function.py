@@ -2,16 +2,17 @@
 
 import asyncio
 import inspect
+import re
 import reprlib
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Awaitable, Coroutine, Sequence
+from functools import cached_property
 from math import isfinite
 from traceback import extract_tb
 from typing import Any
 
 from sgpo_core.rewards import arguments
 from sgpo_core.rewards.grade import Attempt
-from sgpo_core.rewards.signatures import VERL_NAMES, Signature
+from sgpo_core.rewards.signatures import Signature
 
 _MAX_MESSAGE = 2000
 Reply = dict[str, Any]
@@ -27,7 +28,6 @@ class UsersFunction:
         signature.require_callable()
         self._signature, self._function, self._seconds = signature, signature.function, seconds
         self._chat = chat
-        self._shapes_that_worked: set[bool] = set()
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
 
     def score(self, calls: Sequence[Sequence[Attempt]]) -> list[list[Reply]]:
@@ -42,7 +42,7 @@ class UsersFunction:
         return asyncio.Runner()
 
     async def _replies(self, attempts: Sequence[Attempt]) -> list[Reply]:
-        if self._signature.convention == "trl":
+        if self._signature.convention == "batched":
             return await self._guarded(self._batched(attempts), len(attempts), len(attempts))
         singles = [self._guarded(self._single(attempt), 1, len(attempts)) for attempt in attempts]
         return [reply for [reply] in (await _together(singles) if self.is_async else [await each for each in singles])]
@@ -62,15 +62,11 @@ class UsersFunction:
         if signature.convention == "positional":
             return await self._by_position(attempt)
         offered = arguments.by_name(attempt)
-        rest = {name: offered[name] for name in VERL_NAMES} if signature.convention == "verl" else offered
+        rest = {name: offered[name] for name in arguments.VERL_NAMES} if signature.convention == "verl" else offered
         return [_checked(await self._call(*signature.bind(offered, rest)))]
 
     async def _by_position(self, attempt: Attempt) -> list[Reply]:
-        values, named = arguments.by_position(attempt), {}
-        if self._signature.takes_verls_rest:
-            named = arguments.for_verl(values[2], attempt.origin.source)
-            values[2] = named.pop("extra_info") if self._signature.positions == 3 else values[2]
-        result = await self._call(values[: self._signature.positions], named)
+        result = await self._call(arguments.by_position(attempt)[: self._signature.positions], {})
         if result is None and self._signature.is_verifier:
             raise BadResult("it returned None. A verifier that is called by position must return a verdict or a number")
         if isinstance(result, list):
@@ -78,43 +74,19 @@ class UsersFunction:
         return [_checked(result)]
 
     async def _batched(self, attempts: Sequence[Attempt]) -> list[Reply]:
-        """Only its code says whether it takes texts or chats, so one that trips over either is given the other."""
-        errors: list[Exception] = []
-        for call in self._forms(attempts):
-            try:
-                return await call()
-            except (TypeError, AttributeError) as error:
-                errors.append(error)
-            except Exception as error:
-                # An empty text, taken for a chat, has no first message.
-                if isinstance(error, IndexError) and arguments.is_chat(attempts[0]) not in self._shapes_that_worked:
-                    errors.append(error)
-                    continue
-                errors.insert(0, error)
-                if len(errors) > 2 or not self._may_be_positional:
-                    break
-        raise next((error for error in errors[:2] if isinstance(error, BadResult)), errors[0])
-
-    def _forms(self, attempts: Sequence[Attempt]) -> Iterator[Callable[[], Awaitable[list[Reply]]]]:
-        first = arguments.is_chat(attempts[0])
-        shapes = (first, not first) if self._chat is None else (self._chat,)
-        yield from (partial(self._as_trl, attempts, as_chat) for as_chat in shapes)
-        if self._may_be_positional and len(attempts) == 1:
-            yield partial(self._by_position, attempts[0])
-
-    @property
-    def _may_be_positional(self) -> bool:
-        """A verifier of (completion, gold) may have chosen TRL's names for them."""
-        return self._signature.is_verifier and bool(self._signature.positions)
-
-    async def _as_trl(self, attempts: Sequence[Attempt], as_chat: bool) -> list[Reply]:
-        result = await self._call(*self._signature.bind(*arguments.for_trl(attempts, as_chat)))
+        as_chat = arguments.is_chat(attempts[0]) if self._chat is None else self._chat
+        bound = self._signature.bind(*arguments.for_trl(attempts, as_chat))
+        try:
+            result = await self._call(*bound)
+        except (TypeError, AttributeError) as error:
+            if re.search(r"\b(?:list|dict)\b" if as_chat else r"\bstr(?:ing)?\b", str(error)):
+                given, other = ("chats", "false") if as_chat else ("texts", "true")
+                raise BadResult(f"{describe(error)}. It got {given}; reward.chat={other} changes that") from error
+            raise
         scores = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(scores, list | tuple) or len(scores) != len(attempts):
             got = f"a list of {len(scores)}" if isinstance(scores, list | tuple) else reprlib.repr(result)
             raise BadResult(f"it returned {got} for {len(attempts)} completions, and must list a score for each")
-        if any(attempt.completion for attempt in attempts):
-            self._shapes_that_worked.add(as_chat)
         return [_reply(score) for score in scores]
 
     async def _call(self, positional: list[Any], named: dict[str, Any]) -> Any:

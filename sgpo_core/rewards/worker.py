@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import time
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
@@ -12,11 +13,11 @@ import psutil
 
 from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent, let_children_take_signals
 from sgpo_core.plugins import UserFunction
-from sgpo_core.rewards.grade import Attempt, Origin
+from sgpo_core.rewards.grade import Attempt, Dialogue, Origin
 from sgpo_core.rewards.signatures import Signature
 from sgpo_core.rewards.users_function import Reply, UsersFunction, describe
 
-Scorer = Callable[[list[Any]], list[list[Reply]]]
+Answering = Callable[[list[Any]], list[list[Reply]]]
 
 
 def main(parent: int) -> None:
@@ -45,20 +46,29 @@ def main(parent: int) -> None:
         print(json.dumps(reply), file=replies)
 
 
-def _load(setup: dict[str, Any]) -> tuple[Scorer, dict[str, Any]]:
+def _load(setup: dict[str, Any]) -> tuple[Answering, dict[str, Any]]:
     if setup["function"] is None:
         compare = resolve_name(setup["built_in"])()
         return lambda calls: [[{"score": float(compare(*each))} for each in call] for call in calls], {}
-    signature = Signature(setup["function"]["name"], UserFunction(**setup["function"]).load(), setup["is_verifier"])
+    found, started = UserFunction(**setup["function"]), time.time_ns()
+    signature = Signature(found.name, found.load(), setup["is_verifier"])
     function = UsersFunction(signature, setup["seconds"], setup["chat"])
+    before = set(sys.modules)
 
     def score(calls: list[Any]) -> list[list[Reply]]:
-        return function.score(
-            [[Attempt(**each | {"origin": Origin(**each["origin"])}) for each in call] for call in calls]
-        )
+        replies = function.score([[_attempt(each) for each in call] for call in calls])
+        if len(sys.modules) != len(before):
+            found.require_known(new := sys.modules.keys() - before, started)
+            before.update(new)
+        return replies
 
-    by_name = signature.convention != "positional"
-    return score, {"is_async": function.is_async, "by_name": by_name, "warning": signature.warning()}
+    return score, {"is_async": function.is_async, "by_name": signature.convention != "positional"}
+
+
+def _attempt(fields: dict[str, Any]) -> Attempt:
+    fields["origin"] = Origin(**fields["origin"])
+    fields["dialogue"] = fields["dialogue"] and Dialogue(**fields["dialogue"])
+    return Attempt(**fields)
 
 
 def _cap_memory(megabytes: int) -> None:

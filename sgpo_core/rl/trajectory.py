@@ -10,7 +10,7 @@ from operator import add
 from typing import Any
 
 from sgpo_core.cost.work import Work
-from sgpo_core.rewards.grade import DIGITS, Attempt, Failure, Grade, Origin, Score, Verdict
+from sgpo_core.rewards.grade import DIGITS, Attempt, Dialogue, Failure, Grade, Origin, Score, Verdict
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Completion, Group
 
@@ -30,8 +30,11 @@ class Problem:
     def attempt(
         self, text: str, finished: bool, tokens: Sequence[int] = (), episode: "EpisodeRecord | None" = None
     ) -> Attempt:
-        outcome = episode.outcome if episode else None
-        return Attempt(text, self.gold, finished, self.columns, self.question, self.origin, tokens, outcome=outcome)
+        attempt = Attempt(text, self.gold, finished, self.columns, self.question, self.origin, tokens)
+        if episode is None:
+            return attempt
+        dialogue = Dialogue(episode.messages, episode.plain_transcript or episode.transcript)
+        return replace(attempt, outcome=episode.outcome, dialogue=dialogue)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class EpisodeRecord:
     """The environment's own reward, or why the episode failed."""
     messages: tuple[dict[str, Any], ...] = ()
     """All that follow the prompt, as a chat: the model's turns with their `tool_calls`, and the replies to them."""
+    plain_transcript: str = ""
+    """Without special tokens, as verl gives it to a reward function."""
 
     def dump(self) -> str:
         return json.dumps(asdict(self))

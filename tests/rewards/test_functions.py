@@ -5,12 +5,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError
+from sgpo_core.rewards.chat_text import ChatText
 from sgpo_core.rewards.grade import Attempt, Failure, Origin
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.rl.trajectory import EpisodeRecord, Problem
 
 ROW = {"problem": "Q?", "answer": 4, "level": [1, 2], "extra_info": {"index": 9}}
 MESSAGES = [{"role": "user", "content": "Q? Be brief."}]
@@ -39,28 +43,73 @@ def scores(grader, attempts=(RIGHT, WRONG)):
 @pytest.mark.parametrize(
     "parameters",
     [
-        "text, expected", "gold, completion", "prompt, completion", "completions, answer", "prompts, completions",
-        "completions, answer, **kwargs", "solution_str, ground_truth", "solution_str, ground_truth, **kwargs",
-        "solution_str, answer, **kwargs", "a, b, /", "completion, question",
-        "solution_str, answer=None, **kwargs", "solution_str, gold=None, strict=False",
+        "text, expected",
+        "completions, answer",
+        "solution_str, ground_truth",
+        "solution_str, answer, **kwargs",
+        "a, b, /",
     ],
-)  # fmt: skip
-def test_a_verifier_of_two_parameters_gets_the_completion_and_the_gold_whatever_it_calls_them(grader, parameters):
-    first, second = parameters.replace("=None", "").split(", ")[:2]
-    with grader(f"def f({parameters}): return ({first}.strip(), {second}.strip()) == ('5', '4')") as own:
+)
+def test_a_verifier_of_two_parameters_gets_the_completion_and_the_gold(grader, parameters):
+    first, second = parameters.split(", ")[:2]
+    with grader(f"def f({parameters}): return ({first}, {second}) == ('5', '4')") as own:
         assert [grade.verdict for grade in own.grade([RIGHT, WRONG])] == ["wrong", "right"]
 
 
-@pytest.mark.parametrize(
-    "parameters", ["c, g, question", "solution_str, ground_truth, extra_info=None", "c, g, row={}"]
-)
-def test_a_third_parameter_gets_the_other_columns(grader, parameters):
-    with grader(f"def f({parameters}): return {parameters.split()[2].split('=')[0]} == dict(level=[1, 2])") as own:
+def test_a_third_parameter_gets_the_other_columns(grader):
+    with grader("def f(c, g, row={}): return row == dict(level=[1, 2])") as own:
         assert scores(own) == [1, 1]
-        assert ("`question` gets the row's other columns" in (own.verify_setup() or "")) == ("question" in parameters)
 
 
-@pytest.mark.parametrize("is_added", [False, True])
+@pytest.mark.parametrize("parameters", ["gold, completion", "prompt, completion", "c, g, question"])
+def test_a_name_that_contradicts_its_position_is_refused(grader, parameters):
+    with grader(f"def f({parameters}): return 0") as own, pytest.raises(InputError, match="begin the parameters with"):
+        own.verify_setup()
+
+
+def test_an_exception_is_an_error_and_the_function_is_not_called_again(grader, tmp_path):
+    source = f"""
+import re
+def f(completions, **kwargs):
+    print(completions, file=open({str(tmp_path / "calls")!r}, "a"))
+    return [float(re.search(r"\\d", c).group() == "4") if isinstance(c, str) else 0.0 for c in completions]
+"""
+    attempts = [replace(RIGHT, completion=text) for text in ("Answer: 4", "Answer: 4", "Answer: four")]
+    with grader(source) as own:
+        assert [grade.verdict for grade in own.grade(attempts)] == ["right", "right", "error"]
+        assert all("AttributeError" in failure.message for failure in scores(own, attempts))
+    assert len((tmp_path / "calls").read_text().splitlines()) == 4
+
+
+def test_an_episode_is_passed_as_trl_and_verl_pass_it(grader):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}
+    results = [{"role": "tool", "name": "add", "content": text} for text in "24"]
+    chat = ({"role": "assistant", "tool_calls": [call, call]}, *results, {"role": "assistant", "content": "4"})
+    record = EpisodeRecord.load(EpisodeRecord("<call>4<eos>", 2, 2, [], None, chat, "<call>4").dump())
+    attempts = [Problem("p", [5], "Q?", "4", origin=ORIGIN).attempt("4", True, [7], record), RIGHT]
+    with grader(
+        f"def f(prompts, completions, **kw): return [(prompts, completions) == {[MESSAGES], [[*chat]]}]"
+    ) as own:
+        assert [grade.score for grade in own.grade(attempts)] == [1, 0]
+    source = "def f(solution_str, ground_truth, extra_info): return len(solution_str) + extra_info['num_turns'] / 10"
+    with grader(source) as own:
+        assert scores(own, attempts) == [7.4, 1.2]
+
+
+def test_the_trainers_state_has_the_steps_taken_and_planned(grader):
+    source = "def f(completions, trainer_state, **kw): return [trainer_state.global_step / trainer_state.max_steps]"
+    with grader(source, is_added=True) as own:
+        assert scores(own, [RIGHT]) + scores(own, [replace(RIGHT, steps_taken=2, steps_planned=8)]) == [0, 0.25]
+
+
+@given(st.text(max_size=4), st.integers(-5, 5))
+def test_a_text_that_reads_as_a_chat_is_still_that_text(text, place):
+    own = ChatText.of(text, [{"role": "assistant", "content": text}])
+    assert (own, own[place:], list(own), json.dumps(own)) == (text, text[place:], list(text), json.dumps(text))
+    assert own[0]["content"] == own[-1].get("content") == text
+    assert not -len(text) <= place < len(text) or own[place] == text[place]
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -83,9 +132,10 @@ def test_a_third_parameter_gets_the_other_columns(grader, parameters):
         "def f(completion, /): return completion == '4'",
     ],
 )
-def test_functions_for_trl_and_verl_run_unchanged(grader, source, is_added):
-    with grader(source, is_added) as own:
-        assert scores(own) == [1, 0]
+def test_functions_for_trl_and_verl_run_unchanged(grader, source):
+    for is_added in (False, True):
+        with grader(source, is_added) as own:
+            assert scores(own) == [1, 0]
 
 
 def test_trls_own_format_reward_takes_an_empty_answer():
@@ -119,6 +169,10 @@ def test_a_chat_in_the_file_is_given_as_a_chat_and_plain_text_as_text(grader):
     chat = replace(RIGHT, origin=replace(ORIGIN, record=RECORD.replace("false", "true")))
     with grader("def f(completions, **kwargs): return [isinstance(c, list) for c in completions]") as own:
         assert scores(own, [RIGHT]) + scores(own, [chat]) == [0, 1]
+    with grader("def f(completions, **kwargs): return [c.strip() == '4' for c in completions]") as own:
+        system = replace(ORIGIN, messages=[{"role": "system", "content": "Hi."}, *MESSAGES])
+        assert scores(own, [replace(RIGHT, origin=system)]) == [1]
+        assert "reward.chat=false" in scores(own, [chat])[0].message
 
 
 @pytest.mark.parametrize(
@@ -169,6 +223,16 @@ def test_a_score_becomes_a_verdict_and_partial_credit_by_its_range(grader):
     assert [(grade.verdict, grade.credit, grade.reward) for grade in grades] == [
         ("wrong", 0, -3), ("wrong", 0, -1), ("wrong", 0.5, 0), ("right", 1, 1), ("right", 1, 5), ("cut_off", 0, -1),
     ]  # fmt: skip
+
+
+def test_scores_on_an_unknown_scale_are_refused(grader):
+    source, attempts = "def f(text, gold): return float(text)", [replace(RIGHT, completion=text) for text in "0227"]
+    with grader(source) as own:
+        assert [grade.credit for grade in own.grade(attempts[:3])] == [0, 1, 1]
+        with pytest.raises(InputError, match=r"both 2 and 7.*reward\.score_range"):
+            own.grade(attempts)
+    with grader(source, score_range=(0, 1)) as own:
+        assert [grade.credit for grade in own.grade(attempts)] == [0, 1, 1, 1]
 
 
 def test_declared_data_files_are_in_the_key(tmp_path):

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from sgpo.flows.subcommands.grade import grade_file, shown
 from sgpo.flows.terminal import print_all
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.errors import InputError
 
@@ -48,3 +49,36 @@ def test_a_malformed_line_is_named(tmp_path, line):
     (tmp_path / "rows.jsonl").write_text(ROWS + line, encoding="utf-8")
     with pytest.raises(InputError, match="line 5"):
         grade_file(str(tmp_path / "rows.jsonl"), RewardSettings())
+
+
+SPY = """
+import json
+def spy(prompts, completions, question, gold, messages, columns, **kwargs):
+    with open(__file__ + ".seen", "a") as file:
+        print(json.dumps([prompts, completions, question, gold, messages, columns]), file=file)
+    return [len(completions)] * len(completions)
+def length(completions, completion_ids, **kwargs):
+    return [len(ids) for ids in completion_ids]
+"""
+
+
+def test_a_function_gets_each_row_as_a_run_reads_it_and_an_added_one_gets_groups(tmp_path):
+    (tmp_path / "spy.py").write_text(SPY)
+    chat = {"prompt": [{"role": "user", "content": "2+2?"}], "answer": "So.\n#### 4"}
+    rows = [chat | {"completion": "4"}, {"query": "1+1?", "answer": 2, "completion": "2"}, chat | {"completion": "5"}]
+    (tmp_path / "rows.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    settings = RewardSettings(functions=[f"{tmp_path / 'spy.py'}:spy"])
+    prompt = PromptSettings(template="Q: {problem}", system="Hi.")
+    assert grade_file(str(tmp_path / "rows.jsonl"), settings, prompt)["functions"] == {"spy": [2, 1, 2]}
+    text, group = sorted(map(json.loads, (tmp_path / "spy.py.seen").read_text().splitlines()), key=lambda c: len(c[0]))
+    asked = [{"role": "system", "content": "Hi."}, {"role": "user", "content": "Q: 2+2?"}]
+    replies = [[{"role": "assistant", "content": each}] for each in "45"]
+    assert group == [[asked] * 2, replies, ["2+2?"] * 2, ["4"] * 2, [asked] * 2, [chat | {"query": None}] * 2]
+    assert text[:4] == [["1+1?"], ["2"], ["1+1?"], ["2"]]
+
+
+def test_token_ids_come_from_the_row_and_are_never_made_up(tmp_path):
+    (tmp_path / "spy.py").write_text(SPY)
+    (tmp_path / "rows.jsonl").write_text('{"completion": "a b", "completion_ids": [1, 2]}\n{"completion": "a b"}')
+    result = grade_file(str(tmp_path / "rows.jsonl"), RewardSettings(verifier=f"{tmp_path / 'spy.py'}:length"))
+    assert result["scores"] == [2, None] and result["counts"]["error"] == 1

@@ -6,11 +6,12 @@ import sys
 import psutil
 import pytest
 
-from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.config.reward import BUILT_IN_VERIFIERS, VerifierSettings
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rewards.grade import Attempt, Grade, Verdict
+from sgpo_core.rewards.grade import Attempt, Grade, Origin, Verdict
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.health import Health
+from sgpo_core.rewards.scorers import BUILT_IN
 from sgpo_core.rewards.verifier import Verifier
 
 MOODY = """
@@ -129,3 +130,13 @@ def test_model_output_is_not_executed(tmp_path):
         grades = grader.grade(Attempt(f"\\boxed{{{answer}}}", "x+1") for answer in answers)
     assert {grade.verdict for grade in grades} == {Verdict.WRONG}
     assert not list(tmp_path.iterdir())
+
+
+def test_every_name_in_the_settings_has_a_scorer():
+    assert set(BUILT_IN) == set(BUILT_IN_VERIFIERS)
+
+
+def test_thinking_that_the_chat_template_opened_must_be_closed():
+    attempts = [Attempt(text, "7", origin=Origin(opens_thinking=True)) for text in ("A: 7", "Hm.</think>A: 7")]
+    with Grader(Verifier.find(VerifierSettings())) as grader:
+        assert [grade.verdict for grade in grader.grade(attempts)] == ["no_answer", "right"]

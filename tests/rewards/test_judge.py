@@ -6,16 +6,19 @@ import time
 
 import pytest
 
+from sgpo_core.config.judge import JudgeSettings
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rewards.grade import Attempt
+from sgpo_core.rewards.grade import Attempt, Origin
 from sgpo_core.rewards.grader import Grader
+from sgpo_core.rewards.judge import key_variable
+from sgpo_core.rewards.verdict_cache import damaged_lines
 from sgpo_core.rewards.verifier import Verifier
 from support.judges import judge_server
 from support.network import free_port
-from support.runs import Heard, all_steps, made, run
+from support.runs import Heard, all_steps, made, run, wait_until
 
-KEY = "sk-only-for-this-test"
+KEY, NAMED = "sk-only-for-this-test", "reward.judge.key_variable=JUDGE_KEY"
 
 
 def judged(url):
@@ -23,11 +26,11 @@ def judged(url):
     return [f"reward.judge.{name}={value}" for name, value in own.items()]
 
 
-def grade(url, completions, *overrides, folder=None):
+def grade(url, completions, *overrides, folder=None, origin=Origin()):  # noqa: B008
     settings = load_settings(None, ["reward.verifier=judge", *judged(url), *overrides]).reward
     with Grader(Verifier.find(settings), verdicts=folder) as grader:
         grader.verify_setup()
-        return grader.grade(Attempt(text, "7", problem="Q?") for text in completions)
+        return grader.grade(Attempt(text, "7", problem="Q?", origin=origin) for text in completions)
 
 
 def test_requests_are_bounded_and_retried_and_verdicts_are_kept(tmp_path):
@@ -42,8 +45,11 @@ def test_requests_are_bounded_and_retried_and_verdicts_are_kept(tmp_path):
         first = grade(server.url, texts, "reward.judge.concurrency=3", folder=tmp_path)
         assert [each.credit for each in first] == [int(text) % 5 / 4 for text in texts]
         assert (len(server.bodies), server.most_open) == (12 + 3, 3)
-        with next(tmp_path.glob("*/*.jsonl")).open("a") as file:
-            file.write('["torn')
+        [file] = tmp_path.glob("*/*.jsonl")
+        assert damaged_lines(file) == 0
+        damage = [b"\xff\0", b"7", b'["a", "b"]', b'["a", 9.0]', b"[" * 10**5, b'{"a": 1, "b": 2}']
+        file.write_bytes(b"\n".join([*damage, file.read_bytes()]) + b'["torn')
+        assert damaged_lines(file) == 7
         assert [each.score for each in grade(server.url, texts, folder=tmp_path)] == [each.score for each in first]
         assert len(server.bodies) == 15
         grade(server.url, texts[:1], "reward.judge.model=other", folder=tmp_path)
@@ -52,13 +58,13 @@ def test_requests_are_bounded_and_retried_and_verdicts_are_kept(tmp_path):
 
 @pytest.mark.parametrize(
     "reply",
-    ["Good.", "", None, '{"score": 5}', '{"score": "4"}', '{"score": NaN}', '{"score": true}', "[4]", 500, 400,
+    ["Good.", "", None, '{"score": 5}', '{"score": "4"}', '{"score": NaN}', '{"score": true}', "[4]", 500, 400, 429,
      'It says {"score": 4}'],
 )  # fmt: skip
 def test_an_unreadable_verdict_is_an_error_and_is_not_kept(reply, tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
     with judge_server(lambda _: reply) as server:
-        [result] = grade(server.url, ["7"], "reward.judge.retries=1", folder=tmp_path)
+        [result] = grade(server.url, ["7"], "reward.judge.retries=1", NAMED, folder=tmp_path)
     assert result.verdict == "error" and "The judge failed on 'Q?'" in result.error and KEY not in result.error
     assert not list(tmp_path.iterdir())
 
@@ -80,8 +86,8 @@ def test_the_answer_stays_text():
 
 
 def test_a_refusal_or_a_lost_server_stops_the_run(monkeypatch):
-    with pytest.raises(InputError, match="names JUDGE_KEY, which is not set"):
-        grade("http://127.0.0.1:9/v1", ["7"], "reward.judge.key_variable=JUDGE_KEY")
+    with pytest.raises(InputError, match="from JUDGE_KEY, which is not set"):
+        grade(f"http://127.0.0.1:{free_port()}/v1", ["7"], NAMED)
     with pytest.raises(InputError) as refused:
         load_settings(None, [f"reward.judge.key_variable={KEY}"])
     assert KEY not in str(refused.value)
@@ -92,10 +98,85 @@ def test_a_refusal_or_a_lost_server_stops_the_run(monkeypatch):
         grade(f"http://127.0.0.1:{free_port()}/v1", ["7"], "reward.judge.retries=0")
 
 
+def trickle(_):
+    while True:
+        yield b" "
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (trickle, "timeout_seconds"),
+        (lambda _: iter([b'{"choices": ' + b"[" * 10**5]), "nested too deeply"),
+        (lambda _: "[" * 10**5, "no JSON object"),
+        (lambda _: iter([b"<html>"]), "The judge failed"),
+    ],
+)
+def test_an_endless_or_deeply_nested_reply_is_an_error_and_is_not_kept(reply, cause, tmp_path):
+    limit = ["reward.judge.timeout_seconds=0.5"] * (reply is trickle)
+    with judge_server(reply) as server:
+        [result] = grade(server.url, ["7"], *limit, folder=tmp_path)
+    assert result.verdict == "error" and cause in result.error and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("reply", "most"), [(trickle, 6), (lambda _: 503, 6), (lambda _: "Good.", 67)])
+def test_a_dead_judge_stops_the_run_after_a_few_requests(reply, most):
+    overrides = ["reward.judge.retries=0", "reward.judge.concurrency=3"]
+    overrides += ["reward.judge.timeout_seconds=0.3"] * (reply is trickle)
+    with judge_server(reply) as server, pytest.raises(SgpoError, match="times in a row"):
+        grade(server.url, map(str, range(200)), *overrides)
+    assert len(server.bodies) <= most
+
+
+def test_closing_does_not_wait_for_open_requests():
+    with judge_server(trickle) as server:
+        with Grader(
+            Verifier.find(load_settings(None, ["reward.verifier=judge", *judged(server.url)]).reward)
+        ) as grader:
+            [score] = grader.scores([Attempt("7", "7")])
+            wait_until(lambda: server.bodies, "the request")
+        assert score.cancelled()
+
+
+def test_openais_key_and_headers_go_only_to_openai(monkeypatch):
+    own = {
+        "OPENAI_API_KEY": KEY,
+        "OPENAI_ORG_ID": KEY,
+        "OPENAI_CUSTOM_HEADERS": f"api-key: {KEY}\nauthorization: {KEY}",
+    }
+    for name, value in own.items():
+        monkeypatch.setenv(name, value)
+    with judge_server(lambda _: '{"score": 4}') as server:
+        assert grade(server.url, ["7"])[0].credit == 1 and KEY not in str(server.headers)
+        grade(server.url, ["7"], "reward.judge.key_variable=OPENAI_API_KEY")
+        assert f"Bearer {KEY}" in server.keys
+    # These addresses are only parsed.
+    theirs = ["https://api.openai.com/v1", "https://eu.api.openai.com/v1"]
+    others = ["http://api.openai.com/v1", "https://api.openai.com.example/v1", "https://example/api.openai.com"]
+    assert [url for url in theirs + others if key_variable(JudgeSettings(url=url))] == theirs
+
+
+@pytest.mark.parametrize("dummy", ["0", "4", "score"])
+def test_a_dummy_key_changes_no_reply(monkeypatch, dummy):
+    monkeypatch.setenv("JUDGE_KEY", dummy)
+    with judge_server(lambda _: '{"score": 4.0}') as server:
+        assert grade(server.url, ["7"], NAMED)[0].credit == 1
+
+
+def test_the_judge_sees_no_thinking():
+    with judge_server(lambda question: json.dumps({"score": 4 * ("seven" in question)})) as server:
+        texts = ["<think>seven?</think>six", "<think>seven, but", "<think>six?</think>seven"]
+        assert [each.credit for each in grade(server.url, texts)] == [0, 0, 1]
+        assert len(server.bodies) == 2
+        opened = grade(server.url, ["seven?", "six?</think>seven"], origin=Origin(opens_thinking=True))
+        assert [each.credit for each in opened] == [0, 1]
+
+
 def test_a_judge_as_an_added_function_leaves_no_key_in_the_store(recipe, finished, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
     with judge_server(lambda _: '{"score": 1}') as server:
-        overrides = [*judged(server.url), 'reward.functions=[{function="judge", weight=2}]', "train.max_steps=2"]
+        overrides = [*judged(server.url), NAMED, 'reward.functions=[{function="judge", weight=2}]', "train.max_steps=2"]
         result = run(recipe, finished, *overrides, command="train", events=(heard := Heard()))
     steps = all_steps(result)
     assert (steps["reward"] - steps["accuracy"]).to_list() == pytest.approx([0.5, 0.5])

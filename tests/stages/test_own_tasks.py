@@ -6,16 +6,11 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from sgpo_core.commands.distill import run_distillation
-from sgpo_core.commands.doctor import examine
-from sgpo_core.commands.export import export
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.store.store import Store
-from support.runs import STEADY_GAIN, Heard, all_steps, final_weights, made, run, scores, stage_path
+from support.runs import STEADY_GAIN, Heard, all_steps, final_weights, made, run, scores, sgpo, sgpo_json, stage_path
 from support.tiny import save_problems
 
 FUNCTIONS = """
@@ -69,6 +64,10 @@ def mine(tmp_path):
 
 def table_of(result):
     return pl.read_parquet(stage_path(result, "profile-table") / "difficulty.parquet")
+
+
+def options(store, *overrides):
+    return ["--store", store, *(f"--set={override}" for override in overrides)]
 
 
 def added(*functions):
@@ -148,7 +147,7 @@ def test_a_rollout_on_which_an_added_function_fails_is_left_out(recipe, finished
 def test_a_bad_function_is_found_before_anything_is_sampled(recipe, tmp_path, mine, setting):
     with pytest.raises(InputError, match=r"mine\.py:nan failed on .*train\.jsonl, row \d+, '\?\d+': it returned nan"):
         run(recipe, tmp_path / "store", setting.format(mine("nan")))
-    assert not Store(tmp_path / "store").keys("shard")
+    assert "profile-samples" in made(run(recipe, tmp_path / "store", command="profile"))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +203,10 @@ def test_each_source_has_its_own_verifier_prompt_weight_and_scores(recipe, finis
     overrides = [sources(0.5, 2.5), "data.keep_overlap=true", f"plan.strategy={strategy}", "plan.epochs=2"]
     overrides.append(added(f'{{function="{mine("half")}", sources=["b"]}}'))
     result = run(recipe, finished, *overrides)
-    export(Pipeline(load_settings(str(recipe), overrides), Store(finished), Heard()), "plan", tmp_path / "plan.parquet")
+    steps = all_steps(result)
+    assert {row["name"] for row in result["rewards"]} == {"reward/half", "accuracy/a", "accuracy/b"}
+    assert steps["reward/half"].is_null().equals(steps["accuracy/b"].is_null(), check_names=False)
+    sgpo("export", recipe, "--what", "plan", "--to", tmp_path / "plan.parquet", *options(finished, *overrides))
     plan = pl.read_parquet(tmp_path / "plan.parquet")
     assert sorted(plan.group_by("epoch", "data_source").len().rows()) == [
         (1, "a", 20),
@@ -214,19 +216,14 @@ def test_each_source_has_its_own_verifier_prompt_weight_and_scores(recipe, finis
     ]
     assert plan.filter(data_source="a")["problem_id"].n_unique() > 20
     assert {(row["data_source"], row["prompt"][0]["content"][0]) for row in plan.to_dicts()} == {("a", "?"), ("b", " ")}
-    steps = all_steps(result)
-    assert {row["name"] for row in result["rewards"]} == {"reward/half", "accuracy/a", "accuracy/b"}
-    assert steps["reward/half"].is_null().equals(steps["accuracy/b"].is_null(), check_names=False)
 
 
-def test_sources_are_profiled_and_distilled_by_their_own_verifiers(recipe, finished, sources):
+def test_sources_are_profiled_and_distilled_by_their_own_verifiers(recipe, finished, sources, prefect_api):
     result = run(recipe, finished, sources(), "data.keep_overlap=true")
     assert [(row["source"], row["problems"]) for row in result["sources"]] == [("a", 40), ("b", 20)]
     assert made(run(recipe, finished, sources(b=2), "data.keep_overlap=true", command="plan")) == {"plan"}
-    settings = load_settings(
-        str(recipe), [sources(), "data.keep_overlap=true", "distill.teacher=base", "distill.samples=32"]
-    )
-    distilled = run_distillation(Pipeline(settings, Store(finished), Heard()))
+    overrides = [sources(), "data.keep_overlap=true", "distill.teacher=base", "distill.samples=32"]
+    distilled = sgpo_json("distill", recipe, *options(finished, *overrides), env=prefect_api)
     pairs = pl.read_parquet(stage_path(distilled, "problems-pairs-student") / "pairs.parquet")
     assert set(pairs.filter(source="b").select("answer", pl.col("prompt").str.head(1)).rows()) == {("7", " ")}
 
@@ -261,8 +258,8 @@ def test_bad_settings_are_named(override, cause):
 
 
 def test_the_smoke_test_takes_added_functions(recipe, tmp_path, mine):
-    settings = load_settings(str(recipe), [added(f'"{mine("half")}"')])
-    *_, smoke = examine(settings, Store(tmp_path / "store"), Heard(), smoke=True)
+    result = sgpo_json("doctor", recipe, "--smoke", *options(tmp_path / "store", added(f'"{mine("half")}"')))
+    *_, smoke = result["checks"]
     assert smoke["ok"], smoke
 
 

@@ -2,15 +2,16 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 
 @contextmanager
 def judge_server(reply):
-    """`reply` gets what was asked, and gives the judge's text or a status."""
-    seen = SimpleNamespace(bodies=[], keys=set(), open=0, most_open=0)
+    """`reply` gets what was asked, and gives the judge's text, a status, or the pieces of the whole body."""
+    seen = SimpleNamespace(bodies=[], keys=set(), headers=set(), open=0, most_open=0)
     lock = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -19,19 +20,27 @@ def judge_server(reply):
             with lock:
                 seen.bodies.append(body)
                 seen.keys.add(key)
+                seen.headers.update(self.headers.values())
                 seen.open += 1
                 seen.most_open = max(seen.most_open, seen.open)
             answer = reply(body["messages"][0]["content"])
             with lock:
                 seen.open -= 1
-            choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer}}
+            is_raw = isinstance(answer, Iterator)
+            choice = {
+                "index": 0,
+                "finish_reason": "stop",
+                "message": {"role": "assistant", "content": None if is_raw else answer},
+            }
             failed = isinstance(answer, int)
             data = json.dumps({"error": {"message": f"not with {key}"}} if failed else {"choices": [choice]}).encode()
             self.send_response(answer if failed else 200)
             for name, value in {"Content-Type": "application/json", "retry-after-ms": "1"}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(data)
+            with suppress(ConnectionError):
+                for piece in answer if is_raw else [data]:
+                    self.wfile.write(piece)
 
         def log_message(self, *_):
             pass

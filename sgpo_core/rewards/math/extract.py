@@ -57,8 +57,12 @@ def final_answer(completion: str, mode: Extraction, problem: str = "") -> str | 
 def reply_of(completion: str, problem: str) -> str:
     """The completion without its thinking and its quotes of the question. Endless thinking leaves nothing."""
     text = completion.replace(problem.strip(), " ") if len(problem.strip()) >= MIN_QUOTED else completion
+    return without_thinking(text)
+
+
+def without_thinking(completion: str) -> str:
     # Without its special tokens, the start of a final channel reads "assistantfinal".
-    text = _COMMENTARY.sub("\n", text).replace("assistantfinal", "</think>")
+    text = _COMMENTARY.sub("\n", completion).replace("assistantfinal", "</think>")
     marks = deque(_THINKING_MARK.finditer(text), maxlen=1)
     if not marks:
         return text

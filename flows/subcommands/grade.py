@@ -35,6 +35,7 @@ from sgpo_core.rewards.verifier import Verifier
 
 SHOWN_LINES = 20
 _BARE, _PLAIN = PromptSettings(template="{problem}"), Reading()
+_OF_A_WHOLE_SOURCE = {"config", "split", "encoding", "where", "include", "exclude", "gym"}
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -62,7 +63,7 @@ def grade_file(
 ) -> dict[str, Any]:
     with Grader(Verifier.find(settings)) as grader:
         grader.verify_setup()
-        rows = _read(path := Path(file).expanduser(), _needs(grader), prompt)
+        rows = _read(path := Path(file).expanduser(), _needs(grader), prompt, reading.encoding)
         written = [row.attempt for row in rows]
         is_scored = grader.verifier.gives_numbers
         as_trained = _as_in_training(rows, path, prompt, reading) if is_scored or settings.functions else written
@@ -142,10 +143,10 @@ def _needs(grader: Grader) -> Needs:
     return with_tests(needs, grader.settings) if grader.verifier.runs_programs else needs
 
 
-def _read(path: Path, needs: Needs, prompt: PromptSettings) -> list[_Row]:
+def _read(path: Path, needs: Needs, prompt: PromptSettings, encoding: str | None) -> list[_Row]:
     rows = []
     try:
-        with path.open("rb") as stream, decoded(stream, notes=[]) as text:
+        with path.open("rb") as stream, decoded(stream, encoding) as text:
             for number, line in enumerate(lines(text), start=1):
                 try:
                     if line.strip():
@@ -189,20 +190,7 @@ def _row(line: str, origin: Origin, needs: Needs) -> tuple[Attempt, bool | None]
 def _as_in_training(rows: list[_Row], path: Path, prompt: PromptSettings, reading: Reading) -> list[Attempt]:
     """A function or a judge gets each problem as a run reads it. A row that states none stays as it is."""
     cells = {row.line: json.loads(row.attempt.origin.record or "")["columns"] for row in rows}
-    with TemporaryDirectory() as folder:
-        options = reading.model_dump(include={"problem_column", "answer_column", "choices_column", "strip"})
-        source = Source(path=f"{folder}/rows.jsonl", **options)
-        asked = {line: own for line, own in cells.items() if _states_a_problem(own, source, prompt)}
-        # The other lines stay empty, so that a message names the right one.
-        text = "\n".join(json.dumps(asked[line]) if line in asked else "" for line in range(1, rows[-1].line + 1))
-        Path(source.path).write_text(text)
-        needs = Needs(prompt, gold=False, whole_rows=True, is_the_row=True)
-        try:
-            found = load_problems(source, 0, lambda golds: [True] * len(golds), None, needs) if asked else None
-        except InputError as error:
-            raise InputError(str(error).replace(source.path, str(path))) from None
-    # Of the rows that repeat a problem, the reader keeps the first.
-    read = {json.dumps(cells[own["row"]], sort_keys=True): own for own in (found.problems.to_dicts() if found else ())}
+    read = _problems_in(cells, path, prompt, reading)
     names = list(dict.fromkeys(name for own in cells.values() for name in own))
     attempts = []
     for row in rows:
@@ -218,6 +206,27 @@ def _as_in_training(rows: list[_Row], path: Path, prompt: PromptSettings, readin
             )
         attempts.append(attempt)
     return attempts
+
+
+def _problems_in(
+    cells: dict[int, dict[str, Any]], path: Path, prompt: PromptSettings, reading: Reading
+) -> dict[str, dict[str, Any]]:
+    """What the reader of problems makes of each distinct row, by that row as JSON with sorted keys."""
+    with TemporaryDirectory() as folder:
+        options = reading.model_dump(include=set(Reading.model_fields) - _OF_A_WHOLE_SOURCE)
+        source = Source(path=f"{folder}/rows.jsonl", **options)
+        if not (asked := {line: own for line, own in cells.items() if _states_a_problem(own, source, prompt)}):
+            return {}
+        # Any other line repeats a row, which the reader skips, so that a message names the right line.
+        previous = asked[min(asked)]
+        written = [previous := asked.get(line, previous) for line in range(1, max(asked) + 1)]
+        Path(source.path).write_text("\n".join(map(json.dumps, written)))
+        needs = Needs(prompt, gold=False, whole_rows=True, is_the_row=True)
+        try:
+            found = load_problems(source, 0, lambda golds: [True] * len(golds), None, needs)
+        except InputError as error:
+            raise InputError(str(error).replace(source.path, str(path))) from None
+    return {json.dumps(written[own["row"] - 1], sort_keys=True): own for own in found.problems.to_dicts()}
 
 
 def _states_a_problem(cells: dict[str, Any], source: Source, prompt: PromptSettings) -> bool:

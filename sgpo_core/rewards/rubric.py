@@ -27,7 +27,8 @@ def question_for(attempt: Attempt, settings: JudgeSettings) -> str | None:
         raise InputError(f"reward.judge.columns names {missing[0]!r}, and the rows have only {', '.join(columns)}.")
     if "{gold}" in rubric and not attempt.gold:
         raise InputError(f"reward.judge.rubric names {{gold}}, and there is none for {attempt.described}.")
-    if not (answer := without_thinking(attempt.whole_answer)).strip():
+    answer = without_thinking(attempt.whole_answer)
+    if attempt.whole_answer.strip() and not answer.strip():
         return None
     # An answer cannot hold its own hash, so it cannot close the tag around it.
     tag = f"answer-{hashlib.sha256(answer.encode(errors='replace')).hexdigest()[:8]}"

@@ -33,8 +33,7 @@ class Problem:
         attempt = Attempt(text, self.gold, finished, self.columns, self.question, self.origin, tokens)
         if episode is None:
             return attempt
-        dialogue = Dialogue(episode.messages, episode.plain_transcript or episode.transcript)
-        return replace(attempt, outcome=episode.outcome, dialogue=dialogue)
+        return replace(attempt, outcome=episode.outcome, dialogue=episode.dialogue(text))
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,13 @@ class EpisodeRecord:
     """All that follow the prompt, as a chat: the model's turns with their `tool_calls`, and the replies to them."""
     plain_transcript: str = ""
     """Without special tokens, as verl gives it to a reward function."""
+
+    def dialogue(self, answer: str) -> Dialogue:
+        """Of a controller's several conversations, only the use of tools is kept, so that no draft is graded."""
+        if not any(one["role"] == other["role"] == "assistant" for one, other in pairwise(self.messages)):
+            return Dialogue(self.messages, self.plain_transcript or self.transcript)
+        calls = [message for message in self.messages if message["role"] == "tool" or message.get("tool_calls")]
+        return Dialogue([*calls, {"role": "assistant", "content": answer}], answer)
 
     def dump(self) -> str:
         return json.dumps(asdict(self))

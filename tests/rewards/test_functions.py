@@ -96,6 +96,12 @@ def test_an_episode_is_passed_as_trl_and_verl_pass_it(grader):
         assert scores(own, attempts) == [7.4, 1.2]
 
 
+def test_a_controllers_drafts_are_not_taken_for_its_answer():
+    drafts = tuple({"role": "assistant", "content": text} for text in "545")
+    dialogue = EpisodeRecord("545", 3, 0, [], None, drafts).dialogue("4")
+    assert (dialogue.messages, dialogue.text) == ([drafts[1]], "4")
+
+
 def test_the_trainers_state_has_the_steps_taken_and_planned(grader):
     source = "def f(completions, trainer_state, **kw): return [trainer_state.global_step / trainer_state.max_steps]"
     with grader(source, is_added=True) as own:

@@ -82,3 +82,11 @@ def test_token_ids_come_from_the_row_and_are_never_made_up(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"completion": "a b", "completion_ids": [1, 2]}\n{"completion": "a b"}')
     result = grade_file(str(tmp_path / "rows.jsonl"), RewardSettings(verifier=f"{tmp_path / 'spy.py'}:length"))
     assert result["scores"] == [2, None] and result["counts"]["error"] == 1
+
+
+def test_a_row_without_a_problem_keeps_its_own_gold(tmp_path):
+    (tmp_path / "same.py").write_text("def f(completion, gold): return completion == gold")
+    rows = [{"answer": "1", "completion": "1"}, {"problem": "1+1?", "answer": "2", "completion": "2"}]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = grade_file(str(tmp_path / "rows.jsonl"), RewardSettings(verifier=f"{tmp_path / 'same.py'}:f"))
+    assert result["verdicts"] == [True, True]

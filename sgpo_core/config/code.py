@@ -41,7 +41,7 @@ class SandboxSettings(Section):
     folders: Texts = ()
     """Further folders that programs may read, such as a compiler's. Their `bin` joins the search path."""
     command: str | None = Field(default=None, min_length=1)
-    """A command that starts an isolated Python in place of bubblewrap, such as a container's."""
+    """A command that starts an isolated Python in place of sgpo's own sandbox, such as a container's."""
     isolate: bool = True
     """With false, programs can reach all your files and the network. It is only for a disposable container."""
 

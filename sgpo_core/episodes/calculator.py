@@ -10,6 +10,8 @@ from typing import Any
 
 # Larger numbers could take minutes, and no thread can be stopped.
 _MOST_BITS = 10_000
+_MOST_DIGITS = 3_100
+_MOST_CHARACTERS = 10_000
 _SIGNS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-"})
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 _FROM_MATH = ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tan", "floor", "ceil")
@@ -17,7 +19,7 @@ _FUNCTIONS: dict[str, Any] = {
     "abs": abs,
     "min": min,
     "max": max,
-    "round": lambda number, digits=0: round(number, int(digits)),
+    "round": lambda number, digits=0: round(number, int(min(max(digits, -_MOST_DIGITS), _MOST_DIGITS))),
     **{name: getattr(math, name) for name in _FROM_MATH},
 }
 
@@ -28,6 +30,8 @@ def calculator(expression: str) -> str:
     Args:
         expression: Such as (3 + 4) * 5
     """
+    if len(expression) > _MOST_CHARACTERS:
+        raise ValueError("the expression is too long")
     source = re.sub(r"(?<![\w.,])0+(?=\d)", "", expression.translate(_SIGNS).strip())
     value = _value(ast.parse(source, mode="eval").body, source)
     return (

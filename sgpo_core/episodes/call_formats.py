@@ -1,8 +1,20 @@
 """How model families write a call of a tool, as templates for transformers' parser of responses."""
 
+import re
 from typing import Any
 
 _NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
+_GEMMAS_QUOTE = '<|"|>'
+_GEMMAS_NONE = re.compile(r"(?<=[:,\[])None(?=[,\]}])")
+
+
+def with_nulls(text: str, template: dict[str, Any]) -> str:
+    """Gemma's template writes no value as Python does, amid what is otherwise read as JSON."""
+    if template != _GEMMA:
+        return text
+    parts = text.split(_GEMMAS_QUOTE)
+    parts[::2] = [_GEMMAS_NONE.sub("null", part) for part in parts[::2]]
+    return _GEMMAS_QUOTE.join(parts)
 
 
 def _format(
@@ -14,6 +26,10 @@ def _format(
 
 TAGGED_JSON = _format("<tool_call>", "</tool_call>", transform={"function": "{content}"})
 """Qwen2.5, Qwen3, SmolLM3 and Hermes; also what a model is told to write if its template knows no tools."""
+
+_GEMMA = _format(
+    r"<\|tool_call>call:(?P<name>\w*)(?=\W)", r"<tool_call\|>", unquoted_keys=True, string_delims=[[_GEMMAS_QUOTE] * 2]
+)
 
 FORMATS = (
     TAGGED_JSON,
@@ -33,10 +49,7 @@ FORMATS = (
     ),
     # Llama 3
     _format(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)",\s*"parameters":', r"\}\s*\Z"),
-    # Gemma 4
-    _format(
-        r"<\|tool_call>call:(?P<name>\w*)(?=\W)", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>'] * 2]
-    ),
+    _GEMMA,
     # gpt-oss
     _format(r"to=functions\.(?P<name>\w+)(?:(?!<\|message\|>).){0,80}<\|message\|>", r"<\|call\|>"),
     # Mistral

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from sgpo_core.episodes.call_formats import FORMATS, TAGGED_JSON
-from sgpo_core.episodes.tools import BadCall
+from sgpo_core.episodes.call_formats import FORMATS, TAGGED_JSON, with_nulls
+from sgpo_core.episodes.tools import BadCall, Bare
 from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Message
 from sgpo_core.problems.prompts.render import encode, render
@@ -16,6 +16,7 @@ from sgpo_core.problems.prompts.tools import as_users_message, describing, shows
 # Stand-ins that every template passes through unchanged.
 _TURN, _LITERAL = "sgpo0turn0", "sgpo0literal{}z"
 _LITERALS = re.compile(_LITERAL.format(r"(\d+)"))
+_THINKING, _THOUGHT = "<think>", "</think>"
 _QUESTION = {"role": "user", "content": "sgpo0question0"}
 
 
@@ -36,6 +37,7 @@ class ChatFormat:
         self._is_native = bool(tools) and shows_tools(tokenizer, tools, variables)
         self._shows_calls = self._is_native and _TURN in self._exchange([(tools[0]["function"]["name"], "")], True)
         self._format = self._find_format() if self._shows_calls else TAGGED_JSON
+        self._opens_thinking = bool(tools) and self._render([_QUESTION]).rstrip().endswith(_THINKING)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         own = [each | {"content": self._as_literals(each.get("content"))} for each in messages]
@@ -44,7 +46,36 @@ class ChatFormat:
 
     def calls_in(self, text: str) -> list[Call]:
         """Those outside its thinking. Raises BadCall."""
-        return self._parse(text.rpartition("</think>")[2], self._format) if self._tools else []
+        if not self._tools:
+            return []
+        calls = self._parse(self._after_thinking(text), self._format)
+        return list(map(_with_bare_texts, calls)) if self._calls_field.get("content") == "xml-inline" else calls
+
+    def message(self, text: str, calls: Sequence[Call]) -> Message:
+        """A turn as a chat holds it."""
+        if not calls:
+            return {"role": "assistant", "content": text}
+        opening = re.compile(self._calls_field.get("open_pattern") or re.escape(str(self._calls_field.get("open"))))
+        first = opening.search(text, len(text) - len(self._after_thinking(text)))
+        said = text[: first.start() if first else None].rstrip().removesuffix("<tool_call>").rstrip()
+        functions = [{"type": "function", "function": call._asdict()} for call in calls]
+        return {"role": "assistant", "content": said, "tool_calls": json.loads(json.dumps(functions))}
+
+    @property
+    def _calls_field(self) -> dict[str, Any]:
+        return dict(self._format["fields"]["tool_calls"])
+
+    def _after_thinking(self, text: str) -> str:
+        """The mark that ends thinking is only text within the argument of a call."""
+        if _THOUGHT not in text:
+            return text
+        rest = text.partition(_THOUGHT)[2]
+        replies = [rest, text] if self._opens_thinking else [text, rest]
+        for reply in [rest] if text.lstrip().startswith(_THINKING) else replies:
+            with suppress(BadCall):
+                if (calls := self._parse(reply, self._format)) and repr(calls).count(_THOUGHT) >= reply.count(_THOUGHT):
+                    return reply
+        return text.rpartition(_THOUGHT)[2]
 
     def results(self, results: Sequence[tuple[str, str]], turn_has_ended: bool) -> list[int]:
         """All between a turn and the next, for each tool's name and result.
@@ -102,7 +133,8 @@ class ChatFormat:
 
     def _parse(self, text: str, template: dict[str, Any]) -> list[Call]:
         try:
-            found = self.tokenizer.parse_response(text, template, prefix="").get("tool_calls") or []
+            read = self.tokenizer.parse_response(with_nulls(text, template), template, prefix="")
+            found = read.get("tool_calls") or []
             calls = [own["function"] for own in found]
             return [Call(str(own["name"]), _as_object(own.get("arguments", {}))) for own in calls]
         except (KeyError, TypeError, AttributeError):
@@ -131,6 +163,10 @@ class ChatFormat:
 
     def _plain(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+
+
+def _with_bare_texts(call: Call) -> Call:
+    return Call(call.name, {name: Bare(own) if isinstance(own, str) else own for name, own in call.arguments.items()})
 
 
 def _as_object(arguments: Any) -> Any:

@@ -9,7 +9,7 @@ from sgpo_core.episodes.chat_format import ChatFormat
 from sgpo_core.episodes.controllers import Controller
 from sgpo_core.episodes.episode import Episode, Speaker
 from sgpo_core.episodes.spec import EnvironmentSpec
-from sgpo_core.episodes.threads import event_loop
+from sgpo_core.episodes.threads import portal
 from sgpo_core.episodes.toolbox import PATIENCE_SECONDS, QuickCalls, Toolbox
 from sgpo_core.rl.environment import Environment, Grading, Job, Sample
 from sgpo_core.rl.trajectory import Trajectory
@@ -44,10 +44,10 @@ class Episodes(Environment):
             # Equal answers share their grade's future, so it must not be cancelled with this episode.
             return trajectory.with_grade(await asyncio.shield(asyncio.wrap_future(self.grade(trajectory.attempt))))
 
-        return [asyncio.run_coroutine_threadsafe(played(*own), event_loop()) for own in enumerate(job.seeds)]
+        return [portal().start_task_soon(played, *own) for own in enumerate(job.seeds)]
 
     def settle(self) -> None:
-        wait([asyncio.run_coroutine_threadsafe(self._settled(), event_loop())], _LONGEST_WAIT_SECONDS)
+        wait([portal().start_task_soon(self._settled)], _LONGEST_WAIT_SECONDS)
 
     async def _settled(self) -> None:
         running = self._quick.running

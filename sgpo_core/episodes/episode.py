@@ -42,6 +42,8 @@ class Episode:
         self._messages = list(problem.origin.messages)
         self._asked = max(place for place, own in enumerate(self._messages) if own["role"] == "user")
         self._conversations: list[Trajectory] = []
+        self._chats: list[list[Message]] = []
+        """What follows the prompt in each conversation."""
         self._running: list[asyncio.Future[Answer]] = []
         self._uses: Counter[tuple[int, ...]] = Counter()
         self._turns = 0
@@ -64,7 +66,8 @@ class Episode:
             raise InputError("A controller never called the model.")
         whole = reduce(Trajectory.with_context, written, Trajectory(self._problem))
         decode, tools = self._policy.chat.tokenizer.decode, self._toolbox
-        record = EpisodeRecord(decode(list(whole.tokens)), self._turns, tools.calls, tools.errors, outcome)
+        messages = tuple(message for chat in self._chats for message in chat)
+        record = EpisodeRecord(decode(list(whole.tokens)), self._turns, tools.calls, tools.errors, outcome, messages)
         return replace(whole, text=str(answer), finished=answer.finished, episode=record)
 
     async def _rest(self) -> None:
@@ -103,6 +106,7 @@ class Episode:
         seed = self._seed if is_own and not use else derive_seed(self._seed, use, *prompt)
         self._uses[prompt], self._turns = use + 1, self._turns + 1
         self._conversations.append(Trajectory(replace(self._problem, prompt=prompt)))
+        self._chats.append([])
         self._running.append(asyncio.ensure_future(self._converse(len(self._conversations) - 1, seed)))
         return await asyncio.shield(self._running[-1])
 
@@ -130,8 +134,9 @@ class Episode:
             text = text_of(turn, policy.chat.tokenizer, decoding)
             self._conversations[place] = conversation = conversation.with_turn(turn, text)
             if not turn.finished:
+                self._chats[place].append(policy.chat.message(prefill + text, ()))
                 return _cut_off(text)
-            if not (results := await self._results(prefill + text)):
+            if not (results := await self._results(prefill + text, self._chats[place])):
                 return Answer(text)
             observation = policy.chat.results(results, turn.tokens[-1] in decoding.stop_ids)
             if turns == limits.max_turns or len(conversation.tokens) + len(observation) >= room:
@@ -139,19 +144,20 @@ class Episode:
             conversation, self._turns, prefill = conversation.with_observation(observation), self._turns + 1, ""
             turns, turn_seed = turns + 1, derive_seed(seed, len(conversation.tokens))
 
-    async def _results(self, text: str) -> list[tuple[str, str]]:
-        """Each with its tool's name."""
+    async def _results(self, text: str, messages: list[Message]) -> list[tuple[str, str]]:
+        """Each with its tool's name. The turn and its results are added to the messages."""
         chat, toolbox, names = self._policy.chat, self._toolbox, [own["function"]["name"] for own in self._spec.schemas]
         try:
-            # A name that the model made up must not reach the template, where it would count as markup.
-            results = [
-                (call.name if call.name in names else names[0], await toolbox.result(call))
-                for call in chat.calls_in(text)
-            ]
+            calls = chat.calls_in(text)
+            results = [(call.name, await toolbox.result(call)) for call in calls]
         except BadCall as error:
             toolbox.calls += 1
-            results = [(names[0], toolbox.refusal(str(error)))]
-        return [(name, chat.shortened(result, self._spec.settings.max_tool_tokens)) for name, result in results]
+            calls, results = [], [(names[0], toolbox.refusal(str(error)))]
+        results = [(name, chat.shortened(result, self._spec.settings.max_tool_tokens)) for name, result in results]
+        messages.append(chat.message(text, calls))
+        messages += [{"role": "tool", "name": name, "content": result} for name, result in results]
+        # A name that the model made up must not reach the template, where it would count as markup.
+        return [(name if name in names else names[0], result) for name, result in results]
 
 
 def _cut_off(text: str) -> Answer:

@@ -34,7 +34,8 @@ def python_tool(settings: VerifierSettings) -> Callable[[str], str]:
         """
         with cores, Sandbox(settings) as sandbox:
             ended = sandbox.run_python(_NOTEBOOK.format(code))
-        stopped = f"The program was stopped at its limit on {ended.limit}." if ended.limit else ""
+        limit = "time" if ended.limit == "clock" else ended.limit
+        stopped = f"The program was stopped at its limit on {limit}." if limit else ""
         return "\n".join(filter(None, (ended.stdout.rstrip(), ended.stderr.rstrip(), stopped))) or "It printed nothing."
 
     return python

@@ -19,7 +19,7 @@ from sgpo_core.plugins import UserFunction
 from sgpo_core.rewards.users_function import describe
 
 # Raise it when the same settings must give other episodes, as after a change to a built-in tool or controller.
-_VERSION = 1
+_VERSION = 2
 _SETTINGS = ("tools", "factory", "controllers", "eval_controllers")
 
 

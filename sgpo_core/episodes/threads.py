@@ -1,14 +1,17 @@
 """Where episodes run: all on one event loop, and each one's blocking calls on a thread of its own."""
 
 import asyncio
+import atexit
 import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 _Calls = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
@@ -17,18 +20,21 @@ class Overdue(Exception):
     pass
 
 
-@cache
-def event_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        # asyncio stops the loop when any task exits, which would leave every episode waiting.
+class _Loop(asyncio.SelectorEventLoop):
+    def run_forever(self) -> None:
+        # asyncio stops when any task of a user's calls `sys.exit`, which would leave every episode waiting.
         while True:
             with suppress(SystemExit):
-                loop.run_forever()
+                return super().run_forever()
 
-    threading.Thread(target=run, name="sgpo-episodes", daemon=True).start()
-    return loop
+
+@cache
+def portal() -> BlockingPortal:
+    """One for the whole process, since a user's async client is bound to the loop that first used it."""
+    atexit.register((cleanup := ExitStack()).close)
+    own = cleanup.enter_context(start_blocking_portal(backend_options={"loop_factory": _Loop}, name="sgpo-episodes"))
+    cleanup.callback(own.call, own.stop, True)
+    return own
 
 
 class EpisodeThread:

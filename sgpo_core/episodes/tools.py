@@ -1,8 +1,10 @@
 """A Python function as a tool: the schema that the model is shown, and the check of its arguments."""
 
+import ast
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, cast, get_type_hints
 
@@ -16,6 +18,10 @@ Function = Callable[..., Any]
 
 class BadCall(Exception):
     """Its message is for the model."""
+
+
+class Bare(str):
+    """An argument in a format that writes every value without quotes, so that `None` may be a word or no value."""
 
 
 def schema_of(name: str, function: Function) -> dict[str, Any]:
@@ -53,9 +59,10 @@ def checked(function: Function, arguments: Any) -> inspect.BoundArguments:
         bound = inspect.signature(function).bind(**arguments)
     except TypeError as error:
         raise BadCall(str(error)) from None
-    for name, kind in _types(inspect.unwrap(getattr(function, "__func__", function))).items():
-        if name in arguments:
-            bound.arguments[name] = _converted(name, arguments[name], kind)
+    types = _types(inspect.unwrap(getattr(function, "__func__", function)))
+    for name, value in arguments.items():
+        if (parameter := bound.signature.parameters.get(name)) and name in bound.arguments:
+            bound.arguments[name] = _converted(parameter, value, types.get(name))
     return bound
 
 
@@ -67,11 +74,21 @@ def _types(function: Function) -> dict[str, TypeAdapter[Any]]:
     return {name: TypeAdapter(tuple[hint], config=config) for name, hint in hints.items() if name != "return"}  # type: ignore[valid-type]
 
 
-def _converted(name: str, value: Any, kind: TypeAdapter[Any]) -> Any:
+def _converted(parameter: inspect.Parameter, value: Any, kind: TypeAdapter[Any] | None) -> Any:
+    is_none = value is None or (isinstance(value, Bare) and value.strip() in ("None", "null"))
+    if is_none and parameter.default is None:
+        return None
+    given = str(value) if isinstance(value, Bare) else value
+    if kind is None:
+        return given
+    if is_none:
+        with suppress(ValidationError):
+            return kind.validate_python([None])[0]
     try:
-        return kind.validate_python([value])[0]
+        return kind.validate_python([given])[0]
     except ValidationError as error:
-        try:
-            return kind.validate_python([json.loads(value)])[0]
-        except (ValueError, TypeError, RecursionError):
-            raise BadCall(f"{name}: {error.errors()[0]['msg']}") from None
+        # Templates write a list as JSON, or as Python does.
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return kind.validate_python([read(given)])[0]
+        raise BadCall(f"{parameter.name}: {error.errors()[0]['msg']}") from None

@@ -59,6 +59,39 @@ def test_a_call_is_read_and_its_result_is_written_as_the_template_does(name, sto
     assert chat.calls_in("The answer is {7}.") == []
 
 
+def save(text: str, folder: str | None = "inbox", days: int | None = 7, tags: list[str] | None = None):
+    """Saves a note."""
+
+
+@pytest.mark.parametrize(("name", "stop"), STOPS.items())
+def test_arguments_come_back_as_the_template_was_given_them(name, stop):
+    chat = chat_for(name, stop)
+    for arguments in (
+        {"text": "None", "folder": None, "days": None, "tags": None},
+        {"text": "strip </think> from logs", "tags": ["a", "b"]},
+        {"text": "<think></think>", "folder": "</think>", "days": 2},
+    ):
+        call = {"type": "function", "id": "call00000", "function": {"name": "run", "arguments": arguments}}
+        result = {"role": "tool", "name": "run", "tool_call_id": "call00000", "content": "saved"}
+        whole = chat.tokenizer.decode(
+            chat.prompt([*QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result])
+        )
+        turn = whole.partition("Run it.")[2].removesuffix(
+            chat.tokenizer.decode(chat.results([("run", "saved")], False))
+        )
+        [read] = chat.calls_in(turn)
+        assert checked(save, read.arguments).arguments == arguments
+        assert chat.message(turn, [read])["tool_calls"][0]["function"]["arguments"]["text"] == arguments["text"]
+
+
+def test_the_word_none_stays_text_in_json_and_a_call_within_thinking_is_none():
+    chat, call = chat_for("qwen3", END), '<tool_call>{"name": "run", "arguments": %s}</tool_call>'
+    [read] = chat.calls_in(call % '{"text": "a", "folder": "None"}')
+    assert checked(save, read.arguments).arguments["folder"] == "None"
+    assert chat.calls_in(f"{call % '{}'}</think>No need.") == []
+    assert len(chat.calls_in(call % '{"text": "</think>"}' + call % "{}")) == 2
+
+
 @pytest.mark.parametrize(
     ("name", "stop"), [("smollm2", END), ("gemma3", "<end_of_turn>"), ("phi3", "<|end|>"), (None, END)]
 )

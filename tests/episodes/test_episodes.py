@@ -77,6 +77,16 @@ def test_results_follow_their_turn_and_only_the_turns_are_the_policys():
     )
 
 
+def test_an_episode_keeps_its_messages_as_trl_passes_them():
+    trajectory, _ = play(f"I ask.\n{call('calculator', expression='3 + 4')}", "7", tools="calculator")
+    asked = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": "3 + 4"}}}
+    assert trajectory.episode.messages == (
+        {"role": "assistant", "content": "I ask.", "tool_calls": [asked]},
+        {"role": "tool", "name": "calculator", "content": "7"},
+        {"role": "assistant", "content": "7"},
+    )
+
+
 @pytest.mark.parametrize(
     ("turn", "reply"),
     [
@@ -234,12 +244,16 @@ def test_a_controllers_fault_is_named_and_is_no_wrong_answer():
     async def leaves(generate, problem):
         sys.exit(await generate(problem))
 
+    async def leaves_in_a_task(generate, problem):
+        await asyncio.gather(leaves(generate, problem))
+
     async def silent(generate, problem):
         return "7"
 
     assert "ValueError" in play("a", controller=parses)[0].episode.outcome.message
     assert "as a string, not as a int" in play("7", controller=parses)[0].episode.outcome.message
     assert "SystemExit" in play("7", controller=leaves)[0].episode.outcome.message
+    assert "SystemExit" in play("7", controller=leaves_in_a_task)[0].episode.outcome.message
     with pytest.raises(InputError, match="never called the model"):
         play(controller=silent)
 
@@ -252,6 +266,16 @@ def test_the_calculator_agrees_with_python_on_whole_numbers(a, b, sign):
 def test_the_calculator_is_exact_and_runs_nothing():
     asked = ["0.1 + 0.2", "2^10", "007 × 100", "1/3", "sqrt(16)", "1.05 * 100", "4 ** 0.5", "1_000", "round(2 / 3, 2)"]
     assert list(map(calculator, asked)) == ["0.3", "1024", "700", "0.333333333333", "4", "105", "2", "1000", "0.67"]
-    for refused in ("9**9**9", "open('a')", "(1).real", "'a' * 3", "(2**9999) * (2**9999)"):
+    assert [calculator(f"round(3.14, {digits})") for digits in ("10**9", "-10**9", "1e300")] == ["3.14", "0", "3.14"]
+    for refused in (
+        "9**9**9",
+        "round(1 / 3, 10**9)",
+        "0.5 ** -10**9",
+        "1+" * 10**6 + "1",
+        "open('a')",
+        "(1).real",
+        "'a' * 3",
+        "(2**9999) * (2**9999)",
+    ):
         with pytest.raises((ValueError, OverflowError)):
             calculator(refused)

@@ -14,8 +14,6 @@ from sgpo_core.config.load import load_settings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import Needs, load_problems
-from sgpo_core.problems.cleaning.suites import suite_of
-from sgpo_core.problems.problem_set import Unusable
 from sgpo_core.rewards.grade import Verdict
 from support.programs import C, graded, needs_sandbox
 from support.runs import all_steps, made, run, sgpo_json
@@ -145,7 +143,7 @@ CASES = [{"input": "2", "output": "4", "testtype": "functional"}, {"input": "3",
         {"Test List": "['assert double(2) == 4', 'assert double(3) == 6']"},
         {"test": "def test_two():\n    assert double(2) == 4\ndef test_three():\n    assert double(3) == 6"},
         {"test": "def check(f):\n    assert f(2) == 4\n    assert f(3) == 6\ncheck(double)", "entry_point": "double"},
-        {"input_output": json.dumps({"fn_name": "double", "inputs": [[2], [3]], "outputs": [[4], 6]})},
+        {"input_output": json.dumps({"fn_name": "double", "inputs": [[2], [3]], "outputs": [[4], [6]]})},
         {"reward_model": {"ground_truth": json.dumps({"fn_name": "double", "inputs": [[2], [3]], "outputs": [4, 6]})}},
         {
             "public_test_cases": json.dumps(CASES[:1]),
@@ -185,7 +183,8 @@ def test_values_behave_as_in_one_process(program, test):
         ("assert 1 == 1", "never call the program"),
         ("import no_such_package\nassert double(1) == 2", "no_such_package"),
         ("assert double(1) == 2\nimport no_such_package", "no_such_package"),
-        ("assert double(lambda: 1) == 2", "pass a function to the program"),
+        ("assert double(object()) == 2", "pass an instance of object to the program"),
+        ("def test_it(unknown):\n    assert double(1) == 2", "FixtureLookupError"),
     ],
 )
 def test_broken_tests_are_an_error_and_no_wrong_answer(test, cause):
@@ -224,19 +223,6 @@ def test_a_program_can_change_neither_the_rows_helpers_nor_their_input():
     assert [graded(program, row).reward for program in (right, dodge)] == [1, 0]
     row = {"test": "def total(x): return sum(x)\nx = [1, 2]\nassert f(x) == total(x)"}
     assert [graded(f"def f(x): return {body}", row).reward for body in ("sum(x)", "x.clear() or 0")] == [1, 0]
-
-
-@pytest.mark.parametrize(
-    ("test", "reason"),
-    [
-        ("f(1) == 2", "assert nothing"),
-        ("assert f(1)\nclass TestF:\n    def test_it(self): assert f(2)", "in a class"),
-        ("assert f(1)\ndef test_it(capsys): assert f(2)", "take fixtures"),
-    ],
-)
-def test_tests_that_would_not_all_run_are_refused(test, reason):
-    with pytest.raises(Unusable, match=reason):
-        suite_of({"test": test})
 
 
 def test_a_row_of_livecodebenchs_size_is_read_and_its_solution_is_not_advised_as_a_prompt(tmp_path):

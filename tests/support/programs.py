@@ -14,8 +14,12 @@ needs_sandbox = pytest.mark.skipif(not (which("bwrap") and which("gcc")), reason
 C = {"file": "main.c", "compile": "gcc -o main main.c", "run": "./main"}
 
 
+def attempt(answer, row):
+    return Attempt(answer, "", origin=Origin(record=json.dumps({"columns": row})))
+
+
 def graded(answer, row, verify=False, **settings):
     with Grader(Verifier(VerifierSettings(verifier="code", **settings)), workers=1) as grader:
         if verify:
             grader.verify_setup()
-        return grader.submit(Attempt(answer, "", origin=Origin(record=json.dumps({"columns": row})))).result()
+        return grader.submit(attempt(answer, row)).result()

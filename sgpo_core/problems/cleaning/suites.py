@@ -2,12 +2,10 @@
 
 import ast
 import base64
-import builtins
 import io
 import json
 import pickle
 import re
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,16 +13,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
-from sgpo_core.problems.cells import plain_name, structured
+from sgpo_core.problems.cells import plain_name
+from sgpo_core.problems.cleaning.assertions import free_names, needs_pytest, parsed, require_runnable
+from sgpo_core.problems.cleaning.io_tests import Call, Pair, calls_of, pairs_in, stream_of
 from sgpo_core.problems.problem_set import Needs, Unusable
 
 TESTS = (
     *("test", "tests", "testlist", "testcases", "unittests", "testcode", "inputoutput", "publictestcases"),
-    *("privatetestcases", "publictests", "privatetests", "generatedtests"),
+    *("privatetestcases", "publictests", "privatetests", "generatedtests", "officialtests"),
 )
+HOLDERS = ("verifiermetadata", "verificationinfo", "rewardmodel", "extrainfo", "metadata")
+"""Columns whose objects may hold the tests."""
 _SETUP = ("testimports", "testsetupcode")
 ENTRY_POINTS = ("entrypoint", "fnname", "funcname", "functionname")
 REFERENCES = ("reference", "referencesolution", "canonicalsolution", "solution", "code")
+_STATEMENTS = (
+    *("problem", "question", "questioncontent", "prompt", "query", "description", "problemdescription"),
+    *("problemstatement", "outputformat"),
+)
+_OWN_JUDGES = ("generatedchecker", "interactionformat")
 _DOCSTRING = re.compile(r'^([ \t]*)[rRuU]?("""|\'\'\').*?\2', re.MULTILINE | re.DOTALL)
 _BODY = "    ...\n"
 _NO_TESTS = "no tests in `test`, `test_list`, `tests`, `input_output` or `public_test_cases`"
@@ -34,8 +41,7 @@ _NO_TESTS = "no tests in `test`, `test_list`, `tests`, `input_output` or `public
 class Suite:
     assertions: str = ""
     """Python source."""
-    calls: tuple[tuple[list[Any], list[Any]], ...] = ()
-    """The entry point's arguments, each with the results that count as right."""
+    calls: tuple[Call, ...] = ()
     streams: tuple[tuple[str, str], ...] = ()
     """A program's input, each with its expected output."""
     entry_point: str | None = None
@@ -44,78 +50,106 @@ class Suite:
     helpers: str = ""
     """The imports, classes and functions that the row gives both the program and the tests."""
     reference: str = ""
+    statement: str = ""
+    """The problem's text, which may allow an output to differ."""
+    is_contest: bool = False
+    """Whether answers may count on the imports and the deep stack of contest sites."""
 
     @cached_property
     def names(self) -> set[str]:
         """Those that the program must define."""
         if self.entry_point or not (tree := parsed(f"{self.helpers}\n{self.assertions}")):
-            return {self.entry_point} if self.entry_point else set()
-        nodes = list(ast.walk(tree))
-        called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-        return called - {getattr(node, "name", "") for node in nodes} - set(dir(builtins))
+            return {call.function for call in self.calls} | ({self.entry_point} if self.entry_point else set())
+        imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution")
+        return free_names(tree) | {own.name for node in imports for own in node.names}
+
+    @cached_property
+    def needs_pytest(self) -> bool:
+        return needs_pytest(self.assertions)
 
 
 def suite_of(columns: Mapping[str, Any]) -> Suite:
     """Raises Unusable, with the reason."""
-    row = {plain_name(name): value for name, value in columns.items() if value not in (None, "", [])}
-    cells = _test_cells(row)
-    entry_point = _entry_point(row, cells)
+    row = _plain(columns)
+    tables = [row, *(_plain(held) for name in HOLDERS if (held := _object(row.get(name))))]
+    if any(name in row for name in _OWN_JUDGES) or row.get("inputmode") == "file":
+        raise Unusable("the problem needs its own checker, an interactor or files, so outputs cannot be compared")
+    cells = _test_cells(tables)
+    entry_point = _function_in(*tables, *(_plain(cell) for cell in cells if isinstance(cell, dict)))
     if not (tests := [test for cell in cells for test in _tests(cell, entry_point)]):
         raise Unusable(_NO_TESTS)
-    sources, pairs = (
-        [test for test in tests if isinstance(test, str)],
-        tuple(test for test in tests if isinstance(test, tuple)),
-    )
-    if sources and pairs and not entry_point:
-        raise Unusable("tests mix assertions with input and output")
-    setup = [_lines(_decoded(row[name])) for name in _SETUP if name in row]
+    sources = [test for test in tests if isinstance(test, str)]
+    # LeetCodeDataset repeats its assertions as text, which loses their types.
+    pairs = [test for test in tests if isinstance(test, Pair) and not (sources and test.is_call_as_text)]
+    streams, calls = [own for own in pairs if not own.function], [own for own in pairs if own.function]
+    if streams and (sources or calls):
+        raise Unusable("tests mix assertions or calls with standard input and output")
+    entry_point = None if streams else entry_point or (calls[0].function if calls else None)
     starter, helpers = _starter_and_helpers(row.get("prompt"), entry_point)
+    setup = [line for name in _SETUP if name in row for line in _tests(_decoded(row[name]), None)]
+    assertions = "\n".join(map(str, [*setup, *sources])).replace("\r\n", "\n") if sources else ""
+    if assertions:
+        require_runnable(assertions, helpers, entry_point)
+    signature = f"{row.get('startercode', '')}\n{starter}"
     return Suite(
-        assertions=_runnable("\n".join([*setup, *sources]), entry_point) if sources else "",
-        calls=pairs if entry_point else (),
-        streams=() if entry_point else pairs,
+        assertions=assertions,
+        calls=calls_of(calls, signature) if calls else (),
+        streams=tuple(map(stream_of, streams)),
         entry_point=entry_point,
         starter=starter,
         helpers=helpers,
         reference=_reference(row),
+        statement="\n".join(row[name] for name in _STATEMENTS if isinstance(row.get(name), str)),
+        is_contest=bool(pairs) or "Solution" in f"{signature}{row.get('entrypoint')}",
     )
 
 
-def _test_cells(row: dict[str, Any]) -> list[Any]:
-    if cells := [_decoded(row[name]) for name in TESTS if name in row]:
-        return cells
-    verls = row["rewardmodel"].get("ground_truth") if isinstance(row.get("rewardmodel"), dict) else None
-    golds = map(_decoded, (verls, row.get("groundtruth"), row.get("answer")))
-    return [gold for gold in golds if isinstance(gold, dict | list)][:1]
+def _plain(table: Mapping[Any, Any]) -> dict[str, Any]:
+    return {plain_name(str(name)): value for name, value in table.items() if value not in (None, "", [])}
 
 
-def _entry_point(row: dict[str, Any], cells: list[Any]) -> str | None:
-    tables = [table for table in (row, *cells, structured(row.get("metadata"))) if isinstance(table, dict)]
-    named = (value for table in tables for name, value in table.items() if plain_name(name) in ENTRY_POINTS)
+def _object(cell: Any) -> dict[Any, Any]:
+    with suppress(Unusable):
+        if isinstance(value := _decoded(cell), dict):
+            return value
+    return {}
+
+
+def _test_cells(tables: list[dict[str, Any]]) -> list[Any]:
+    """The row's own columns come first, then those within an object, and last a gold."""
+    for table in tables:
+        if cells := [_decoded(table[name]) for name in TESTS if name in table]:
+            return cells
+    golds = (table.get(name) for name in ("groundtruth", "answer") for table in reversed(tables))
+    for gold in map(_decoded, golds):
+        if isinstance(gold, dict | list) or (isinstance(gold, str) and re.search(r"^\s*assert\b", gold, re.MULTILINE)):
+            return [gold]
+    return []
+
+
+def _function_in(*tables: dict[str, Any]) -> str | None:
+    named = (table[name] for table in tables for name in ENTRY_POINTS if name in table)
     # LeetCode's are written as Solution().name.
-    entry_point = next((str(name).strip().rpartition(".")[2] for name in named if name), None)
-    if entry_point is not None and not entry_point.isidentifier():
+    function = next((str(name).strip().rpartition(".")[2] for name in named), None)
+    if function is not None and not function.isidentifier():
         raise Unusable("entry point is no Python name")
-    return entry_point
+    return function
 
 
-def _runnable(source: str, entry_point: str | None) -> str:
-    """Tests that would not all run, or that check nothing, would pay any program."""
-    if (tree := parsed(source)) is None:
-        raise Unusable("tests are not valid Python")
-    if not entry_point and _only_defines_check(tree):
-        raise Unusable("tests define check(candidate), but the row has no `entry_point`")
-    if not re.search(r"assert|\braise\b", source):
-        raise Unusable("tests assert nothing")
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    for node in tree.body:
-        is_class = isinstance(node, ast.ClassDef) and any(
-            getattr(own, "name", "").startswith("test") for own in node.body
-        )
-        is_function = isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used
-        if is_class or (is_function and isinstance(node, ast.FunctionDef) and node.args.args):
-            raise Unusable("tests are in a class or take fixtures, and only plain functions and assertions are run")
-    return source
+def _tests(value: Any, entry_point: str | None) -> Iterator[str | Pair]:
+    if isinstance(value, str):
+        yield from [value] if value.strip() else []
+    elif isinstance(value, list):
+        yield from (test for own in value for test in _tests(own, entry_point))
+    elif isinstance(value, dict):
+        table = _plain(value)
+        function = _function_in(table, _plain(_object(table.get("metadata"))))
+        if inner := [_decoded(table[name]) for name in TESTS if name in table]:
+            yield from _tests(inner, function or entry_point)
+        else:
+            yield from pairs_in(value, function, entry_point)
+    elif value is not None:
+        raise Unusable("a test is neither source code nor an input with its output")
 
 
 def _reference(row: dict[str, Any]) -> str:
@@ -131,44 +165,6 @@ def require_suite(columns: Mapping[str, Any], needs: Needs) -> None:
         raise Unusable("tests call a Python function, and reward.code.run needs inputs and outputs")
     if needs.reference and not suite.reference:
         raise Unusable("no `reference` solution to compare the speed with")
-
-
-def _tests(value: Any, entry_point: str | None) -> Iterator[str | tuple[Any, Any]]:
-    if isinstance(value, str):
-        yield from [value] if value.strip() else []
-    elif isinstance(value, list):
-        yield from (test for own in value for test in _tests(own, entry_point))
-    elif isinstance(value, dict):
-        given = next((value[name] for name in ("inputs", "input", "stdin") if value.get(name) is not None), None)
-        wanted = [value[name] for name in ("outputs", "output", "expected_output", "expected") if name in value]
-        if given is None or not wanted:
-            raise Unusable("a test lacks its `input` or its `output`")
-        if "inputs" not in value and (entry_point or not isinstance(given, list)):
-            yield _pair(given, wanted[0], entry_point, may_be_wrapped=False)
-        elif not (isinstance(given, list) and isinstance(wanted[0], list) and len(given) == len(wanted[0])):
-            raise Unusable("tests have unequal numbers of inputs and outputs")
-        else:
-            yield from (_pair(*own, entry_point, may_be_wrapped=True) for own in zip(given, wanted[0], strict=True))
-    elif value is not None:
-        raise Unusable("a test is neither source code nor an input with its output")
-
-
-def _pair(given: Any, wanted: Any, entry_point: str | None, may_be_wrapped: bool) -> tuple[Any, Any]:
-    if not entry_point:
-        return _lines(given).removesuffix("\n") + "\n", _lines(wanted)
-    if isinstance(given, str):
-        # LiveCodeBench writes each argument as a line of JSON.
-        try:
-            return [json.loads(line) for line in given.strip().split("\n")], [json.loads(wanted)]
-        except (ValueError, TypeError):
-            raise Unusable("a call's arguments or result are not JSON") from None
-    # APPS and TACO put some results in a list of one, and others not.
-    inner = wanted if may_be_wrapped and isinstance(wanted, list) and len(wanted) == 1 else []
-    return given if isinstance(given, list) else [given], [wanted, *inner]
-
-
-def _lines(value: Any) -> str:
-    return ("\n".join(map(str, value)) if isinstance(value, list) else str(value)).replace("\r\n", "\n")
 
 
 class _TextOnly(pickle.Unpickler):
@@ -195,19 +191,6 @@ def _decoded(value: Any) -> Any:
             return ast.literal_eval(value.strip())
         except (ValueError, TypeError, SyntaxError, RecursionError):
             raise Unusable("tests begin as JSON, but cannot be read as that") from None
-
-
-def parsed(source: str) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
-def _only_defines_check(tree: ast.Module) -> bool:
-    defined = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body)
-    return defined and not any(isinstance(node, ast.Name) and node.id == "check" for node in ast.walk(tree))
 
 
 def _starter_and_helpers(prompt: Any, entry_point: str | None) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from sgpo_core.problems.problem_set import Needs
 from sgpo_core.rewards.code.extract import completed, program_in
 from sgpo_core.rewards.code.sandbox import Sandbox, SandboxError, require_sandbox
 from sgpo_core.rewards.code.speed import NOT_COMPILED, speed_reward
-from sgpo_core.rewards.code.testing import Result, missing_command, run_tests
+from sgpo_core.rewards.code.testing import Result, for_tests, missing_command, run_tests
 from sgpo_core.rewards.grade import DIGITS, Attempt, Grade, Verdict
 
 
@@ -64,15 +64,18 @@ class CodeGrader:
             suite = _suite(attempt.origin.record)
             if not (program := program_in(attempt.whole_answer, suite, self._settings.code.file)):
                 return Grade(Verdict.NO_ANSWER if attempt.finished else Verdict.CUT_OFF, None, score=self.lowest)
-            return self._run(program, suite)
+            # The problem may come from a column that only the settings name.
+            return self._run(program, replace(suite, statement=f"{attempt.problem}\n{suite.statement}"))
         except SandboxError as error:
             if sandbox := self._tests_sandboxes.pop(threading.get_ident(), None):
                 sandbox.close()
             return Grade(Verdict.ERROR, None, f"No program could be tested on {attempt.described}: {error}.")
 
     def _run(self, program: str, suite: Suite) -> Grade:
+        results = []
+
         def run(source: str) -> Result:
-            result = run_tests(source, suite, self._settings, self._tests_sandbox)
+            results.append(result := run_tests(source, suite, self._settings, self._tests_sandbox))
             self._has_run |= result.complaint is None
             self._complaint = self._complaint or result.complaint
             return result
@@ -80,14 +83,16 @@ class CodeGrader:
         # Equal programs vote together.
         answer = hashlib.sha256(program.strip().encode(errors="replace")).hexdigest()[:16]
         if self._settings.code.score == "speed":
-            reward = speed_reward(partial(run, program), partial(run, completed(suite.reference, suite)))
-            return Grade(Verdict.of(reward > 0), answer, score=reward)
-        if (result := run(program)).is_right or self._settings.code.score == "all":
-            return Grade(Verdict.of(result.is_right), answer, score=float(result.is_right))
-        share = round(result.passed / result.tests, DIGITS)
-        return Grade(Verdict.WRONG, answer, score=share, partial_credit=share)
+            score, share = speed_reward(partial(run, program), partial(run, completed(suite.reference, suite))), 0.0
+        elif (result := run(program)).is_right or self._settings.code.score == "all":
+            score, share = float(result.is_right), 0.0
+        else:
+            score = share = round(result.passed / result.tests, DIGITS)
+        last = results[-1]
+        verdict = Verdict.TIMEOUT if last.is_late and not last.is_right else Verdict.of(last.is_right)
+        return Grade(verdict, answer, score=score, partial_credit=share)
 
     def _tests_sandbox(self) -> Sandbox:
         if (thread := threading.get_ident()) not in self._tests_sandboxes:
-            self._tests_sandboxes[thread] = Sandbox(self._settings)
+            self._tests_sandboxes[thread] = Sandbox(for_tests(self._settings))
         return self._tests_sandboxes[thread]

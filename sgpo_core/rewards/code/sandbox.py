@@ -1,6 +1,7 @@
 """A sandbox, and the programs that run in it one after another."""
 
 import json
+import os
 import selectors
 import socket
 import subprocess
@@ -15,16 +16,19 @@ from typing import Any, Self
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rewards.code import inside
-from sgpo_core.rewards.code.isolation import REMEDY, isolation
+from sgpo_core.rewards.code import inside, landlock
+from sgpo_core.rewards.code.isolation import PACKAGES, REMEDY, isolation
 
 # The supervisor enforces a program's limits. This much later, it has failed itself.
-_GRACE_SECONDS = 60
+_MOST_SLOWDOWN, _GRACE_SECONDS = 24, 60
 _BUILD_LIMITS = {"seconds": 60, "memory": 4 * 2**30, "processes": 64}
 _PROBE = """
-import os, socket
-print("files" * any(map(os.path.exists, {paths!r})))
-print("network" * (socket.socket().connect_ex(("127.0.0.1", {port})) == 0))
+import contextlib, socket
+with contextlib.suppress(OSError), open({path!r}):
+    print("files")
+with contextlib.suppress(OSError), socket.socket() as client:
+    client.connect(("127.0.0.1", {port}))
+    print("network")
 """
 
 
@@ -36,7 +40,7 @@ class SandboxError(SgpoError):
 class Ended:
     status: int
     limit: str | None
-    """The one that it broke: time, output, files or processes."""
+    """The one that it broke: time, output, files, processes, or the clock, which a busy machine can also cause."""
     seconds: float
     """Of processor time."""
     stdout: str
@@ -70,25 +74,39 @@ class Sandbox:
             "files": own.file_mb * 2**20,
             "output": own.output_mb * 2**20,
             "own_user": self._isolation.is_bubblewrap,
-            "own_disk": self._isolation.is_bubblewrap,
+            "own_disk": self._isolation.is_bubblewrap or bool(self._isolation.landlock_rules),
         }
-        self._seconds, variables = settings.timeout_seconds, self._isolation.variables
-        if variables and not self._isolation.is_bubblewrap:
-            folder = self._cleanup.enter_context(TemporaryDirectory(prefix="sgpo-", ignore_cleanup_errors=True))
-            variables = variables | {"TMPDIR": folder}
-        self._errors = self._cleanup.enter_context(TemporaryFile())  # noqa: SIM115
+        self._seconds, self._errors = settings.timeout_seconds, self._cleanup.enter_context(TemporaryFile())  # noqa: SIM115
+        self._place: dict[str, Any] = {"path": PACKAGES, "landlock": None}
         try:
+            is_on_this_disk = self._isolation.variables and not self._isolation.is_bubblewrap
             self._process = subprocess.Popen(
                 [*self._isolation.python, "-s", "-B", "-X", "utf8", "-c", source_of("supervisor")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
-                env=variables,
                 start_new_session=True,
+                **(self._in_own_folder() if is_on_this_disk else {"env": self._isolation.variables}),
             )
         except OSError as error:
             self._cleanup.close()
             raise SandboxError(f"the sandbox did not start: {error}") from error
+
+    def _in_own_folder(self) -> dict[str, Any]:
+        """Makes one for programs to work in, and one with their packages. Returns the options that start there."""
+        root = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="sgpo-", ignore_cleanup_errors=True)))
+        (work := root / "work").mkdir()
+        (packages := root / "packages").mkdir()
+        for file in self._isolation.packages:
+            (packages / file.name).symlink_to(file)
+        self._place["path"] = str(packages)
+        options: dict[str, Any] = {"cwd": work, "env": {**(self._isolation.variables or {}), "TMPDIR": str(work)}}
+        if self._isolation.landlock_rules:
+            ruleset = landlock.ruleset(self._isolation.landlock_rules, work, packages)
+            self._cleanup.callback(os.close, ruleset)
+            self._place["landlock"] = {"ruleset": ruleset, "filter": landlock.system_call_filter().hex()}
+            options["pass_fds"] = [ruleset]
+        return options
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +116,7 @@ class Sandbox:
 
     def close(self) -> None:
         """The supervisor ends its program, and then itself, once its input closes."""
-        with self._cleanup, suppress(BrokenPipeError), self._process as process:
+        with suppress(RecursionError), self._cleanup, suppress(BrokenPipeError), self._process as process:
             assert process.stdin is not None
             with suppress(BrokenPipeError):
                 process.stdin.close()
@@ -106,8 +124,9 @@ class Sandbox:
                 process.wait(5)
             process.kill()
 
-    def run_python(self, program: str, stdin: str = "") -> Ended:
-        return Ended(**self._ask({"start": self._job({"__main__": program}, stdin=stdin)}))
+    def run_python(self, program: str, stdin: str = "", prelude: str = "") -> Ended:
+        """The prelude runs first, among the program's names."""
+        return Ended(**self._ask({"start": self._job({"__main__": program}, stdin=stdin, prelude=prelude)}))
 
     def run_command(self, command: str, stdin: str = "") -> Ended:
         return Ended(**self._ask({"start": self._job({}, command=command, stdin=stdin)}))
@@ -117,9 +136,10 @@ class Sandbox:
         job = self._job({}, command=command, files={file: source}, limits=self._limits | _BUILD_LIMITS)
         return Ended(**self._ask({"start": job}))
 
-    def converse(self, modules: Mapping[str, str], line: str, **limits: float) -> str | Ended:
+    def converse(self, modules: Mapping[str, str], line: str, prelude: str = "", **limits: float) -> str | Ended:
         """Starts a Python program that answers lines, and gives it the first."""
-        return _heard(self._ask({"start": self._job(modules, limits=self._limits | limits), "say": line}))
+        job = self._job(modules, prelude=prelude, limits=self._limits | limits)
+        return _heard(self._ask({"start": job, "say": line}))
 
     def say(self, line: str) -> str | Ended:
         return _heard(self._ask({"say": line}))
@@ -129,9 +149,9 @@ class Sandbox:
         return Ended(**self._ask({}))
 
     def _job(self, modules: Mapping[str, str], **own: Any) -> dict[str, Any]:
-        job: dict[str, Any] = {"command": None, "stdin": "", "files": {}, "limits": self._limits} | own
+        job: dict[str, Any] = {"command": None, "stdin": "", "prelude": "", "files": {}, "limits": self._limits} | own
         self._seconds = job["limits"]["seconds"]
-        return job | {"modules": modules, "path": self._isolation.packages}
+        return job | self._place | {"modules": modules}
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         requests, replies = self._process.stdin, self._process.stdout
@@ -141,7 +161,7 @@ class Sandbox:
             requests.flush()
         with selectors.DefaultSelector() as selector:
             selector.register(replies, selectors.EVENT_READ)
-            if not selector.select(4 * self._seconds + _GRACE_SECONDS):
+            if not selector.select(_MOST_SLOWDOWN * self._seconds + _GRACE_SECONDS):
                 raise SandboxError("the sandbox stopped answering")
         try:
             return dict(json.loads(replies.readline()))
@@ -155,10 +175,10 @@ def _heard(reply: dict[str, Any]) -> str | Ended:
     return str(reply["line"]) if "line" in reply else Ended(**reply)
 
 
-def require_sandbox(settings: VerifierSettings) -> None:
-    """Runs a program that looks for a file and a server of our own making."""
+def require_sandbox(settings: VerifierSettings) -> str:
+    """Runs a program that looks for a file and a server of our own making. Returns what isolates it."""
     with NamedTemporaryFile(prefix="sgpo-") as marker, socket.create_server(("127.0.0.1", 0)) as server:
-        probe = _PROBE.format(paths=[str(Path(marker.name).resolve())], port=server.getsockname()[1])
+        probe = _PROBE.format(path=str(Path(marker.name).resolve()), port=server.getsockname()[1])
         try:
             with Sandbox(settings.model_copy(update={"timeout_seconds": 20})) as sandbox:
                 ended = sandbox.run_python(probe)
@@ -168,3 +188,4 @@ def require_sandbox(settings: VerifierSettings) -> None:
         raise InputError(f"A trial program failed in the sandbox: {ended.limit or ended.stderr.strip()[-300:]}")
     if (reached := ended.stdout.split()) and settings.sandbox.isolate:
         raise InputError(f"The sandbox lets programs reach this machine's {' and '.join(reached)}. {REMEDY}")
+    return isolation(settings.sandbox).described

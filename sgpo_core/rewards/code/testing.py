@@ -1,27 +1,31 @@
 """Runs one program against one row's tests."""
 
+import base64
 import json
-import math
-import re
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sgpo_core.config.code import CodeSettings
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.problems.cleaning.suites import Suite
+from sgpo_core.rewards.code.outputs import Comparison
 from sgpo_core.rewards.code.sandbox import Ended, Sandbox, SandboxError, modules_for
 
 # After this many, the tests that are left count as failed.
 _MOST_TIME_OUTS = 2
-_TESTS_SECONDS = 60
+_TESTS_LIMITS = {"seconds": 60, "output": 2**28}
 _NOT_STARTED = (126, 127)
-# Contest sites have these imported, and so the answers to their problems leave them out.
-_CONTEST_IMPORTS = """
-import bisect, collections, functools, heapq, itertools, math, random, re, string, sys
-from bisect import *; from collections import *; from functools import *; from heapq import *
-from itertools import *; from math import *; from typing import List, Optional
-from builtins import pow
-"""
-_DECIMAL = re.compile(r"-?\d+\.\d+(?:[eE][-+]?\d+)?")
+_PYTEST = ("pytest", "_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+_STARRED = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
+    *("itertools", "functools", "operator", "io", "sys", "json"),
+)
+# LiveCodeBench's, in its order. Contest sites have these imported, so the answers to their problems leave them out.
+_CONTEST_PRELUDE = (
+    "".join(f"from {module} import *\n" for module in (*_STARRED, "builtins", "typing"))
+    + f"import {', '.join(_STARRED)}\nsys.setrecursionlimit(50_000)\n"
+)
 
 
 class BrokenTests(SandboxError):
@@ -37,28 +41,49 @@ class Result:
     compiled: bool = True
     complaint: str | None = None
     """What the compiler or the program said as it failed, if it never ran to its end."""
+    is_late: bool = False
+    """Whether the clock ended it, so that it might have passed more tests on a machine that is less busy."""
 
     @property
     def is_right(self) -> bool:
         return self.passed == self.tests
 
 
+def for_tests(settings: VerifierSettings) -> VerifierSettings:
+    """Their sandbox also holds pytest."""
+    sandbox = settings.sandbox.model_copy(update={"packages": (*settings.sandbox.packages, *_PYTEST)})
+    return settings.model_copy(update={"sandbox": sandbox})
+
+
 def run_tests(program: str, suite: Suite, settings: VerifierSettings, tests_sandbox: Callable[[], Sandbox]) -> Result:
     """Each program gets a new sandbox, in which no expected value ever is. Assertions run in `tests_sandbox`."""
-    code, stops_early = settings.code, settings.code.score == "all"
     with Sandbox(settings) as sandbox:
         if (built := _build(program, sandbox, settings)) and not built.ok:
-            return Result(0, 1, compiled=False, complaint=built.stderr)
-        if not suite.streams:
-            return _call(_Callee(sandbox, program, suite), suite, tests_sandbox(), stops_early)
-        passed, time_outs, seconds = 0, 0, 0.0
-        for given, expected in suite.streams:
-            ended = _run_command(code.run, given, sandbox) if code.run else sandbox.run_python(program, given)
-            is_right = ended.ok and same_output(ended.stdout, expected)
-            passed, time_outs, seconds = passed + is_right, time_outs + (ended.limit == "time"), seconds + ended.seconds
-            if (stops_early and not is_right) or time_outs == _MOST_TIME_OUTS:
-                break
-        return Result(passed, len(suite.streams), seconds, complaint=None if passed or ended.ok else ended.stderr)
+            return Result(0, 1, compiled=False, complaint=built.stderr, is_late=built.limit == "clock")
+        if suite.streams:
+            return _feed(program, suite, sandbox, settings.code)
+        return _call(_Callee(sandbox, program, suite), suite, tests_sandbox(), settings.code.score == "all")
+
+
+def _feed(program: str, suite: Suite, sandbox: Sandbox, code: CodeSettings) -> Result:
+    comparison = Comparison.of(suite.statement, [expected for _, expected in suite.streams])
+    passed, seconds, limits = 0, 0.0, []
+    for given, expected in suite.streams:
+        if code.run:
+            ended = _run_command(code.run, given, sandbox)
+        else:
+            ended = sandbox.run_python(program, given, _CONTEST_PRELUDE)
+        is_right = ended.ok and comparison.accepts(ended.stdout, expected)
+        passed, seconds = passed + is_right, seconds + ended.seconds
+        limits.append(ended.limit)
+        if (code.score == "all" and not is_right) or _is_out_of_time(limits):
+            break
+    complaint = None if passed or ended.ok else ended.stderr
+    return Result(passed, len(suite.streams), seconds, complaint=complaint, is_late="clock" in limits)
+
+
+def _is_out_of_time(limits: list[str | None]) -> bool:
+    return limits.count("time") + limits.count("clock") >= _MOST_TIME_OUTS
 
 
 def _run_command(command: str, given: str, sandbox: Sandbox) -> Ended:
@@ -77,23 +102,6 @@ def missing_command(settings: VerifierSettings) -> str | None:
     return ended.stderr.strip() if ended.status in _NOT_STARTED else None
 
 
-def same_output(printed: str, expected: str) -> bool:
-    """Every line and word counts, but not the spaces between them. Decimals may differ by a millionth."""
-    own, wanted = ([line.split() for line in text.strip().split("\n")] for text in (printed, expected))
-    if own == wanted or list(map(len, own)) != list(map(len, wanted)):
-        return own == wanted
-    return all(map(_same_word, printed.split(), expected.split()))
-
-
-def _same_word(word: str, expected: str) -> bool:
-    try:
-        return word == expected or bool(
-            _DECIMAL.fullmatch(expected) and math.isclose(float(word), float(expected), rel_tol=1e-6, abs_tol=1e-6)
-        )
-    except ValueError:
-        return False
-
-
 def _build(program: str, sandbox: Sandbox, settings: VerifierSettings) -> Ended | None:
     code = settings.code
     if code.run:
@@ -106,15 +114,16 @@ class _Callee:
     """A program whose functions are called. After it has ended, the next call loads it again."""
 
     def __init__(self, sandbox: Sandbox, program: str, suite: Suite) -> None:
-        self._sandbox, self._running, self._time_outs = sandbox, False, 0
-        starter = _CONTEST_IMPORTS * bool(suite.calls) + suite.helpers
-        self._loading = json.dumps({"starter": starter, "program": program, "entry_point": suite.entry_point})
+        self._sandbox, self._running, self._prelude = sandbox, False, _CONTEST_PRELUDE * suite.is_contest
+        tested = list(suite.names) if suite.entry_point else []
+        self._loading = json.dumps({"starter": self._prelude + suite.helpers, "program": program, "tested": tested})
         self.seconds, self.called = 0.0, False
+        self.limits: list[str | None] = []
 
     def answer(self, call: str) -> str | None:
         self.called = True
-        if not self._running and self._time_outs < _MOST_TIME_OUTS:
-            self._heard(self._sandbox.converse(modules_for("host", "values"), self._loading))
+        if not self._running and not _is_out_of_time(self.limits):
+            self._heard(self._sandbox.converse(modules_for("host", "values"), self._loading, self._prelude))
         return self._heard(self._sandbox.say(call)) if self._running else None
 
     def finish(self) -> bool:
@@ -128,22 +137,24 @@ class _Callee:
         self._running = isinstance(reply, str)
         if isinstance(reply, str):
             return reply
-        self.seconds, self._time_outs = self.seconds + reply.seconds, self._time_outs + (reply.limit == "time")
+        self.seconds += reply.seconds
+        self.limits.append(reply.limit)
         return None
 
 
 def _call(callee: _Callee, suite: Suite, tests: Sandbox, stops_early: bool) -> Result:
     job = {"source": suite.assertions, "starter": suite.helpers, "entry_point": suite.entry_point}
-    line = json.dumps(job | {"pairs": suite.calls, "stops_early": stops_early})
-    said = tests.converse(modules_for("checker", "values", "remote"), line, seconds=_TESTS_SECONDS)
+    options = {"calls": list(map(tuple, suite.calls)), "with_pytest": suite.needs_pytest, "stops_early": stops_early}
+    modules = modules_for("checker", "values", "remote", "rewriting", *["under_pytest"] * suite.needs_pytest)
+    said = tests.converse(modules, base64.b64encode(pickle.dumps(job | options, 4)).decode(), "", **_TESTS_LIMITS)
     while isinstance(said, str) and "call" in (message := json.loads(said)):
         said = tests.say(json.dumps(callee.answer(message["call"])))
     if isinstance(said, Ended):
         if not (callee.called and said.limit):
             raise BrokenTests(f"its tests ended early ({said.limit or said.stderr.strip()[-200:] or said.status})")
         # A program can keep its tests busy, as with an endless generator.
-        return Result(0, 1)
+        return Result(0, 1, is_late=said.limit == "clock")
     if "error" in message:
         raise BrokenTests(message["error"])
     passed = message["passed"] if callee.finish() else min(message["passed"], message["tests"] - 1)
-    return Result(passed, message["tests"], callee.seconds)
+    return Result(passed, message["tests"], callee.seconds, is_late="clock" in callee.limits)

@@ -3,121 +3,162 @@
 from __future__ import annotations
 
 import ast
+import base64
 import builtins
 import json
 import math
 import os
+import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from sgpo_core.rewards.code.inside.remote import Program, Remote, Unsendable
+from sgpo_core.rewards.code.inside.remote import Program, Remote, Unsendable, finished, is_fault_of_tests
+from sgpo_core.rewards.code.inside.rewriting import called_names, rewritten, source_of_class
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_COROUTINE = 0x80
+_ALIASES = {"np": "numpy", "pytest": "pytest"}
+_STANDARD = getattr(sys, "stdlib_module_names", ("collections", "itertools", "math", "random", "re", "string"))
 
 
 class _Stop(BaseException):
     pass
 
 
-class _Names(dict[str, Any]):
-    """Python's built-in names, so that a program cannot replace `abs`; then its modules; and then the program's."""
-
-    def __init__(self, program: Program, called: set[str]) -> None:
-        super().__init__(vars(builtins))
-        self._program, self._called = program, called
-
-    def __missing__(self, name: str) -> Any:
-        is_module = name in sys.stdlib_module_names and name not in self._called
-        if name == "np":
-            return __import__("numpy")
-        return __import__(name) if is_module else Remote(self._program, name)
-
-
 class _Solution(ModuleType):
     """For tests that import the program's names."""
 
-    def __init__(self, name: str, program: Program) -> None:
-        super().__init__(name)
-        self.__program, self.__all__ = program, list[str]()
+    def __init__(self, program: Program, called: set[str]) -> None:
+        super().__init__("solution")
+        self.__program, self.__called, self.__all__ = program, called, list[str]()
 
-    def __getattr__(self, name: str) -> Remote:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return Remote(self.__program, name)
+        return Remote(self.__program, name) if name in self.__called else self.__program.named(name)
+
+
+class _Names(dict[str, Any]):
+    """Python's built-in names, so that a program cannot replace `abs`; then its modules; and then the program's."""
+
+    def __init__(self, solution: _Solution, called: set[str]) -> None:
+        super().__init__(vars(builtins))
+        self._solution, self._called = solution, called
+
+    def __missing__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise KeyError(name)
+        if name in _ALIASES or (name in _STANDARD and name not in self._called):
+            return __import__(_ALIASES.get(name, name))
+        return getattr(self._solution, name)
 
 
 class Checker:
     def __init__(self, program: Program, stops_early: bool) -> None:
         self._program, self._stops_early = program, stops_early
         self._passed: dict[int, bool] = {}
-        self._count = 0
+        self._count, self._is_whole = 0, True
+        self._not_yet_run: dict[Callable[..., None], tuple[Any, ...]] = {}
+        """The tests' functions, with the arguments that they get if the tests do not call them."""
 
-    def run(self, source: str, starter: str, entry_point: str | None, pairs: list[Any]) -> dict[str, Any]:
-        program, tree, whole = self._program, ast.parse(source), True
-        names = self._namespace(tree, entry_point)
-        # A program could empty an input from which the tests then work out what they expect.
-        helpers = (node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-        program.may_change_arguments = all(name.startswith(("check", "test")) for name in helpers)
+    def run(self, calls: list[Any], **assertions: Any) -> dict[str, Any]:
+        program = self._program
         try:
-            exec(starter, names)
-            if entry_point:
-                names[entry_point] = names["candidate"] = names["__entry_point__"]
-            self._count = len(pairs)
-            for number, (arguments, accepted) in enumerate(pairs):
-                with self._test(number):
-                    value = names["candidate"](*arguments)
-                    assert any(_same(value, expected) for expected in accepted)
-            exec(compile(self._as_tests(tree, entry_point), "tests.py", "exec"), names)
+            self._run_calls(calls)
+            if assertions["source"]:
+                self._run_assertions(**assertions)
         except Unsendable as error:
             return {"error": f"its tests pass {error} to the program, which cannot be sent to another sandbox"}
         except BaseException as error:
-            if not (program.requests or isinstance(error, _Stop)) or _is_own_import(error):
-                return {"error": f"its tests raised {error!r} on their own"}
-            whole = False
+            if not (program.requests or isinstance(error, _Stop)) or is_fault_of_tests(error):
+                remedy = ". Add the package to reward.sandbox.packages" * isinstance(error, ModuleNotFoundError)
+                return {"error": f"its tests raised {error!r} on their own{remedy}"}
+            self._is_whole = False
         if not program.requests:
             return {"error": "its tests never call the program"}
         tests, passed = max(self._count, 1), sum(self._passed.values())
-        is_right = whole and not program.abandoned and all(self._passed.values())
+        is_right = self._is_whole and not program.abandoned and all(self._passed.values())
         return {"passed": tests if is_right else min(passed, tests - 1), "tests": tests}
 
-    def _namespace(self, tree: ast.Module, entry_point: str | None) -> dict[str, Any]:
-        if any(
-            getattr(node, "name", None) == "random" or getattr(node, "module", None) == "random"
-            for node in ast.walk(tree)
-        ):
+    def _next_test(self) -> int:
+        self._count += 1
+        return self._count - 1
+
+    def _run_calls(self, calls: list[Any]) -> None:
+        self._count = len(calls)
+        readings = list(range(len(calls[0][3]) if calls else 0))
+        for number, (function, arguments, keywords, results) in enumerate(calls):
+            with self._guard(number):
+                value = finished(Remote(self._program, function)(*arguments, **keywords))
+                fitting = [reading for reading in readings if _same(value, results[reading])]
+                assert fitting
+                readings = fitting
+
+    def _run_assertions(self, source: str, starter: str, entry_point: str | None, with_pytest: bool) -> None:
+        program, tree = self._program, ast.parse(source)
+        program.watches_arguments, program.may_stop_iteration = True, "StopIteration" in source
+        program.source_of_class = cache(partial(source_of_class, tree))
+        if "random" in source:
             __import__("random").seed(0)
-        sys.modules["solution"] = _Solution("solution", self._program)
-        names = {"__name__": "__main__", "__builtins__": _Names(self._program, _called(tree)), "__test__": self._test}
-        return names | {"__entry_point__": Remote(self._program, entry_point or "")}
+        called = called_names(tree)
+        sys.modules["solution"] = solution = _Solution(program, called)
+        names = vars(module := ModuleType("__main__"))
+        names.update(__builtins__=_Names(solution, called), __guard__=self._guard, __given__=program.as_given)
+        names.update(__check__=self._check, __test_function__=self._test_function)
+        exec(starter, names)
+        names.pop("Solution", None)
+        known = {*names, *vars(builtins)} - {entry_point or ""}
+        if entry_point:
+            self._candidate = names[entry_point] = names["candidate"] = Remote(program, entry_point)
+            known.add("candidate")
+        exec(compile(rewritten(tree, known, with_pytest, self._next_test), "tests.py", "exec"), names)
+        # Those without arguments come first, since they may call `check`.
+        for function, arguments in sorted(self._not_yet_run.items(), key=lambda own: len(own[1])):
+            if function in self._not_yet_run:
+                function(*arguments)
+        if with_pytest:
+            self._run_pytest(module, called)
 
-    def _as_tests(self, tree: ast.Module, entry_point: str | None) -> ast.Module:
-        """Each statement with an assertion becomes a test, and `check` and the `test` functions get their call."""
-        called = _called(tree)
-        for function in [node for node in tree.body if isinstance(node, ast.FunctionDef)]:
-            if function.name == "check" and entry_point and len(function.args.args) == 1:
-                function.body = [self._guarded(own) if _asserts(own) else own for own in function.body]
-                tree.body += [] if "check" in called else ast.parse("check(__entry_point__)").body
-            elif function.name.startswith("test") and not function.args.args and function.name not in called:
-                tree.body.append(self._guarded(ast.parse(f"{function.name}()").body[0]))
-        tree.body = [self._guarded(own) if _asserts(own) else own for own in tree.body]
-        return ast.fix_missing_locations(tree)
+    def _run_pytest(self, module: ModuleType, called: set[str]) -> None:
+        from sgpo_core.rewards.code.inside.under_pytest import outcomes
 
-    def _guarded(self, statement: ast.stmt) -> ast.stmt:
-        guard: Any = ast.parse(f"with __test__({self._count}): pass").body[0]
-        guard.body, self._count = [statement], self._count + 1
-        return guard  # type: ignore[no-any-return]
+        for passed in outcomes(module, called, self._program, self._stops_early):
+            self._passed[self._next_test()] = passed
+
+    def _test_function(self, number: int) -> Callable[[Callable[[], Any]], Callable[[], None]]:
+        """Its failure counts whoever calls it, and even if they catch it."""
+
+        def decorate(function: Callable[[], Any]) -> Callable[[], None]:
+            def run() -> Any:
+                self._not_yet_run.pop(run, None)
+                with self._guard(number):
+                    assert finished(function()) is not False
+
+            self._not_yet_run[run] = ()
+            return _callable_as(function, run)
+
+        return decorate
+
+    def _check(self, function: Callable[[Any], Any]) -> Callable[..., None]:
+        def run(candidate: Any) -> None:
+            self._not_yet_run.pop(run, None)
+            was_whole, self._is_whole = self._is_whole, False
+            self._is_whole = finished(function(candidate)) is not False and was_whole
+
+        self._not_yet_run[run] = (self._candidate,)
+        return _callable_as(function, run)
 
     @contextmanager
-    def _test(self, number: int) -> Iterator[None]:
+    def _guard(self, number: int) -> Iterator[None]:
         before = self._program.abandoned
         try:
             yield
             passed = self._program.abandoned == before
         except BaseException as error:
-            if isinstance(error, (Unsendable, _Stop)) or _is_own_import(error):
+            if isinstance(error, _Stop) or is_fault_of_tests(error):
                 raise
             passed = False
         self._passed[number] = passed and self._passed.get(number, True)
@@ -125,38 +166,33 @@ class Checker:
             raise _Stop
 
 
-def _called(tree: ast.Module) -> set[str]:
-    return {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-
-
-def _asserts(statement: ast.stmt) -> bool:
-    return not isinstance(statement, _DEFINITIONS) and any(isinstance(node, ast.Assert) for node in ast.walk(statement))
-
-
-def _is_own_import(error: BaseException) -> bool:
-    """One that the program raised comes without the module's name."""
-    return isinstance(error, ImportError) and error.name is not None
+def _callable_as(function: Any, run: Callable[..., None]) -> Any:
+    """What the tests' own call of it gets. An async one is left to them, and is run once more at the end."""
+    return function if function.__code__.co_flags & _COROUTINE else run
 
 
 def _same(value: Any, expected: Any) -> bool:
     """As far as JSON, which the expected value was kept in, can tell."""
-    if isinstance(expected, list):
+    if isinstance(expected, (list, tuple)):
         return isinstance(value, (list, tuple)) and len(value) == len(expected) and all(map(_same, value, expected))
     if isinstance(expected, dict):
-        own = {str(key): each for key, each in value.items()} if isinstance(value, dict) else None
-        return own is not None and own.keys() == expected.keys() and all(_same(own[key], expected[key]) for key in own)
+        if not (isinstance(value, dict) and len(value) == len(expected)):
+            return False
+        own = {str(key): each for key, each in value.items()}
+        return all(str(key) in own and _same(own[str(key)], each) for key, each in expected.items())
     if isinstance(expected, float) and isinstance(value, (int, float)):
         return math.isclose(value, expected, rel_tol=1e-6, abs_tol=1e-6)
-    return type(value) in (type(None), bool, int, float, str) and bool(value == expected)
+    return type(value) in (type(None), bool, int, float, str, set) and bool(value == expected)
 
 
 def main() -> None:
     with os.fdopen(3) as requests, os.fdopen(os.dup(3), "w", buffering=1) as replies:
 
         def ask(call: str) -> str | None:
-            print(json.dumps({"call": call}), file=replies)
+            replies.write(json.dumps({"call": call}) + "\n")
             return json.loads(requests.readline())  # type: ignore[no-any-return]
 
-        job = json.loads(requests.readline())
-        print(json.dumps(Checker(Program(ask), job.pop("stops_early")).run(**job)), file=replies)
+        # It comes from sgpo, and JSON would lose keys that are numbers.
+        job = pickle.loads(base64.b64decode(requests.readline()))
+        replies.write(json.dumps(Checker(Program(ask), job.pop("stops_early")).run(**job)) + "\n")
         requests.read()

@@ -4,73 +4,160 @@ from __future__ import annotations
 
 import builtins
 import json
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
+from types import CoroutineType, GeneratorType
 from typing import Any
 
-from sgpo_core.rewards.code.inside.values import packed, unpacked
+from sgpo_core.rewards.code.inside.values import Side, Table, raised
 
 
 class Abandoned(BaseException):
-    """The program ended, or sent nonsense. A test's `except Exception` must not take that for an answer."""
+    """The program ended, lacks a name, or sent nonsense. No `except Exception` may take that for an answer."""
 
 
 class Unsendable(BaseException):
     """A fault of the tests."""
 
 
-class Program:
+class Program(Side):
     def __init__(self, ask: Callable[[str], str | None]) -> None:
         self._ask = ask
         self.requests = self.abandoned = 0
-        self.may_change_arguments = True
-        """Otherwise only a function that returns nothing may, since that is how it does its work."""
+        self.watches_arguments = False
+        self.may_stop_iteration = False
+        """Otherwise a function's StopIteration could end a loop of the tests early."""
+        self.source_of_class: Callable[[str], list[str]] = lambda name: []
+        self._own_streams = {"print": print, "input": input, "stdin": sys.stdin, "out": (sys.stdout, sys.stderr)}
+        self._lent: list[Callable[..., Any]] = []
+        self._exceptions: dict[tuple[str, type], type[Exception]] = {}
+        self._before: dict[int, tuple[Any, Any]] = {}
 
-    def do(self, action: str, target: Remote, *arguments: Any, **keywords: Any) -> Any:
+    def do(self, action: str, target: Remote, /, *arguments: Any, **keywords: Any) -> Any:
+        table, given = Table(self), [*arguments, *keywords.values()]
+        request = {"action": action, "watches": self.watches_arguments} | self._streams()
         try:
-            request = json.dumps(packed([action, target, list(arguments), keywords], self._described))
+            request |= table.dump((target, arguments, tuple(keywords.items())))
         except RecursionError:
-            raise Unsendable("a value that holds itself, or is nested too deeply") from None
+            raise Unsendable("a value that is nested too deeply") from None
         self.requests += 1
         try:
-            reply = json.loads(self._ask(request) or "")
-            if "raised" not in reply:
-                is_changed = "arguments" in reply and (self.may_change_arguments or reply["value"] is None)
-                changed = unpacked(reply["arguments"], self._remote) if is_changed else arguments
-                for own, new in zip(arguments, changed, strict=True):
-                    _update(own, new)
-                return unpacked(reply["value"], self._remote)
-            kind = getattr(builtins, reply["raised"])
-            error = kind.__new__(kind, str(reply["message"])) if issubclass(kind, Exception) else Abandoned()
+            while "lent" in (reply := json.loads(self._ask(json.dumps(request)) or "")):
+                request = self._call_back(reply)
+            table = table if self.watches_arguments else Table(self)
+            self._remember(given, table.changes_arguments(reply))
+            value = table.load(reply)
+            for stream, text in zip((sys.stdout, sys.stderr), reply["printed"]):  # noqa: B905
+                if text:
+                    stream.write(text)
+            error = self._error(reply, action) if "raised" in reply else None
         except Exception:
             self.abandoned += 1
             raise Abandoned from None
-        raise error
+        if error:
+            raise error
+        return _awaitable(value) if reply.get("awaited") else value
 
-    def _remote(self, handle: Any) -> Remote:
-        return Remote(self, int(handle))
+    def named(self, name: str) -> Any:
+        """A constant or a class of exceptions is fetched. Anything else stays with the program."""
+        value = self.do("value", remote := Remote(self, name))
+        return remote if isinstance(value, Remote) else value
 
-    def _described(self, value: Any) -> Any:
+    def as_given(self, value: Any) -> Any:
+        """An argument as it was before the program last changed it."""
+        return self._before.get(id(value), (value, value))[1]
+
+    def _remember(self, arguments: list[Any], are_changed: bool) -> None:
+        for own in arguments:
+            self._before.pop(id(own), None)
+            with suppress(RecursionError):
+                if are_changed:
+                    self._before[id(own)] = own, deepcopy(own, {id(self): self})
+
+    def _streams(self) -> dict[str, Any]:
+        """Where the tests have replaced a standard stream, the program gets the replacement."""
+        own, stdin = self._own_streams, sys.stdin
+        replaced = {name: now for name in ("print", "input") if (now := getattr(builtins, name)) is not own[name]}
+        if stdin is not own["stdin"]:
+            replaced["stdin"] = lambda how, size: stdin.read(size) if how == "read" else stdin.readline(size)
+        streams = {name: self._lend(function) for name, function in replaced.items()}
+        return {"streams": streams, "hears": (sys.stdout, sys.stderr) != own["out"]}
+
+    def _call_back(self, message: dict[str, Any]) -> dict[str, Any]:
+        function, (arguments, keywords) = self._lent[message["lent"]], Table(self).load(message)
+        try:
+            return Table(self).dump(function(*arguments, **keywords))
+        except Exception as error:
+            return raised(error)
+
+    def _error(self, reply: dict[str, Any], action: str) -> Exception:
+        kind = self._exception(reply["raised"])
+        if issubclass(kind, StopIteration) and action != "next" and not self.may_stop_iteration:
+            kind = RuntimeError
+        return kind.__new__(kind, str(reply["message"]))
+
+    def _exception(self, lineage: list[list[str]]) -> type[Exception]:
+        """The standard library's class, or one that stands for the program's. None of them can skip a test."""
+        kind = Exception
+        for module, name in lineage:
+            is_standard = module.partition(".")[0] in getattr(sys, "stdlib_module_names", ["builtins"])
+            known = getattr(sys.modules.get(module), name, None) if is_standard and "unittest" not in module else None
+            if isinstance(known, type) and issubclass(known, Exception):
+                kind = known
+            else:
+                kind = self._exceptions.setdefault((name, kind), type(name, (kind,), {}))
+        return kind
+
+    def _lend(self, function: Callable[..., Any], is_iterator: bool = False) -> dict[str, Any]:
+        """The program can call it, and can see nothing else of it."""
+        self._lent.append(function)
+        return {"lent": len(self._lent) - 1, "is_iterator": is_iterator}
+
+    def handle_of(self, value: Any) -> Any:
         if isinstance(value, Remote):
             return value.__dict__["handle"]
+        if value in self._exceptions.values():
+            return value.__name__
         if getattr(builtins, name := getattr(value, "__name__", ""), None) is value:
             return {"builtin": name}
-        if callable(value) or not hasattr(value, "__dict__"):
-            raise Unsendable(f"a {type(value).__name__}")
-        return {"class": type(value).__name__, "attributes": packed(vars(value), self._described)}
+        if callable(value):
+            return self._lend(value)
+        if isinstance(value, Iterator) and not hasattr(value, "read"):
+            return self._lend(value.__next__, is_iterator=True)
+        raise Unsendable(f"an instance of {type(value).__name__}")
+
+    def object_of(self, handle: Any) -> Any:
+        return self._exception(handle) if isinstance(handle, list) else Remote(self, int(handle))
+
+    def class_of(self, value: Any) -> Any:
+        kind = type(value)
+        is_the_tests = kind.__module__ == "__main__" or kind.__name__ == "SimpleNamespace"
+        is_record = is_the_tests and hasattr(value, "__dict__") and not callable(value)
+        return [kind.__name__, self.source_of_class(kind.__name__)] if is_record else None
 
 
-def _update(own: Any, new: Any) -> None:
-    if own is new or type(own) is not type(new):
-        return
-    if isinstance(own, list):
-        own[:] = new
-    elif isinstance(own, (dict, set)):
-        own.clear()
-        own.update(new)
+def finished(value: Any) -> Any:
+    """The body of an async function or a generator runs only when it is asked to."""
+    if isinstance(value, CoroutineType):
+        return __import__("asyncio").run(value)
+    return list(value) if isinstance(value, GeneratorType) else value
+
+
+def is_fault_of_tests(error: BaseException) -> bool:
+    """An ImportError that the program raised comes without the module's name."""
+    is_missing = isinstance(error, ImportError) and error.name is not None
+    is_pytests = type(error).__name__ in ("FixtureLookupError", "UsageError") and "pytest" in type(error).__module__
+    return is_missing or is_pytests or isinstance(error, Unsendable)
+
+
+async def _awaitable(value: Any) -> Any:
+    return value
 
 
 def _forwarded(action: str) -> Callable[..., Any]:
-    return lambda self, *arguments, **keywords: self.__dict__["program"].do(action, self, *arguments, **keywords)
+    return lambda self, /, *arguments, **keywords: self.__dict__["program"].do(action, self, *arguments, **keywords)
 
 
 class Remote:
@@ -90,7 +177,10 @@ class Remote:
             raise AttributeError(name)
         return self.__dict__["program"].do("getattr", self, name)
 
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Remote) and self.__dict__["program"].do("isinstance", value, self) is True
+
     __call__, __setattr__ = _forwarded("call"), _forwarded("setattr")
-    __getitem__, __setitem__ = _forwarded("getitem"), _forwarded("setitem")
+    __getitem__, __setitem__, __delitem__ = _forwarded("getitem"), _forwarded("setitem"), _forwarded("delitem")
     __iter__, __next__, __len__ = _forwarded("iter"), _forwarded("next"), _forwarded("len")
-    __bool__, __str__ = _forwarded("bool"), _forwarded("str")
+    __bool__, __str__, __repr__ = _forwarded("bool"), _forwarded("str"), _forwarded("repr")

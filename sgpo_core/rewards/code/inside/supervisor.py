@@ -25,7 +25,12 @@ CHANNEL = 3
 _LONGEST_PAUSE = 0.01
 # The limit is on processor time, which a busy machine hardly changes. The clock only ends programs that wait.
 _WAITING_FACTOR = 3
-_PR_SET_DUMPABLE = 4
+# A program that gets a twentieth of a core reaches its limit on processor time before the clock ends it.
+_STARVING_FACTOR = 20
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 22, 36, 38
+_SECCOMP_FILTER, _LANDLOCK_RESTRICT_SELF, _CAPABILITIES_VERSION = 2, 446, 0x20080522
+# Enough for Python to recurse 50,000 deep through a cache. Linux leaves 128 MiB free below the stack.
+_STACK_BYTES = 120 * 2**20
 _SHOWN_ERRORS = 4096
 
 
@@ -33,6 +38,8 @@ class Supervisor:
     def __init__(self) -> None:
         self._requests, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w", buffering=1)
         self._is_init, self._child = os.getpid() == 1, 0
+        # Nothing that a program writes may be imported here.
+        sys.path[:] = filter(None, sys.path)
         os.chdir(os.environ.get("TMPDIR", "/tmp"))
         # Opened once, so that nothing a program does to their names can stop us.
         self._streams = [os.open(name, os.O_RDWR | os.O_CREAT) for name in (".stdin", ".stdout", ".stderr")]
@@ -59,10 +66,18 @@ class Supervisor:
     def _start(self, job: dict[str, Any]) -> bool:
         """Returns whether this is the child."""
         self._end()
+        self._landlock = job["landlock"]
+        sys.path += [] if job["path"] in sys.path else [job["path"]]
         # Before the fork, so that the next program here finds them compiled, and their imports done.
         for name, source in job["modules"].items():
             if name != "__main__" and name not in sys.modules:
                 _load(name, source)
+        exec(job["prelude"], {})
+        if self._landlock:
+            # What a program leaves behind becomes our child, so that we can count it and wait for it.
+            _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            for path, _ in _entries() if job["command"] else ():
+                os.chmod(path, 0o700)  # noqa: PTH101
         for name, text in job["files"].items():
             with open(name, "w", errors="replace") as file:  # noqa: PTH123
                 file.write(text)
@@ -71,7 +86,7 @@ class Supervisor:
             os.pwrite(stream, text.encode(errors="replace"), 0)
             os.lseek(stream, 0, os.SEEK_SET)
         self._limits, self._waited, self._used_before = job["limits"], 0.0, _processor_seconds()
-        self._disk_before = _disk_bytes(self._streams[0])
+        self._disk_before = self._disk_bytes()
         self._channel, theirs = _socket.socketpair()
         self._child = os.fork()
         self._alive: list[int] = []
@@ -84,7 +99,8 @@ class Supervisor:
             self._confine(theirs.detach())
             if job["command"]:
                 os.execv("/bin/sh", ["sh", "-c", job["command"]])
-        except BaseException:
+        except BaseException as error:
+            os.write(2, repr(error).encode())
             os._exit(127)
         return True
 
@@ -92,6 +108,8 @@ class Supervisor:
         os.setsid()
         # So that we get our turn to enforce the limits.
         os.nice(5)
+        if self._landlock:
+            _restrict(self._landlock["ruleset"], bytes.fromhex(self._landlock["filter"]))
         self._channel.close()
         self._requests.close()
         self._replies.close()
@@ -107,6 +125,7 @@ class Supervisor:
         }
         if sys.platform == "linux":
             wanted[resource.RLIMIT_AS] = limits["memory"]
+            wanted[resource.RLIMIT_STACK] = min(_STACK_BYTES, limits["memory"] // 8)
         if limits["own_user"]:
             wanted[resource.RLIMIT_NPROC] = limits["processes"] + 1
         for kind, limit in wanted.items():
@@ -144,24 +163,43 @@ class Supervisor:
     def _broken_limit(self, waited: float, received: int) -> str | None:
         limits = self._limits
         printed = sum(os.fstat(stream).st_size for stream in self._streams[1:])
-        if waited > _WAITING_FACTOR * limits["seconds"]:
-            return "time"
         if max(printed, received) > limits["output"]:
             return "output"
-        if limits["own_disk"] and _disk_bytes(self._streams[0]) - self._disk_before - printed > limits["files"]:
+        if limits["own_disk"] and self._disk_bytes() - self._disk_before - printed > limits["files"]:
             return "files"
         # The kernel does not hold root to its limit on processes.
-        if self._is_init and self._processes() > limits["processes"]:
+        if (self._is_init or self._landlock) and self._processes() > limits["processes"]:
             return "processes"
-        return None
+        allowed = _WAITING_FACTOR * limits["seconds"] + _STARVING_FACTOR * min(self._used_so_far(), limits["seconds"])
+        return "clock" if waited > allowed else None
+
+    def _used_so_far(self) -> float:
+        try:
+            # This is how Linux numbers the clock of another process.
+            return time.clock_gettime(~self._child << 3 | 2)
+        except OSError:
+            return 0.0
 
     def _processes(self) -> int:
         """With no /proc, a child of our own shows which ids were given out since we last looked."""
         if not (newest := os.fork()):
             os._exit(0)
         self._used_before += sum(os.wait4(newest, 0)[2][:2])
-        self._alive, self._unseen = list(filter(_exists, [*self._alive, *range(self._unseen, newest)])), newest
+        self._alive = list(filter(self._is_programs, [*self._alive, *range(self._unseen, newest)]))
+        self._unseen = newest
         return len(self._alive)
+
+    def _is_programs(self, process: int) -> bool:
+        try:
+            return os.getpgid(process) == self._child or self._is_init
+        except (ProcessLookupError, PermissionError):
+            return False
+
+    def _disk_bytes(self) -> int:
+        if self._landlock:
+            return sum(size for _, size in _entries())
+        disk = os.fstatvfs(self._streams[0])
+        return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
 
     def _report(self, status: int, limit: str | None) -> dict[str, Any]:
         self._end()
@@ -170,7 +208,8 @@ class Supervisor:
         stderr = os.pread(self._streams[2], _SHOWN_ERRORS, max(0, os.fstat(self._streams[2]).st_size - _SHOWN_ERRORS))
         texts = {"stdout": stdout.decode(errors="replace"), "stderr": stderr.decode(errors="replace")}
         is_late = seconds >= self._limits["seconds"] * (0.9 if status == -signal.SIGKILL else 1)
-        return {"status": status, "limit": limit or ("time" if is_late else None), "seconds": seconds, **texts}
+        limit = "time" if is_late and limit in (None, "clock") else limit
+        return {"status": status, "limit": limit, "seconds": seconds, **texts}
 
     def _end(self) -> None:
         """Kills the program and all that it started."""
@@ -187,36 +226,62 @@ class Supervisor:
                 self._child = 0
 
 
-def _exists(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return False
-    return True
+def _restrict(ruleset: int, system_calls: bytes) -> None:
+    """For good, and for all that this process starts. Root keeps its id, but none of its powers."""
+    import ctypes
+    import struct
+
+    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("capset", struct.pack("Ii", _CAPABILITIES_VERSION, 0), bytes(24))
+    _call("syscall", _LANDLOCK_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+    program = ctypes.create_string_buffer(system_calls)
+    described = struct.pack("HP", len(system_calls) // 8, ctypes.addressof(program))
+    _call("prctl", _PR_SET_SECCOMP, _SECCOMP_FILTER, described)
+
+
+def _call(function: str, *arguments: int | bytes) -> None:
+    import ctypes
+
+    words = [ctypes.c_long(own) if isinstance(own, int) else own for own in arguments]
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*words):
+        raise OSError(ctypes.get_errno(), f"{function} failed")
+
+
+def _entries() -> list[tuple[str, int]]:
+    """All in the working folder, with their sizes. A folder that cannot be listed may hide any amount."""
+    found, folders = [], ["."]
+    while folders:
+        try:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    found.append((entry.path, max(entry.stat().st_size, 512)))
+                    folders += [entry.path] * entry.is_dir()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError:
+            found.append((".", 2**60))
+    return found
 
 
 def _processor_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def _disk_bytes(file: int) -> int:
-    disk = os.fstatvfs(file)
-    return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
-
-
 def _run(job: dict[str, Any]) -> None:
     """As `python main.py` would, without starting Python again."""
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # type: ignore[misc]  # noqa: SIM115
-    sys.argv[:], sys.path[:] = ["main.py"], [*sys.path, *job["path"]]
+    sys.argv[:], sys.path[:] = ["main.py"], ["", *sys.path]
     site.setquit()
-    _load("__main__", job["modules"]["__main__"])
+    _load("__main__", job["prelude"], job["modules"]["__main__"])
 
 
-def _load(name: str, source: str) -> None:
+def _load(name: str, *sources: str) -> None:
     module = sys.modules[name] = type(sys)(name)
     module.__dict__["__builtins__"] = builtins
-    exec(compile(source, "main.py" if name == "__main__" else name, "exec", dont_inherit=True), module.__dict__)
+    for source in sources:
+        exec(compile(source, "main.py" if name == "__main__" else name, "exec", dont_inherit=True), module.__dict__)
 
 
 if __name__ == "__main__":

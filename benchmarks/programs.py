@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from time import perf_counter
 
 from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.rewards.grade import Attempt, Origin, Verdict
@@ -29,14 +28,16 @@ def attempt(program, row):
 
 
 def references(file):
-    """Everything runs on one core, sgpo's own process included."""
+    """The time is that of the sandboxes and of sgpo's own process."""
     rows = [json.loads(line) for line in file.read_text().splitlines()]
+    started = sum(os.times()[:4])
     with Grader(Verifier(VerifierSettings(verifier="code")), workers=1) as grader:
-        started = perf_counter()
         grades = grader.grade(attempt(row["canonical_solution"], row) for row in rows)
-        seconds = perf_counter() - started
+    seconds = (sum(os.times()[:4]) - started) / len(rows)
     failed = [row["task_id"] for row, grade in zip(rows, grades, strict=True) if grade.verdict is not Verdict.RIGHT]
-    print(f"{len(rows) - len(failed)} of {len(rows)} references pass, at {len(rows) / seconds:.1f} a second: {failed}")
+    print(
+        f"{len(rows) - len(failed)} of {len(rows)} references pass, in {seconds:.3f} processor seconds each: {failed}"
+    )
 
 
 def looping(millions):

@@ -1,5 +1,8 @@
 """Published chat templates, as TRL carries them: their calls are read, and their results are written."""
 
+import json
+import runpy
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +15,7 @@ from sgpo_core.episodes.tools import checked, schema_of
 from sgpo_core.errors import InputError
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
+REPORTED = Path(__file__).parents[3] / "shared/data/reported"
 QUESTION = [{"role": "user", "content": "Run it."}]
 ARGUMENTS = {"code": 'def f():\n    return {"a": "b"}', "times": 3}
 END = "<|im_end|>"
@@ -82,6 +86,16 @@ def test_arguments_come_back_as_the_template_was_given_them(name, stop):
         [read] = chat.calls_in(turn)
         assert checked(save, read.arguments).arguments == arguments
         assert chat.message(turn, [read])["tool_calls"][0]["function"]["arguments"]["text"] == arguments["text"]
+
+
+@pytest.mark.skipif(not REPORTED.exists(), reason="needs ../shared/data")
+def test_the_reported_calls_arrive_with_their_arguments():
+    chat, notes = chat_for("qwen3_coder", END), runpy.run_path(REPORTED / "notes.py")["Notes"]()
+    for source in tomllib.loads((REPORTED / "calls.toml").read_text())["data"]["eval"]:
+        notes.reset(**json.loads((REPORTED / source["path"]).read_text()))
+        [call] = chat.calls_in(source["prompt"]["prefill"])
+        notes.save(**checked(notes.save, call.arguments).arguments)
+        assert notes.seen == [notes.wanted]
 
 
 def test_the_word_none_stays_text_in_json_and_a_call_within_thinking_is_none():

@@ -96,6 +96,7 @@ PATCH = "import io\nfrom unittest.mock import patch\n"
         ("import pytest\nfrom solution import f, Low\ndef test_a():\n    with pytest.raises(Low, match='low'):\n        f()", "class Low(ValueError): pass\ndef f(): raise Low('low')", "class Low(ValueError): pass\ndef f(): raise ValueError('low')"),
         ("import pytest\ndef test_a():\n    with pytest.raises(Exception):\n        f()", "def f(): 1 / 0", "g = 1"),
         ("import pytest, json\ndef test_a():\n    with pytest.raises(json.JSONDecodeError):\n        f()", "import json\ndef f(): json.loads('')", "import unittest\ndef f(): raise unittest.SkipTest"),
+        ("assert isclose(f(5), 10)", DOUBLE, SQUARE + "\nisclose = max"),
         ("from solution import LIMIT, f\nassert f(1) == 2 and LIMIT != 0", DOUBLE + "\nLIMIT = 1", DOUBLE + "\nLIMIT = 0"),
         ("assert isinstance(f(), A) and f().b.x == 1", "import collections as c\nclass A: b = c.namedtuple('P', 'x')(1)\nf = A", "class A: pass\nf = list"),
     ],

@@ -8,7 +8,7 @@ import warnings
 from sgpo_core.problems.problem_set import Unusable
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_GIVEN_MODULES = {"np", "numpy", "pytest", "unittest"}
+_GIVEN = {"np", "pytest", "unittest", "isclose", "deepcopy"}
 # A program and its tests are in two sandboxes. Only arguments, results and the standard streams pass between them.
 _FILES = {"tmp_path", "tmpdir", "tmp_path_factory", "tempfile", "shutil", "write_text", "makedirs", "listdir"}
 _PROCESS = {
@@ -16,7 +16,6 @@ _PROCESS = {
     *("caplog", "assertLogs", "recwarn", "warns", "assertWarns", "catch_warnings"),
 }
 _STREAMS = {"sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins.print"}
-_PATCHES = re.compile(r"(?:\w+\.)*(?:patch(?:\.\w+)?|monkeypatch\.\w+)")
 
 
 def parsed(source: str) -> ast.Module | None:
@@ -61,9 +60,7 @@ def require_runnable(source: str, helpers: str, entry_point: str | None) -> None
         raise Unusable("tests only assert that the result is None, which any empty function passes")
     if any(map(_is_test_class_with_constructor, tree.body)):
         raise Unusable("a class of tests has an `__init__`, so pytest would not run it")
-    unknown = free_names(tree) - bound_names(parsed(helpers) or tree) - _GIVEN_MODULES - {entry_point, "candidate"}
-    if "from math import *" in f"{helpers}{source}":
-        unknown -= {"isclose"}
+    unknown = free_names(tree) - bound_names(parsed(helpers) or tree) - _GIVEN - {entry_point, "candidate"}
     if any(_leaves_the_verdict_to(unknown, node, entry_point) for node in nodes):
         raise Unusable("tests judge with a helper that they do not define, so the program could judge itself")
     if words & _FILES or any(isinstance(node, ast.Name) and node.id == "open" for node in nodes):
@@ -125,14 +122,13 @@ def _patched(node: ast.AST) -> str | None:
     """What a call of `patch` or `monkeypatch` replaces."""
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute) and node.args):
         return None
-    function, parts = node.func, []
-    while isinstance(function, ast.Attribute):
-        function, parts = function.value, [function.attr, *parts]  # type: ignore[assignment]
-    if not _PATCHES.fullmatch(".".join([getattr(function, "id", ""), *parts])):
+    owner = getattr(node.func, "value", node.func)
+    names = [getattr(own, "attr", None) or getattr(own, "id", "") for own in (owner, node.func)]
+    if not {"patch", "monkeypatch"} & set(names):
         return None
     match node.args:
         case [ast.Constant(str(target)), *_]:
             return target
-        case [ast.Name(owner), ast.Constant(str(name)), *_]:
-            return f"{owner}.{name}"
+        case [ast.Name(module), ast.Constant(str(name)), *_]:
+            return f"{module}.{name}"
     return ""

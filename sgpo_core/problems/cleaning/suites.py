@@ -34,7 +34,7 @@ _STATEMENTS = (
 _OWN_JUDGES = ("generatedchecker", "interactionformat")
 _DOCSTRING = re.compile(r'^([ \t]*)[rRuU]?("""|\'\'\').*?\2', re.MULTILINE | re.DOTALL)
 _BODY = "    ...\n"
-_NO_TESTS = "no tests in `test`, `test_list`, `tests`, `input_output` or `public_test_cases`"
+_NO_TESTS = "no tests in `test`, `test_list`, `tests`, `input_output` or a column that data.answer_column names"
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def ruleset(rules: Iterable[tuple[Path, int]], work: Path, packages: Path) -> in
 @cache
 def system_call_filter() -> bytes:
     """A call that is not listed looks unknown to the kernel, upon which libraries use an older one."""
-    from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter
+    from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg, SyscallFilter  # type: ignore[import-untyped]
 
     allowed: list[tuple[str, list[Arg]]] = [(name, []) for name in _SYSTEM_CALLS.split()]
     allowed += [("clone", [Arg(0, MASKED_EQ, _NEW_NAMESPACES, 0)]), ("prlimit64", [Arg(0, EQ, 0)])]

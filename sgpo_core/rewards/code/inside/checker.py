@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import base64
 import builtins
+import copy
 import json
 import math
 import os
@@ -21,6 +22,8 @@ from sgpo_core.rewards.code.inside.rewriting import called_names, rewritten, sou
 
 _COROUTINE = 0x80
 _ALIASES = {"np": "numpy", "pytest": "pytest"}
+# Tests often count on a solution's import of these, and judge with them.
+_JUDGES = {"isclose": math.isclose, "deepcopy": copy.deepcopy}
 _STANDARD = getattr(sys, "stdlib_module_names", ("collections", "itertools", "math", "random", "re", "string"))
 
 
@@ -45,7 +48,7 @@ class _Names(dict[str, Any]):
     """Python's built-in names, so that a program cannot replace `abs`; then its modules; and then the program's."""
 
     def __init__(self, solution: _Solution, called: set[str]) -> None:
-        super().__init__(vars(builtins))
+        super().__init__(vars(builtins), **_JUDGES)
         self._solution, self._called = solution, called
 
     def __missing__(self, name: str) -> Any:
@@ -110,7 +113,7 @@ class Checker:
         names.update(__check__=self._check, __test_function__=self._test_function)
         exec(starter, names)
         names.pop("Solution", None)
-        known = {*names, *vars(builtins)} - {entry_point or ""}
+        known = {*names, *vars(builtins), *_JUDGES} - {entry_point or ""}
         if entry_point:
             self._candidate = names[entry_point] = names["candidate"] = Remote(program, entry_point)
             known.add("candidate")
@@ -166,7 +169,7 @@ class Checker:
             raise _Stop
 
 
-def _callable_as(function: Any, run: Callable[..., None]) -> Any:
+def _callable_as(function: Callable[..., Any], run: Callable[..., None]) -> Callable[..., Any]:
     """What the tests' own call of it gets. An async one is left to them, and is run once more at the end."""
     return function if function.__code__.co_flags & _COROUTINE else run
 

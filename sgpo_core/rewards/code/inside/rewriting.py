@@ -105,37 +105,48 @@ def _rename_hidden_tests(scope: ast.Module | ast.ClassDef) -> None:
 def _keep_arguments_from_oracles(tree: ast.Module, known: set[str]) -> None:
     """In `f(x) == sum(x)`, a program could empty `x`. So what a result is held against gets `x` as it was given."""
     nodes = list(ast.walk(tree))
-    helpers = {node.name for node in nodes if isinstance(node, _FUNCTIONS)}
-    imports = [node for node in nodes if isinstance(node, (ast.Import, ast.ImportFrom))]
-    foreign = {own.asname or own.name for node in imports if "solution" not in ast.unparse(node) for own in node.names}
-    classes = {node.name for node in nodes if isinstance(node, ast.ClassDef)}
-    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    programs = (called - known - helpers - foreign - classes) | {"candidate", "solution"}
+    helpers = {node.name for node in nodes if isinstance(node, _DEFINITIONS)}
+    results = _programs_functions(nodes) - known - helpers | {"candidate", "solution"}
     assigned: dict[str, list[ast.expr]] = {}
-
-    def is_result(expression: ast.AST) -> bool:
-        return any(isinstance(node, ast.Name) and node.id in programs for node in ast.walk(expression))
-
-    def as_given(node: ast.expr) -> ast.expr:
-        return _expression(f"__given__({node.id})") if isinstance(node, ast.Name) else node
-
-    for node in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=lambda node: node.lineno):
-        for name in (own.id for target in node.targets for own in ast.walk(target) if isinstance(own, ast.Name)):
-            assigned.setdefault(name, []).append(node.value)
-            programs |= {name} if is_result(node.value) else set()
+    for assignment in sorted((node for node in nodes if isinstance(node, ast.Assign)), key=lambda own: own.lineno):
+        for name in set().union(*map(_names, assignment.targets)):
+            assigned.setdefault(name, []).append(assignment.value)
+            if _names(assignment.value) & results:
+                results.add(name)
     oracles: list[ast.expr] = []
     for node in nodes:
-        is_judge = isinstance(node, ast.Call) and not is_result(node.func)
-        sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
-        sides = [node.left, node.right] if isinstance(node, ast.BinOp) else node.args if is_judge else sides  # type: ignore[attr-defined]
-        if any(map(is_result, sides)):
-            others = [side for side in sides if not is_result(side)]
+        sides = _sides(node, results)
+        if len(others := [side for side in sides if not _names(side) & results]) < len(sides):
             oracles += [*others, *(value for side in others for value in assigned.get(getattr(side, "id", ""), ()))]
-            if is_judge and getattr(node.func, "id", None) in helpers:  # type: ignore[attr-defined]
-                sides[:] = [as_given(side) if side in others else side for side in sides]
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") in helpers:
+                node.args = [_as_given(side) if side in others else side for side in sides]
     for node in {node for oracle in oracles for node in ast.walk(oracle)}:
         # A function that works in place often returns the new length.
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) not in ("len", "__given__"):
-            node.args = [as_given(own) for own in node.args]
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") not in ("len", "__given__"):
+            node.args = list(map(_as_given, node.args))
         elif isinstance(node, ast.comprehension):
-            node.iter = as_given(node.iter)
+            node.iter = _as_given(node.iter)
+
+
+def _programs_functions(nodes: list[ast.AST]) -> set[str]:
+    """Those that are called, and not imported from elsewhere."""
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module != "solution"]
+    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    return called - {own.asname or own.name for node in imports for own in node.names}
+
+
+def _sides(node: ast.AST, results: set[str]) -> list[ast.expr]:
+    """The values that it holds against each other."""
+    if isinstance(node, ast.Compare):
+        return [node.left, *node.comparators]
+    if isinstance(node, ast.BinOp):
+        return [node.left, node.right]
+    return node.args if isinstance(node, ast.Call) and not _names(node.func) & results else []
+
+
+def _names(expression: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+
+
+def _as_given(node: ast.expr) -> ast.expr:
+    return _expression(f"__given__({node.id})") if isinstance(node, ast.Name) else node

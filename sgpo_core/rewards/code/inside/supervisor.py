@@ -72,7 +72,8 @@ class Supervisor:
         for name, source in job["modules"].items():
             if name != "__main__" and name not in sys.modules:
                 _load(name, source)
-        exec(job["prelude"], {})
+        if job["prelude"] and "prelude" not in sys.modules:
+            _load("prelude", job["prelude"])
         if self._landlock:
             # What a program leaves behind becomes our child, so that we can count it and wait for it.
             _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

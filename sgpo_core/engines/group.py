@@ -1,5 +1,6 @@
 """The worker group: it starts the engines when a stage first needs them, and knows which weights they hold."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.engines.hardware import Demands, accelerators, choose_layout, reserve_gpus
+from sgpo_core.engines.host import installed, require_host
 from sgpo_core.engines.layout import Base, Layout, Sizing, host_device_name
 from sgpo_core.engines.ray.job import NODES
 from sgpo_core.engines.ray.placement import Placement, cluster_sizes, require_size
@@ -40,14 +42,16 @@ class WorkerGroup:
         """The key of the learner's state: a phase's key, or `PHASE-STEP` on the way."""
 
     def choose(self) -> Layout:
-        """Refuses what the hardware cannot run."""
+        """Refuses what the hardware cannot run, and names all that this host lacks. Other nodes check themselves."""
         resources = self._resources
         if not resources.cluster:
-            return choose_layout(resources, *accelerators(), NODES.get(), self._demands)
+            layout = self._layout_on(*accelerators(), NODES.get())
+            require_host(layout)
+            return layout
         if NODES.get() > 1:
             raise InputError("resources.cluster names a Ray cluster, and torchrun starts one. Use one of the two.")
         self._held.enter_context(ray_session(resources.cluster))
-        layout = choose_layout(resources, cluster_sizes("GPU"), False, 1, self._demands)
+        layout = self._layout_on(cluster_sizes("GPU"), False, 1)
         require_size(layout)
         return layout
 
@@ -126,6 +130,10 @@ class WorkerGroup:
     def close(self) -> None:
         with self._held:
             self._stop_engines()
+
+    def _layout_on(self, cuda_devices: int | Sequence[int], has_mps: bool, nodes: int) -> Layout:
+        layout = choose_layout(self._resources, cuda_devices, has_mps, nodes, self._demands, has_vllm=installed("vllm"))
+        return replace(layout, threads=os.environ.get("OMP_NUM_THREADS"))
 
     def _sized(self, layout: Layout, sizing: Sizing | None) -> Layout:
         if sizing is None:

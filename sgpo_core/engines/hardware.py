@@ -3,12 +3,9 @@
 import os
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
-from shutil import which
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
@@ -18,8 +15,6 @@ from sgpo_core.config.train import TrainSettings
 from sgpo_core.engines.layout import Layout, Server, host_device_name
 from sgpo_core.errors import InputError
 from sgpo_core.training.options import MemoryOptions
-
-_EXTRAS = {"vllm": "gpu", "deepspeed": "deepspeed", "peft": "lora"}
 
 
 class Demands(NamedTuple):
@@ -36,34 +31,11 @@ class Demands(NamedTuple):
 LOCK_STEP = Demands()
 
 
-def require(package: str, wanted_by: str) -> None:
-    if find_spec(package) is None:
-        raise InputError(
-            f"{wanted_by} needs {package}, which is not installed. "
-            f"In the sgpo checkout, run: pip install '.[{_EXTRAS[package]}]'"
-        )
-
-
 def accelerators() -> tuple[int, bool]:
     """How many CUDA devices are visible, and whether there is an Apple GPU."""
     import torch
 
     return torch.cuda.device_count(), torch.backends.mps.is_available()
-
-
-def require_driver() -> None:
-    """torch counts the devices even where the driver is too old to run anything on them."""
-    import torch
-
-    with warnings.catch_warnings(record=True) as causes:
-        warnings.simplefilter("always")
-        if not torch.cuda.device_count() or torch.cuda.is_available():
-            return
-    raise InputError(
-        f"torch sees a GPU but cannot use it. It is built for CUDA {torch.version.cuda}. CUDA 13 needs NVIDIA's driver "
-        "580 or newer, and nvidia-smi shows yours. Update the driver, install torch and vLLM for your CUDA, or set "
-        "resources.gpus=0." + "".join(f" torch says: {cause.message}" for cause in causes)
-    )
 
 
 def choose_layout(
@@ -72,9 +44,12 @@ def choose_layout(
     has_mps: bool,
     nodes: int = 1,
     demands: Demands = LOCK_STEP,
+    *,
+    has_vllm: bool = True,
 ) -> Layout:
-    """`cuda_devices` is this host's, or those of each node of a named cluster.
+    """A function of its arguments alone, so it serves for any machine.
 
+    `cuda_devices` is one host's, or those of each node of a named cluster.
     Where only a count of GPUs is asked for, `gpus` holds the first ones until `reserve_gpus` picks.
     """
     node_sizes = [cuda_devices] if isinstance(cuda_devices, int) else cuda_devices
@@ -83,8 +58,8 @@ def choose_layout(
     on_mps = has_mps and resources.gpus in (None, 1)
     if on_mps:
         gpus = ()
-    if gpus and not resources.cluster:
-        _require_gpus(gpus, sum(node_sizes))
+    if gpus and not resources.cluster and max(gpus) >= sum(node_sizes):
+        raise _too_few_gpus(wanted, sum(node_sizes))
     ranks, server = nodes * (len(gpus) or resources.cpu_ranks), resources.server
     if gpus or nodes > 1:
         samplers = resources.samplers_among(ranks, asynchronous)
@@ -95,16 +70,12 @@ def choose_layout(
     if samplers >= ranks:
         raise InputError(f"resources.samplers = {samplers} leaves none of the {ranks} devices for the learner.")
     learners, sampling = ranks - samplers, samplers or ranks
-    sampler = None if server else resources.sampler or ("vllm" if gpus and find_spec("vllm") else "torch")
+    sampler = None if server else resources.sampler or ("vllm" if gpus and has_vllm else "torch")
     learner = resources.learner or ("deepspeed" if learners > 1 else "torch")
     if learner == "torch" and learners > 1:
         raise InputError(f'The torch learner runs on one device, not {learners}. Set resources.learner="deepspeed".')
     if obstacle := resources.degrees.obstacle(learners):
         raise InputError(f"{obstacle}.")
-    if sampler == "vllm":
-        require("vllm", 'resources.sampler="vllm"')
-    if learner == "deepspeed":
-        require("deepspeed", f"Training on {learners} devices" if learners > 1 else 'resources.learner="deepspeed"')
     split = resources.replica_size(
         sampler == "vllm", sampling, *(node_sizes if resources.cluster else [ranks // nodes])
     )
@@ -117,15 +88,12 @@ def choose_layout(
     precision, micro_batch_tokens, checkpointing = resources.learner_on(bool(gpus))
     # vLLM needs the same compiler, so where it runs there is one.
     compiles = bool(gpus) and sampler == "vllm" if resources.compile is None else resources.compile
-    if resources.compile and not resources.cluster and not any(map(which, [os.environ.get("CXX", "g++"), "clang++"])):
-        raise InputError("resources.compile needs a C++ compiler. Install g++, or name one in CXX.")
     return Layout(
         device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
         gpus=gpus,
         ranks=ranks,
         nodes=nodes,
         cluster=resources.cluster,
-        threads=os.environ.get("OMP_NUM_THREADS"),
         samplers=samplers,
         server=Server(server, resources.server_timeout_seconds, resources.server_retries) if server else None,
         transfer=resources.transfer,
@@ -142,11 +110,17 @@ def choose_layout(
     )
 
 
-def _require_gpus(gpus: Sequence[int], visible: int) -> None:
-    if max(gpus) >= visible:
-        advice = " The recipe one-gpu is made for a single H100." if visible and len(gpus) > 1 else ""
-        raise InputError(f"resources.gpus asks for GPU {max(gpus)}, but {visible} CUDA devices are visible.{advice}")
-    require_driver()
+def _too_few_gpus(wanted: int | tuple[int, ...], visible: int) -> InputError:
+    asked = f"GPU {max(wanted)}" if isinstance(wanted, tuple) else f"{wanted} GPU{'s' * (wanted > 1)}"
+    if not visible:
+        advice = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or set resources.gpus=0 for the CPU."
+    elif isinstance(wanted, tuple):
+        advice = "They are numbered from 0."
+    else:
+        advice = f"Set resources.gpus={visible}, and `sgpo estimate` says whether the run then fits."
+        advice += " The recipe one-gpu is made for a single H100." if visible == 1 else ""
+    seen = "1 CUDA device is" if visible == 1 else f"{visible} CUDA devices are"
+    return InputError(f"resources.gpus asks for {asked}, but {seen} visible. {advice}")
 
 
 @contextmanager

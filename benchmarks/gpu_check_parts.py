@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from sgpo_core.config.defaults import CUDA_LEARNER
 from sgpo_core.cost.shape import read_shape
-from sgpo_core.engines.engines import Engines
 from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.estimate.published import MODELS
 from sgpo_core.modeling.attention import IMPLEMENTATION
 from sgpo_core.modeling.model import ModelSpec, load_model
@@ -176,7 +176,7 @@ def check_learning(bench):
         return Problem(digits, [*map(int, digits), Digits.END], gold=digits[-1])
 
     layout = Layout(precision="bfloat16", memory=bench.memory)
-    with closing(Engines(layout, Base(bench.folder, context=8), bench.device)) as engines:
+    with closing(LocalEngines(layout, Base(bench.folder, context=8), bench.device)) as engines:
         engines.start_training(UpdateOptions(lr=1e-3, max_tokens=2, warmup_steps=5), None, 0)
         collect = Collector(problem, OneAnswer(Digits(), grade), engines.queue, Decoding(2, (Digits.END,)), bench.seed)
         trained = train(SampledSteps(plan, collect, range(1, steps + 1)), engines)

@@ -1,1 +1,1 @@
-"""The worker group that holds the model and the engines."""
+"""The sampler and the learner behind one protocol: in this process, or as Ray actors in ray/."""

@@ -5,29 +5,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.engines.hardware import Demands, accelerators, choose_layout, reserve_gpus
 from sgpo_core.engines.host import installed, require_host
-from sgpo_core.engines.layout import Base, Layout, Sizing, host_device_name
+from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.engines.protocol import Engines, SavedState
 from sgpo_core.engines.ray.job import NODES
 from sgpo_core.engines.ray.placement import Placement, cluster_sizes, require_size
-from sgpo_core.engines.ray.ray_session import ray_session
-from sgpo_core.engines.ray.split import SplitEngines
+from sgpo_core.engines.ray.samplers import SamplerRanksEngines
+from sgpo_core.engines.ray.server import ServerEngines
+from sgpo_core.engines.ray.session import ray_session
 from sgpo_core.errors import InputError
-from sgpo_core.estimate.cluster import least_free_memory
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
-
-if TYPE_CHECKING:
-    from sgpo_core.engines.engines import Engines
-    from sgpo_core.engines.ray.remote import RemoteEngines
-
-    AnyEngines = Engines | RemoteEngines | SplitEngines
-
-# The driver keeps a little of every GPU.
-_WHOLE_GPU = 0.97
 
 
 class WorkerGroup:
@@ -35,7 +26,7 @@ class WorkerGroup:
         self._resources, self._say, self._demands = resources, say, demands
         self._held = ExitStack()
         self._layout: Layout | None = None
-        self._engines: AnyEngines | None = None
+        self._engines: Engines | None = None
         self._base: Base | None = None
         self._phase = ""
         self._trained: str | None = None
@@ -72,19 +63,18 @@ class WorkerGroup:
 
     def start(self, base: Base, logs: Path, scratch: Callable[[], Path]) -> bool:
         """Returns whether the engines are new."""
+        # Runs may share the group, and each has a scratch folder of its own.
+        self._scratch = scratch
         if new := self._engines is None or base != self._base:
             self._stop_engines()
             if not (layout := self.reserve()).in_process:
                 self._say(f"Each rank logs to {logs}.")
-            self._engines = start_engines(self._sized(layout, base.sizing), base, logs, self._placement)
+            self._engines = start_engines(layout, base, logs, self._placement, lambda: self._scratch())
             self._base = base
-        if isinstance(self._engines, SplitEngines):
-            # Runs may share the group, and each has a scratch folder of its own.
-            self._engines.scratch = scratch
         return new
 
     @property
-    def engines(self) -> "AnyEngines":
+    def engines(self) -> Engines:
         assert self._engines is not None, "start comes first"
         return self._engines
 
@@ -102,7 +92,7 @@ class WorkerGroup:
         self,
         phase: str,
         key: str,
-        files: Callable[[], tuple[UpdateOptions, tuple[Path | None, Path] | None]],
+        files: Callable[[], tuple[UpdateOptions, SavedState | None]],
         step: int,
     ) -> None:
         """For training this phase from the state with this key."""
@@ -135,30 +125,22 @@ class WorkerGroup:
         layout = choose_layout(self._resources, cuda_devices, has_mps, nodes, self._demands, has_vllm=installed("vllm"))
         return replace(layout, threads=os.environ.get("OMP_NUM_THREADS"))
 
-    def _sized(self, layout: Layout, sizing: Sizing | None) -> Layout:
-        if sizing is None:
-            return layout
-        if least_free_memory([host_device_name(gpu) for gpu in layout.gpus]) < _WHOLE_GPU * sizing.device_bytes:
-            self._say("The GPUs are not known to be as free as the estimate assumes, so no spare memory is spent.")
-        else:
-            layout = layout.sized(sizing)
-        self._say(f"Memory: {layout.describe_memory()}.")
-        return layout
-
     def _stop_engines(self) -> None:
         engines, self._engines, self._trained = self._engines, None, None
         if engines is not None:
             engines.close()
 
 
-def start_engines(layout: Layout, base: Base, logs: Path, placement: Placement) -> "AnyEngines":
+def start_engines(layout: Layout, base: Base, logs: Path, placement: Placement, scratch: Callable[[], Path]) -> Engines:
     """One process imports no Ray."""
     if layout.in_process:
-        from sgpo_core.engines.engines import Engines
+        from sgpo_core.engines.local import LocalEngines
 
-        return Engines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
-    if layout.separate:
-        return SplitEngines(layout, base, logs, placement)
+        return LocalEngines(layout, base, f"cuda:{layout.gpus[0]}" if layout.gpus else layout.device)
+    if layout.server:
+        return ServerEngines(layout, base, logs, placement, scratch)
+    if layout.samplers:
+        return SamplerRanksEngines(layout, base, logs, placement, scratch)
     from sgpo_core.engines.ray.remote import RemoteEngines
 
     return RemoteEngines(layout, base, logs, placement)

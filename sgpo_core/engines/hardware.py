@@ -88,6 +88,11 @@ def choose_layout(
     precision, micro_batch_tokens, checkpointing = resources.learner_on(bool(gpus))
     # vLLM needs the same compiler, so where it runs there is one.
     compiles = bool(gpus) and sampler == "vllm" if resources.compile is None else resources.compile
+    # Only the flash kernel, which needs bfloat16, is sure to take memory in proportion to the tokens.
+    spends = bool(gpus) and precision == "bfloat16" and resources.activation_checkpointing is None
+    memory = MemoryOptions(
+        micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload, *resources.degrees, compiles, spends
+    )
     return Layout(
         device="cuda" if gpus else "mps" if on_mps and ranks == 1 and sampler == learner == "torch" else "cpu",
         gpus=gpus,
@@ -102,9 +107,7 @@ def choose_layout(
         precision=precision,
         tensor_parallel=split,
         max_samples=resources.max_samples,
-        memory=MemoryOptions(
-            micro_batch_tokens, checkpointing, resources.zero_stage, resources.offload, *resources.degrees, compiles
-        ),
+        memory=memory,
         vllm=dict(resources.vllm),
         continuous=demands.continuous,
     )

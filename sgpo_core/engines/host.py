@@ -93,7 +93,7 @@ def _compiler(variable: str, usual: Sequence[str]) -> str | None:
 
 def _has_python_headers(compiler: str | None) -> bool:
     """Only a compiler knows all the folders that it searches, and what Python.h includes in turn."""
-    folder = Path(sysconfig.get_path("include"))
+    folder = Path(sysconfig.get_path("include", "posix_prefix"))
     if compiler is None:
         return (folder / "Python.h").is_file()
     trial = [compiler, "-E", "-x", "c", f"-I{folder}", "-"]

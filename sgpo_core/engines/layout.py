@@ -1,10 +1,10 @@
 """Which engines run on which devices. Ranks get this instead of the settings."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from sgpo_core.config.defaults import MAX_SAMPLES, SPARE_BRANCH_RATIO
+from sgpo_core.config.defaults import MAX_SAMPLES
 from sgpo_core.training.options import MemoryOptions
 
 
@@ -13,16 +13,6 @@ class Server:
     url: str
     timeout_seconds: float = 1800
     retries: int = 3
-
-
-@dataclass(frozen=True)
-class Sizing:
-    """What the estimate found room for, on GPUs with `device_bytes` each."""
-
-    device_bytes: float
-    micro_batch_tokens: int
-    activation_checkpointing: bool
-    vllm_share: float
 
 
 @dataclass(frozen=True)
@@ -64,6 +54,11 @@ class Layout:
         return self.ranks == 1 and self.sampler == self.learner == "torch" and not (self.separate or self.cluster)
 
     @property
+    def spans_hosts(self) -> bool:
+        """Whether ranks may run on other hosts than the command's."""
+        return bool(self.cluster) or self.nodes > 1
+
+    @property
     def replicas(self) -> int:
         return 1 if self.server else (self.samplers or self.ranks) // self.tensor_parallel
 
@@ -82,22 +77,6 @@ class Layout:
     @property
     def ranks_per_node(self) -> int:
         return self.ranks // self.nodes
-
-    def sized(self, sizing: Sizing) -> "Layout":
-        turns_off = self.memory.activation_checkpointing and not sizing.activation_checkpointing
-        memory = replace(
-            self.memory,
-            micro_batch_tokens=sizing.micro_batch_tokens,
-            activation_checkpointing=sizing.activation_checkpointing,
-            branch_ratio=SPARE_BRANCH_RATIO if turns_off else None,
-        )
-        return replace(self, memory=memory, vllm={"gpu_memory_utilization": sizing.vllm_share} | self.vllm)
-
-    def describe_memory(self) -> str:
-        memory, share = self.memory, self.vllm.get("gpu_memory_utilization")
-        checkpointing = "with" if memory.activation_checkpointing else "without"
-        vllm = f", and a gpu_memory_utilization of {share} for vLLM" if share and self.sampler == "vllm" else ""
-        return f"micro-batches of {memory.micro_batch_tokens:,} tokens, {checkpointing} activation checkpointing{vllm}"
 
     def __str__(self) -> str:
         where = f"GPU {', '.join(map(str, self.gpus))}" if self.gpus else self.device.upper()
@@ -124,7 +103,6 @@ class Base:
     """Samplers make room for adapters up to this rank. Those of a higher rank reach them merged into the weights."""
     kv_heads: int = 0
     """A replica's ranks must divide them. 0 if they are not known."""
-    sizing: Sizing | None = None
 
 
 def host_device_name(gpu: int) -> str:

@@ -28,6 +28,16 @@ def limit_threads() -> None:
         torch.set_num_threads(usable_cores())
 
 
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def reuse_freed_memory() -> None:
     """By default glibc gives activations back to the kernel, and faults them in again at the next layer."""
     _set_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})

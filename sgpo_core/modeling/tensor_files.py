@@ -2,7 +2,7 @@
 
 import errno
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +32,11 @@ ALONE = Writer()
 
 
 def files_of(
-    stem: str, tensors: NamedTensors, metadata: dict[str, int], writer: Writer = ALONE, copy: bool = False
+    stem: str,
+    tensors: NamedTensors,
+    metadata: dict[str, int],
+    writer: Writer = ALONE,
+    to_host: Callable[[Tensor], Tensor] = Tensor.cpu,
 ) -> Iterator[File]:
     """This writer's, one shard at a time. Every writer works out the same division, so they need not talk."""
     totals, filled, numbers = [0] * writer.ranks, [0] * writer.ranks, list(range(1, writer.ranks + 1))
@@ -48,7 +52,7 @@ def files_of(
         files[name] = f"{stem}-{numbers[owner]:05}.safetensors"
         totals[owner], filled[owner] = totals[owner] + tensor.nbytes, filled[owner] + tensor.nbytes
         if owner == writer.rank:
-            shard[name] = tensor.to("cpu", copy=copy).contiguous()
+            shard[name] = to_host(tensor).contiguous()
     if shard:
         yield files[next(iter(shard))], shard
     if writer.rank == 0:

@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -23,9 +24,11 @@ from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import FILLER, Example
 from sgpo_core.training.pieces import TENSOR_PLAN, find_pieces
 from sgpo_core.training.policy import Policy, Scores
+from sgpo_core.training.recomputation import layers_of
 from sgpo_core.training.sequence_parallel import Ulysses
 from sgpo_core.training.torch_backend import TorchBackend, adamw, not_finite, parameter_groups
 
+_TORCHS_LINEAR = nn.functional.linear
 _ZERO_3_LIMITS = {
     "stage3_max_live_parameters": 10**9,
     "stage3_max_reuse_distance": 10**9,
@@ -48,9 +51,10 @@ class DeepSpeedBackend(TorchBackend):
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         if memory.zero_stage == 3 and self._device.type == "cpu":
             return_freed_memory()
-        # Torch's own saves a view of the gathered weight, which ZeRO-3 cannot free. Checkpointed layers save nothing.
-        spares = memory.zero_stage == 3 and not memory.activation_checkpointing
-        self._linear = zero3_linear_wrap if spares else nn.functional.linear
+        # Torch's own saves a view of the gathered weight, which ZeRO-3 cannot free.
+        self._linear = zero3_linear_wrap if memory.zero_stage == 3 else _TORCHS_LINEAR
+        for layer in layers_of(policy) if memory.zero_stage == 3 and memory.activation_checkpointing else ():
+            layer.forward = partial(_as_recomputed, layer, layer.forward)
         self._replicas, together = _groups(self._device.type, memory.sequence_parallel * memory.tensor_parallel)
         self.rank, self.ranks = self._replicas.rank(), self._replicas.size()
         # DeepSpeed averages over these, but the loss has its whole denominator already.
@@ -93,6 +97,11 @@ class DeepSpeedBackend(TorchBackend):
     def total(self, values: Tensor) -> Tensor:
         distributed.all_reduce(values, group=self._replicas)
         return values
+
+    def least(self, value: int) -> int:
+        everyones = torch.tensor(value, device=self._device)
+        distributed.all_reduce(everyones, distributed.ReduceOp.MIN)
+        return int(everyones)
 
     def live(self, parameter: nn.Parameter) -> Tensor:
         return self._pieces[parameter].whole(_gathered)
@@ -161,6 +170,12 @@ class DeepSpeedBackend(TorchBackend):
     def _set_updates(self, updates: int) -> None:
         for state in self._optimizer.state.values():
             state["step"].fill_(updates)
+
+
+def _as_recomputed(layer: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """A checkpointed layer saves nothing, and must compute just as it will again in the backward pass."""
+    with patch.object(nn.functional, "linear", _TORCHS_LINEAR) if layer.training else nullcontext():
+        return forward(*arguments, **options)
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import astuple, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -11,10 +11,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sgpo_core.cost.work import Work
 from sgpo_core.modeling.cpu import training_products
+from sgpo_core.modeling.device_memory import GpuMemory
 from sgpo_core.modeling.fusion import fused
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model, saved_buffers, text_parameters
 from sgpo_core.modeling.names import for_files
@@ -26,6 +26,7 @@ from sgpo_core.training.objectives import OBJECTIVES, second_moment_limit
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from sgpo_core.training.packing import Example, examples_with_signal, micro_batches
 from sgpo_core.training.policy import Policy, Scores
+from sgpo_core.training.recomputation import Recomputation
 from sgpo_core.training.torch_backend import TorchBackend, not_finite
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -48,15 +49,17 @@ class Learner:
         memory: MemoryOptions,
         backend: Callable[[Policy, UpdateOptions], TorchBackend],
     ) -> None:
-        self.options, self._memory, self._device = options, memory, torch.device(spec.device)
+        self.options, self._memory, self.device = options, memory, torch.device(spec.device)
         self._policy = Policy(model, options.temperature)
         if options.lora_rank:
             add_adapters(model, options)
         if OBJECTIVES[options.objective].advantage is None:
             critic = options.critic and load_model(replace(spec, folder=options.critic), torch.float32)
             self._policy.add_critic(critic or None)
-        if memory.activation_checkpointing:
-            _checkpoint_layers(self._policy)
+        # What a padded batch keeps, or a rank's share of the experts, does not follow from the number of tokens.
+        measured = memory.spend_spare_memory and is_packed(model) and memory.expert_parallel == 1
+        gpu = GpuMemory(self.device) if measured else None
+        self._recomputation = Recomputation(self._policy, gpu) if memory.activation_checkpointing else None
         self._reference = Policy(load_model(spec), options.temperature) if options.kl else None
         # A backend may replace parameters with its own parts of them. It is still asked for them as they are here.
         self._parameters, self._text = list(model.named_parameters()), list(text_parameters(model))
@@ -94,7 +97,8 @@ class Learner:
             list(zip(parts, [[], *losses], strict=True)) * options.updates_per_batch,
             options.lr_at(step, progress),
         )
-        norms = [self._optimizer_step(batches, own, tally, lr) for batches, own in work]
+        with self._fitted_to(parts):
+            norms = [self._optimizer_step(batches, own, tally, lr) for batches, own in work]
         return self._summarise(tally, len(work), {"lr": lr, "grad_norm": fmean(norms)})
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -140,8 +144,13 @@ class Learner:
     def _own_share(self, examples: list[Example]) -> list[list[Example]]:
         """This rank's micro-batches."""
         backend, budget, padded = self._backend, self._memory.micro_batch_tokens, not is_packed(self._policy.model)
-        batches = micro_batches(examples, budget, backend.ranks, padded, self._memory.branch_ratio)
-        return batches[backend.rank :: backend.ranks]
+        return micro_batches(examples, budget, backend.ranks, padded)[backend.rank :: backend.ranks]
+
+    def _fitted_to(self, parts: list[list[list[Example]]]) -> AbstractContextManager[None]:
+        # The first update compiles, and makes the optimizer's moments, so its memory says little about the others'.
+        if self._recomputation is None or not self.updates:
+            return nullcontext()
+        return self._recomputation.fitted_to(parts, self._backend.least)
 
     def _loss(self, batch: list[Example], first: Scores, tally: _Tally) -> MicroBatchLoss:
         return MicroBatchLoss(batch, first, self._reference_logprobs(batch, tally), self.options)
@@ -180,9 +189,9 @@ class Learner:
                 tally.sums.update(sums)
 
     def _score(self, batch: list[Example], tally: _Tally) -> Scores:
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
-            scores = self._backend.forward(batch, self._device)
-        policy, again = self._policy, self._memory.activation_checkpointing
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
+            scores = self._backend.forward(batch, self.device)
+        policy, again = self._policy, self._recomputation.share if self._recomputation else 0
         if not torch.is_grad_enabled():
             tally.work += policy.work
             tally.critic_work += policy.critic_work
@@ -190,25 +199,25 @@ class Learner:
         # A frozen weight needs no gradient of its own, which halves its backward pass.
         passes = 2 if self.options.lora_rank else 3
         tally.work += Work(
-            policy.work.tokens * (passes + again),
-            policy.work.pairs * (3 + again),
+            round(policy.work.tokens * (passes + again)),
+            round(policy.work.pairs * (3 + again)),
             policy.work.logits * passes + policy.recomputed_logits,
         )
-        tally.critic_work += policy.critic_work * (3 + again)
+        tally.critic_work += policy.critic_work * (3 + self._memory.activation_checkpointing)
         return scores
 
     @torch.no_grad()
     def _reference_logprobs(self, batch: list[Example], tally: _Tally) -> Tensor | None:
         if self._reference is None:
             return None
-        scores: Scores = self._reference(batch, self._device)
+        scores: Scores = self._reference(batch, self.device)
         tally.work += self._reference.work
         return scores.logprobs
 
     def _summarise(self, tally: _Tally, updates: int, metrics: dict[str, float]) -> Update:
         totals = self._backend.total(torch.stack([torch.as_tensor(x).float() for x in tally.sums.values()]))
         sums = dict(zip(tally.sums, totals.tolist(), strict=True))
-        counts = torch.tensor([astuple(tally.work), astuple(tally.critic_work)], device=self._device)
+        counts = torch.tensor([astuple(tally.work), astuple(tally.critic_work)], device=self.device)
         work, critic_work = (Work(*row) for row in self._backend.total(counts).tolist())
         tokens, passes = sums["tokens"], self.options.updates_per_batch
         metrics |= {name: sums[name] / tokens for name in _TOKEN_MEANS if name in sums}
@@ -222,14 +231,3 @@ class Learner:
 
 def _in_plain_model(name: str) -> bool:
     return name.startswith("model.") and ".lora_" not in name
-
-
-def _checkpoint_layers(policy: Policy) -> None:
-    for model in filter(None, (policy.model, policy.critic)):
-        # transformers renamed this within the releases that we support.
-        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-        enable({"use_reentrant": False})
-    for module in policy.modules():
-        # Layers only checkpoint while training. Their parts stay in evaluation mode, so dropout stays off.
-        if isinstance(module, GradientCheckpointingLayer):
-            module.training = True

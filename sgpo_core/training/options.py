@@ -58,5 +58,5 @@ class MemoryOptions:
     tensor_parallel: int = 1
     expert_parallel: int = 1
     compile: bool = False
-    branch_ratio: int | None = None
-    """A micro-batch's sequences, each counted whole, add up to at most this many times `micro_batch_tokens`."""
+    spend_spare_memory: bool = False
+    """Under activation checkpointing, layers keep their activations as far as a GPU is measured to have room."""

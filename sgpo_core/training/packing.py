@@ -73,7 +73,7 @@ def _masked(values: Sequence[T], mask: Sequence[bool] | None) -> Sequence[T]:
 
 
 def micro_batches(
-    examples: Sequence[Example], budget: int, ranks: int = 1, padded: bool = False, branch_ratio: int | None = None
+    examples: Sequence[Example], budget: int, ranks: int = 1, padded: bool = False
 ) -> list[list[Example]]:
     """A multiple of `ranks` micro-batches, of at most `budget` tokens unless one example has more.
 
@@ -83,12 +83,11 @@ def micro_batches(
     ordered = sorted(examples, key=lambda example: [-len(example.inputs)] if padded else example.inputs)
     inputs = [example.inputs for example in ordered]
     fresh = [len(tokens) - common_prefix(previous, tokens) for previous, tokens in pairwise([[], *inputs])]
-    before, whole = [0, *accumulate(fresh)], [0, *accumulate(map(len, inputs))]
+    before = [0, *accumulate(fresh)]
 
     def size(first: int, last: int) -> int:
         rest = (last - first) * len(inputs[first]) if padded else before[last + 1] - before[first + 1]
-        branches = ceil((whole[last + 1] - whole[first]) / branch_ratio) if branch_ratio else 0
-        return max(len(inputs[first]) + rest, branches)
+        return len(inputs[first]) + rest
 
     def cut(limit: int) -> list[int]:
         starts = [0]

@@ -50,6 +50,10 @@ class TorchBackend:
         """The sum over the ranks that take different micro-batches."""
         return values
 
+    def least(self, value: int) -> int:
+        """The minimum over all ranks."""
+        return value
+
     def live(self, parameter: nn.Parameter) -> Tensor:
         """The whole parameter, as the forward pass sees it."""
         return parameter.detach()

@@ -14,8 +14,8 @@ from threading import Thread
 from typing import Any
 
 from sgpo_core.engines.ray.network import Watch, address_towards
-from sgpo_core.engines.ray.ray_node import ray_node
-from sgpo_core.engines.ray.ray_session import connected, with_token
+from sgpo_core.engines.ray.node import ray_node
+from sgpo_core.engines.ray.session import connected, with_token
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import die_with_parent, leave_signals_to_parent
 from sgpo_core.store.store import Store

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from sgpo_core.engines.layout import Layout
 from sgpo_core.engines.ray.network import Watch, silence_at
-from sgpo_core.engines.ray.ray_node import NUMBER_LABEL
-from sgpo_core.engines.ray.ray_session import ray_session
+from sgpo_core.engines.ray.node import NUMBER_LABEL
+from sgpo_core.engines.ray.session import ray_session
 from sgpo_core.errors import InputError
 
 # Every node has this resource, even one that offers Ray no CPU.

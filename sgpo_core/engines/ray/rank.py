@@ -1,6 +1,7 @@
 """A rank's Ray actor, which runs calls on its own engines, one at a time and in the order that they were sent."""
 
 import faulthandler
+import gc
 import os
 import sys
 import traceback
@@ -14,6 +15,7 @@ from typing import Any
 from sgpo_core.collector import postpone_full_collections
 from sgpo_core.cores import usable_cores
 from sgpo_core.engines.failures import RankFailed, explaining_memory
+from sgpo_core.engines.host import require_host
 from sgpo_core.engines.layout import Base, Layout, host_device_name
 from sgpo_core.engines.ray.network import interface_of
 from sgpo_core.errors import InputError, SgpoError
@@ -35,6 +37,11 @@ class Place:
     address: str
     """Where the other ranks reach it."""
     rendezvous: str
+
+    @property
+    def cores(self) -> int:
+        """Its share of the node's."""
+        return max(1, usable_cores() // self.neighbours)
 
 
 class Rank:
@@ -65,16 +72,22 @@ class Rank:
             faulthandler.enable()
             print(f"Rank {self._number} is process {os.getpid()} on {place.address}.")
             set_environment(layout, place)
+            if layout.spans_hosts:
+                require_host(layout, place.address)
             import torch
 
-            from sgpo_core.engines.engines import Engines
+            from sgpo_core.engines.local import LocalEngines
 
+            if not layout.threads:
+                torch.set_num_threads(place.cores)
             on_gpu = layout.device == "cuda"
             if on_gpu:
                 torch.cuda.set_device(place.local_rank)
             world: dict[str, Any] = {"rank": place.rank, "world_size": len(layout.members)}
             torch.distributed.init_process_group("nccl" if on_gpu else "gloo", place.rendezvous, **world)
-            self._engines = Engines(layout, base, f"cuda:{place.local_rank}" if on_gpu else "cpu")
+            self._engines = LocalEngines(layout, base, f"cuda:{place.local_rank}" if on_gpu else "cpu")
+            # All this lives as long as the rank, and DeepSpeed collects garbage dozens of times as it starts.
+            gc.freeze()
 
     def call(self, method: str, *arguments: Any) -> Any:
         with self._explaining():
@@ -115,10 +128,10 @@ def set_environment(layout: Layout, place: Place) -> None:
     if layout.threads:
         os.environ["OMP_NUM_THREADS"] = layout.threads
     elif layout.device == "cuda":
-        # Ray sets it to 1, and vLLM chooses its own threads only without it.
+        # Ray sets it to 1, and vLLM chooses the threads for its own work only without it.
         os.environ.pop("OMP_NUM_THREADS", None)
     else:
-        os.environ["OMP_NUM_THREADS"] = str(max(1, usable_cores() // place.neighbours))
+        os.environ["OMP_NUM_THREADS"] = str(place.cores)
     fixed = {
         "RANK": str(place.rank),
         "LOCAL_RANK": str(place.local_rank),

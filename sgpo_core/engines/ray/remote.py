@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.engines.protocol import Engines, SavedState
 from sgpo_core.engines.ray.placement import Placement
 from sgpo_core.engines.ray.ranks import Call, Ranks
 from sgpo_core.engines.ray.recovery import Recovery
@@ -20,8 +21,10 @@ from sgpo_core.training.options import UpdateOptions
 _SAVE_POLL_SECONDS = 0.1
 
 
-class RemoteEngines:
+class RemoteEngines(Engines):
     """Until they hold a learner, ranks that die are replaced."""
+
+    queue: RemoteQueue
 
     def __init__(
         self, layout: Layout, base: Base, logs: Path, placement: Placement, failure: FirstFailure | None = None
@@ -49,7 +52,7 @@ class RemoteEngines:
     def rehearse_sync(self) -> None:
         self._give_weights(partial(self.on_all, "rehearse_sync"))
 
-    def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
+    def start_training(self, options: UpdateOptions, state: SavedState | None, version: int) -> None:
         self.recovery.call(partial(self.ranks.send, "ping"))
         self.ranks.replaceable = False
         self.on_all("start_training", options, state, version)
@@ -73,8 +76,12 @@ class RemoteEngines:
     def save(self, weights: Path | None, optimizer: Path | None, in_background: bool) -> Future[None]:
         return self._waiter.submit(self._await_files, self.ranks.send("save", weights, optimizer, in_background))
 
+    def peak_memory(self) -> int:
+        peaks: list[int] = self.recovery.call(partial(self.ranks.send, "call", "peak_memory"))
+        return max(peaks)
+
     def on_all(self, method: str, *arguments: Any) -> list[Any]:
-        """That method of `Engines`, with each rank's result."""
+        """That method of `LocalEngines`, with each rank's result."""
         return self.ranks.results(self.ranks.send("call", method, *arguments))
 
     def close(self) -> None:

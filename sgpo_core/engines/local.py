@@ -1,10 +1,10 @@
-"""One rank's sampler and learner, which stay in memory from stage to stage."""
+"""The sampler and the learner of this process, which stay in memory from stage to stage."""
 
 import gc
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,11 @@ import torch
 
 from sgpo_core.config.defaults import VLLM_SHARE_ALONE
 from sgpo_core.engines.layout import Base, Layout
+from sgpo_core.engines.protocol import Engines, SavedState
 from sgpo_core.errors import InputError
 from sgpo_core.modeling.adapter_files import write_adapter
-from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory
+from sgpo_core.modeling.cpu import limit_threads, reuse_freed_memory, using_threads
+from sgpo_core.modeling.device_memory import high_water_mark
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model, mapped_model, text_parameters
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
 from sgpo_core.rollout.checksums import Checksum, digests_of, recorded
@@ -26,7 +28,7 @@ from sgpo_core.rollout.sample_queue import LocalQueue
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Sampler
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.rollout.transfer import BrokenTransfer, Route, Transfer, describe
-from sgpo_core.training import checkpoint
+from sgpo_core.training.checkpoint import Saver
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.learner import Learner
 from sgpo_core.training.lora import with_adapter_merged, write_trial_adapter
@@ -39,11 +41,12 @@ if TYPE_CHECKING:
 _VLLM_ALONE = {"gpu_memory_utilization": VLLM_SHARE_ALONE, "enable_sleep_mode": False}
 
 
-class Engines:
+class LocalEngines(Engines):
     def __init__(self, layout: Layout, base: Base, device: str) -> None:
         self._layout, self._base = layout, base
         self._spec = ModelSpec(base.folder, device, layout.precision, base.trust_remote_code)
         self._learner: Learner | None = None
+        self._saver: Saver | None = None
         self._reward_model: RewardModel | None = None
         self._folder: str | None = base.folder
         """Where the sampler's weights came from, or None once they are a learner's."""
@@ -52,10 +55,12 @@ class Engines:
         if device == "cpu":
             limit_threads()
             reuse_freed_memory()
+        self._threads, self._peak_memory = torch.get_num_threads(), 0
         self._transfer = Transfer(0 if layout.learner else 1 + int(os.environ["RANK"]), torch.device(device))
         self._sampler: Sampler
         """A rank that only learns has none."""
         self._vllm: VllmSampler | None = None
+        self._torch: TorchSampler | None = None
         if layout.sampler == "vllm":
             from sgpo_core.rollout import vllm_sampler
 
@@ -67,12 +72,11 @@ class Engines:
             )
             self._sampler = self._vllm
         elif layout.sampler:
-            self._sampler = TorchSampler(load_model(self._spec), layout.max_samples)
+            self._sampler = self._torch = TorchSampler(load_model(self._spec), layout.max_samples)
         if layout.in_process:
             self.queue = LocalQueue(self._sampler)
 
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
-        """Ends any training, and gives the sampler a saved model of the base's architecture, with peft's adapter."""
         self._drop_learner()
         if adapter and self._layout.merges_adapters:
             model = load_model(replace(self._spec, folder=folder, device="cpu"))
@@ -81,7 +85,6 @@ class Engines:
             self._hold(folder, Path(adapter) if adapter else None, version)
 
     def rehearse_sync(self) -> None:
-        """Raises now if the sampler could not take a learner's weights. It ends as `use_weights` of the base does."""
         self.use_weights(self._base.folder)
         if self._vllm is None:
             return
@@ -105,22 +108,22 @@ class Engines:
         ended = [rollout for _ in range(steps) if sampler.busy for rollout in sampler.step()]
         return ended, sampler.passes - passes, perf_counter() - started
 
-    def start_training(self, options: UpdateOptions, state: tuple[Path | None, Path] | None, version: int) -> None:
-        """From the base model, or from saved weights and optimizer state. LoRA needs only the latter."""
+    def start_training(self, options: UpdateOptions, state: SavedState | None, version: int) -> None:
         self._drop_learner()
-        self._free_device()
-        self._learner = self._new_learner(options, overwritten=state is not None)
-        if state is not None:
-            self._learner.load(*state)
-        if self._layout.continuous and self._layout.sampler and isinstance(self._sampler, TorchSampler):
+        with self._learners_turn():
+            self._learner = self._new_learner(options, overwritten=state is not None)
+            if state is not None:
+                self._learner.load(*state)
+        self._saver = Saver(self._learner, self._base.name if options.start in (None, self._base.folder) else "")
+        if self._layout.continuous and self._torch:
             # The gradients and AdamW's moments do not exist yet when the cache is first sized.
-            self._sampler.spared_bytes = 12 * self._learner.trained_parameters // self._layout.ranks
+            self._torch.spared_bytes = 12 * self._learner.trained_parameters // self._layout.ranks
         if self._layout.sampler:
             self.sync(version)
 
     def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
-        self._free_device()
-        return self._training().update(groups, step, progress)
+        with self._learners_turn():
+            return self._training().update(groups, step, progress)
 
     def sync(self, version: int) -> None:
         learner = self._training()
@@ -131,7 +134,7 @@ class Engines:
             self._load(learner.weights(), version)
 
     def write_adapter(self, folder: Path) -> None:
-        checkpoint.save_adapter(self._training(), folder)
+        self._saving().save_adapter(folder)
 
     def describe_weights(self, adapter: bool) -> list[tuple[str, list[int], str]]:
         return describe(self._outgoing(adapter))
@@ -152,33 +155,42 @@ class Engines:
         tensors, checksums = self._transfer.receive(route), dict[str, Checksum]()
         if adapted:
             self._load_adapter(adapted[0], recorded(tensors, checksums), adapted[1], version)
-        elif isinstance(self._sampler, TorchSampler):
+        elif self._torch:
             # It keeps each tensor as it came, so reading them back checks the way here too.
-            self._folder, checksums = None, self._sampler.copy_weights(tensors, version)
+            self._folder, checksums = None, self._torch.copy_weights(tensors, version)
         else:
             self._load(recorded(tensors, checksums), version)
         return digests_of(checksums)
 
     def reward_scores(self, folder: str, inputs: Sequence[Encoding]) -> tuple[list[float], int]:
-        """A reward model's scores, and the FLOPs that they took."""
         if self._reward_model is None or self._reward_model.folder != folder:
             self._reward_model = None
             self._reward_model = RewardModel(replace(self._spec, folder=folder), self._layout.memory.micro_batch_tokens)
         return self._reward_model.scores(inputs)
 
     def save(self, weights: Path | None, optimizer: Path | None, in_background: bool) -> Future[None]:
-        learner = self._training()
-        base_name = self._base.name if learner.options.start in (None, self._base.folder) else ""
-        return checkpoint.save(learner, weights, optimizer, in_background=in_background, base_name=base_name)
+        with using_threads(self._threads):
+            return self._saving().save(weights, optimizer, in_background=in_background)
+
+    def peak_memory(self) -> int:
+        self._peak_memory = max(self._peak_memory, high_water_mark(torch.device(self._spec.device)))
+        return self._peak_memory
 
     def close(self) -> None:
         """For engines in the caller's process. A rank ends by being killed."""
         self._drop_learner()
-        del self._sampler, self.queue
+        del self._sampler, self._torch, self.queue
 
-    def _free_device(self) -> None:
+    @contextmanager
+    def _learners_turn(self) -> Iterator[None]:
+        """Each engine gives memory back before the other's turn, so the peak is read in between."""
+        self.peak_memory()
         if self._layout.sampler:
             self._sampler.sleep()
+        # vLLM leaves torch one thread, and an offloaded optimizer needs them all.
+        with using_threads(self._threads):
+            yield
+        self.peak_memory()
 
     def _outgoing(self, adapter: bool) -> Iterator[tuple[str, torch.Tensor]]:
         if adapter:
@@ -205,6 +217,10 @@ class Engines:
         assert self._learner is not None, "start_training comes first"
         return self._learner
 
+    def _saving(self) -> Saver:
+        assert self._saver is not None, "start_training comes first"
+        return self._saver
+
     def _new_learner(self, options: UpdateOptions, overwritten: bool) -> Learner:
         layout, spec = self._layout, replace(self._spec, folder=options.start or self._spec.folder)
         if layout.learner == "deepspeed":
@@ -216,17 +232,18 @@ class Engines:
             return Learner(model, spec, options, layout.memory, backend)
         if options.lora_rank:
             model = load_model(spec)
-        elif layout.sampler and isinstance(self._sampler, TorchSampler) and spec.dtype == torch.float32:
+        elif self._torch and spec.dtype == torch.float32:
             # One copy of the model serves both, and a sync has nothing to move.
             if not overwritten:
                 self.use_weights(spec.folder)
-            model = self._sampler.model
+            model = self._torch.model
         else:
             model = load_model(spec, torch.float32)
         return Learner(model, spec, options, layout.memory, TorchBackend)
 
     def _drop_learner(self) -> None:
+        self.peak_memory()
         if self._learner is not None:
             self._learner.close()
-            self._learner = None
+            self._learner = self._saver = None
             gc.collect()

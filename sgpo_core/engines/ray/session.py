@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 from sgpo_core.engines.ray.network import LOOPBACK, silence_at
-from sgpo_core.engines.ray.ray_node import ray_node
+from sgpo_core.engines.ray.node import ray_node
 from sgpo_core.errors import InputError
 
 _REFUSAL = "Cannot join the Ray cluster at"

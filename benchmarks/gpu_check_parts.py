@@ -7,9 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from shutil import which
 from statistics import fmean
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from time import perf_counter
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -20,6 +19,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from sgpo_core.config.defaults import CUDA_LEARNER
 from sgpo_core.cost.shape import read_shape
+from sgpo_core.engines.host import host_faults
 from sgpo_core.engines.layout import Base, Layout
 from sgpo_core.engines.local import LocalEngines
 from sgpo_core.estimate.published import MODELS
@@ -34,6 +34,7 @@ from sgpo_core.rl.trajectory import Problem
 from sgpo_core.rollout.sample_queue import LocalQueue, sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler
+from sgpo_core.training.checkpoint import Saver
 from sgpo_core.training.groups import Completion, Group
 from sgpo_core.training.learner import Learner
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
@@ -45,6 +46,7 @@ SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 # Dense bfloat16, from the makers' data sheets, by the names that the SXM cards report.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989, "NVIDIA A100-SXM4-80GB": 312}
 LEARNING_STEPS = 60
+COMPILING = Layout("cuda", memory=MemoryOptions(compile=True))
 WINS = [True, False] * 4
 """A group's verdicts, which give advantages of 1 and -1."""
 
@@ -63,8 +65,9 @@ class Bench:
 
     @property
     def memory(self):
-        compiles = self.device != "cpu" and bool(which("gcc"))
-        return MemoryOptions(CUDA_LEARNER.micro_batch_tokens, CUDA_LEARNER.activation_checkpointing, compile=compiles)
+        on_gpu, (_, tokens, checkpointing) = self.device != "cpu", CUDA_LEARNER
+        compiles = on_gpu and not host_faults(COMPILING)
+        return MemoryOptions(tokens, checkpointing, compile=compiles, spend_spare_memory=on_gpu)
 
     def model(self, sizes, dtype, **changes):
         """With random weights. The folder gets its config."""
@@ -187,6 +190,25 @@ def check_learning(bench):
         sys.exit("The reward did not rise.")
 
 
+def check_save(bench):
+    """A state that is written in the background while the learner goes on, against one that is written at once."""
+    rng = random.Random(bench.seed)
+    model = bench.model(SHAPES["1.5b"], torch.float32, num_hidden_layers=2, vocab_size=SMALL["vocab_size"])
+    groups = [group(random_tokens(rng, 8), [Completion(random_tokens(rng, 8), []) for _ in WINS])]
+    learner = Learner(model, bench.spec, UpdateOptions(1e-3, 8), MemoryOptions(), TorchBackend)
+    learner.update(groups, 1)
+    saver, folders = Saver(learner), [Path(mkdtemp(dir=bench.folder)) for _ in range(2)]
+    saver.save(folders[0], folders[0], in_background=False)
+    started = perf_counter()
+    written = saver.save(folders[1], folders[1], in_background=True)
+    print(f"Saving {learner.trained_parameters:,} parameters held training up for {perf_counter() - started:.2f} s.")
+    learner.update(groups, 2)
+    written.result()
+    direct, copied = ({file.name: file.read_bytes() for file in folder.iterdir()} for folder in folders)
+    if direct != copied:
+        sys.exit("The state that was saved in the background differs.")
+
+
 def measure_learner(size, bench):
     rng, (prompts, prompt_tokens, length) = random.Random(bench.seed), (2, 8, 16) if bench.tiny else (16, 128, 1024)
     # At 7B, AdamW's state fits on no H100. A ZeRO rank also computes on bfloat16 weights, and steps only its share.
@@ -200,8 +222,10 @@ def measure_learner(size, bench):
         for _ in range(prompts)
     ]
     learner.update(groups[:2], 1)
+    # The learner measures this one, and spends the memory that it leaves in the next.
+    learner.update(groups, 2)
     what = "a whole update" if whole else "forward and backward passes without an optimizer"
-    bench.measure(what, prompts * len(WINS) * length, lambda: [learner.update(groups, 2).work])
+    bench.measure(what, prompts * len(WINS) * length, lambda: [learner.update(groups, 3).work])
 
 
 def measure_sampler(size, bench):
@@ -219,7 +243,7 @@ def measure_sampler(size, bench):
     bench.measure(f"the torch sampler on {rollouts} answers", rollouts * length, partial(sample, length))
 
 
-PARTS = {"update": check_update, "learning": check_learning}
+PARTS = {"update": check_update, "learning": check_learning, "save": check_save}
 PARTS |= {f"learner-{size}": partial(measure_learner, size) for size in SHAPES}
 PARTS |= {f"sampler-{size}": partial(measure_sampler, size) for size in SHAPES}
 
@@ -230,8 +254,8 @@ def main(part, scale, device, peak_tflops):
         sys.exit("torch can use no CUDA device. --tiny tries this check on a CPU.")
     name = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}")
-    if device != "cpu" and not which("gcc"):
-        print("There is no gcc, so the learner is not compiled.")
+    if device != "cpu" and (faults := host_faults(COMPILING)):
+        print("The learner is not compiled.", *faults)
     transformers.utils.logging.disable_progress_bar()
     with TemporaryDirectory(prefix="sgpo-gpu-check-") as folder:
         PARTS[part](Bench(folder, device, scale == "tiny", float(peak_tflops) or PEAK_TFLOPS.get(name)))

@@ -30,7 +30,10 @@ def limit_threads() -> None:
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    if count == (before := torch.get_num_threads()):
+        # vLLM's CPU build warns at any call to set them.
+        yield
+        return
     torch.set_num_threads(count)
     try:
         yield

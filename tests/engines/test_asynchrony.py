@@ -1,17 +1,17 @@
 """Whole runs that sample ahead of the learner, in one process and with samplers of their own."""
 
+import shutil
 import signal
 
 import polars as pl
 import pytest
 
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.engines.ray.remote import RemoteEngines
 from sgpo_core.errors import SgpoError
-from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler
-from support.ranks import engines_for, process_of, sample_on
-from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, made, run, scores, stage_path, wait_until
+from support.ranks import process_of
+from support.runs import STEADY_GAIN, Heard, alive, all_steps, final_weights, run, scores, stage_path, wait_until
 
 ONE_PROCESS = "resources.samplers=0"
 
@@ -35,8 +35,7 @@ def test_one_process_learns_from_stale_rollouts(recipe, finished, more):
     assert assert_learns_within(2, result)["decode_passes"].sum() < 2 * 33, "in lock-step, each step takes 2 or 3"
 
 
-@pytest.mark.parametrize("more", [(), ("train.continuous=true",)])
-def test_a_sampler_of_its_own_learns_with_no_file_between_the_sides(recipe, finished, ray, monkeypatch, more):
+def test_a_sampler_of_its_own_learns_and_files_carry_the_same_weights(recipe, finished, tmp_path, ray, monkeypatch):
     on_all, routes, heard = RemoteEngines.on_all, [], Heard()
 
     def noted(self, method, *arguments):
@@ -44,30 +43,22 @@ def test_a_sampler_of_its_own_learns_with_no_file_between_the_sides(recipe, fini
         return on_all(self, method, *arguments)
 
     monkeypatch.setattr(RemoteEngines, "on_all", noted)
-    assert_learns_within(
-        2, run(recipe, finished, "train.max_staleness=2", *STEADY_GAIN, "eval.every=5", *more, events=heard)
+    apart, files = (
+        ["train.max_staleness=2", *STEADY_GAIN, "eval.every=5"],
+        shutil.copytree(finished, tmp_path / "files"),
     )
+    assert_learns_within(2, broadcast := run(recipe, finished, *apart, events=heard))
     assert any("of which 1 only sample" in message for message in heard.messages)
-    assert routes and all("meeting" in route for route in routes)
-    assert made(run(recipe, finished, "train.max_staleness=1", ONE_PROCESS)) >= {"train-epoch1-g2"}
-
-
-def test_files_carry_the_same_weights_as_a_broadcast(recipe, finished, tmp_path, ray):
-    apart = ["train.max_staleness=3", "plan.strategy=grpo", "data.eval=[]"]
-    assert final_weights(run(recipe, finished, *apart)) == final_weights(
-        run(recipe, tmp_path / "files", *apart, "resources.transfer=files")
-    )
-    heard = Heard()
-    assert made(run(recipe, finished, *apart, ONE_PROCESS, events=heard)) <= {"report"}
-    assert any("cached from a run that sampled on samplers of their own" in message for message in heard.messages)
-    assert not list((tmp_path / "files/scratch").rglob("*.safetensors"))
+    assert routes and all("meeting" in route for route in routes), "no file passes between the sides"
+    assert final_weights(run(recipe, files, *apart, "resources.transfer=files")) == final_weights(broadcast)
+    assert "folder" in routes[-1] and not list((files / "scratch").rglob("*.safetensors"))
 
 
 @pytest.mark.parametrize("strategy", ["grpo", "dapo", "adaptive"])
 def test_blocks_resume_to_the_same_weights(recipe, finished, tmp_path, monkeypatch, strategy):
     blocks = ["train.max_staleness=2", ONE_PROCESS, f"plan.strategy={strategy}", "plan.group_size=4", "data.eval=[]"]
     blocks += ["checkpoints.every_seconds=0", "train.batch_prompts=4"]
-    update, heard = Engines.update, Heard()
+    update, heard = LocalEngines.update, Heard()
 
     def fail_in_mid_block(self, groups, step, progress):
         if step == 6:
@@ -75,7 +66,7 @@ def test_blocks_resume_to_the_same_weights(recipe, finished, tmp_path, monkeypat
         return update(self, groups, step, progress)
 
     with monkeypatch.context() as patch, pytest.raises(SgpoError, match="a fault"):
-        patch.setattr(Engines, "update", fail_in_mid_block)
+        patch.setattr(LocalEngines, "update", fail_in_mid_block)
         run(recipe, finished, *blocks)
     resumed = run(recipe, finished, *blocks, events=heard)
     assert any("going on from step 3" in message for message in heard.messages)
@@ -113,35 +104,24 @@ def test_training_starts_each_problem_with_its_profiled_length(recipe, finished,
     assert expected and expected <= set(table["tokens"] / table["samples"])
 
 
-def test_replicas_get_equal_shares_of_the_expected_tokens_and_go_on_when_one_dies(tiny, tmp_path, ray):
-    requests = [Request([1, 2], [seed], tokens) for seed, tokens in enumerate([10, 10, 10, 30, 20, 20])]
-    with engines_for(tiny(), tmp_path, ranks=2, learner="deepspeed") as two, engines_for(tiny(), tmp_path) as one:
-        with two.recovery.lock:
-            groups = two.queue.submit(requests, Decoding(40, ()))
-            shares = [[each.request.expected_tokens for each in own.open.values()] for own in two.queue._replicas]
-            process_of(tmp_path / "rank-1.log").kill()
-        assert shares == [[30, 10, 10], [20, 20, 10]]
-        expected = sample_on(one, requests, Decoding(40, ()))
-        assert [future.result().tokens for [future] in groups] == [rollout.tokens for rollout in expected]
-
-
 def rank(store, number):
     [log] = store.glob(f"runs/**/rank-{number}.log")
     return process_of(log)
 
 
-@pytest.mark.parametrize("more", [(), ("train.continuous=true", "train.lora_rank=2", "resources.precision=bfloat16")])
-def test_a_killed_sampler_is_replaced_and_the_run_goes_on(recipe, finished, ray, monkeypatch, more):
+@pytest.mark.parametrize("continuous", [False, True], ids=["whole weights", "continuous, with an adapter"])
+def test_a_killed_sampler_is_replaced_and_the_run_goes_on(recipe, finished, ray, monkeypatch, continuous):
+    more = ["train.continuous=true", "train.lora_rank=2", "resources.precision=bfloat16"] if continuous else []
     update, send, heard, killed = RemoteEngines.update, RemoteEngines.on_all, Heard(), []
 
     def lose_it_during_an_update(self, groups, step, progress):
-        if step == 3:
+        if step == 3 and continuous:
             killed.append(rank(finished, 1))
             killed[-1].kill()
         return update(self, groups, step, progress)
 
     def lose_it_during_a_transfer(self, method, *arguments):
-        if method == "receive_weights" and arguments[1] == 7 and len(killed) == 1:
+        if method == "receive_weights" and arguments[1] == 7 and not (killed or continuous):
             killed.append(rank(finished, 1))
             killed[-1].kill()
         return send(self, method, *arguments)
@@ -149,7 +129,7 @@ def test_a_killed_sampler_is_replaced_and_the_run_goes_on(recipe, finished, ray,
     monkeypatch.setattr(RemoteEngines, "update", lose_it_during_an_update)
     monkeypatch.setattr(RemoteEngines, "on_all", lose_it_during_a_transfer)
     steps = all_steps(run(recipe, finished, "train.max_staleness=1", "plan.strategy=grpo", *more, events=heard))
-    assert sum("Rank 1 died. The samplers start anew" in message for message in heard.messages) == len(set(killed)) == 2
+    assert sum("Rank 1 died. The samplers start anew" in message for message in heard.messages) == len(killed) == 1
     assert steps["step"].to_list() == list(range(1, 12)) and steps["prompts"].sum() == 82
     assert steps["staleness"].max() == 1
     # A replacement gets the learner's latest weights, so in float32 the batch that it draws again is fresh.

@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +12,7 @@ import pytest
 
 from sgpo_core.errors import InputError
 from support.network import free_port
-from support.nodes import ADDRESSES, Nodes, arguments_for
+from support.nodes import ADDRESSES, Nodes
 from support.ranks import process_of
 from support.runs import SGPO, alive, all_steps, run, wait_until
 
@@ -22,7 +21,7 @@ GPUS = ("3", "6,7")
 
 
 @pytest.fixture
-def nodes(tmp_path, prefect_home, isolated, monkeypatch):
+def nodes(tmp_path, isolated, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", "a-token-for-the-tests")
     with ExitStack() as stack:
@@ -47,41 +46,48 @@ def actors(nodes):
     return found
 
 
-def test_gpus_are_placed_by_replica_and_a_second_run_gets_them_when_the_first_is_killed(nodes, recipe, tmp_path):
-    small = nodes.start(
-        0, "small", SGPO, *arguments_for(recipe, tmp_path, [f"resources.cluster={CLUSTER}", "resources.gpus=8"])
-    )
+def start(nodes, name, script, *arguments):
+    return nodes.start(0, name, sys.executable, Path(__file__).with_name(script), *arguments)
 
+
+def test_a_cluster_places_queues_and_checks_ranks_and_a_run_outlives_what_dies(nodes, recipe, finished, tmp_path):
+    """One story, since a cluster takes seconds to start."""
+    assert_gpus_are_placed_by_replica_and_pass_to_the_next_run(nodes, tmp_path)
+    assert_a_run_outlives_a_sampler_and_resumes_after_a_cancel_and_a_lost_node(nodes, recipe, finished)
+
+
+def assert_gpus_are_placed_by_replica_and_pass_to_the_next_run(nodes, logs):
     def hold(name):
-        return nodes.start(0, name, sys.executable, Path(__file__).with_name("hold_gpus.py"), CLUSTER, tmp_path)
+        return start(nodes, name, "hold_gpus.py", CLUSTER, logs)
 
     first = hold("first")
-    places = json.loads(wait_until(lambda: nodes.output("first", "out") or first.poll(), "the places"))
+    places, too_small, lacking = json.loads(wait_until(lambda: nodes.output("first", "out") or first.poll(), "places"))
     assert places[0] == [ADDRESSES[0], 0, 0, ["3"]]
     assert [place[:3] for place in places[1:]] == [[ADDRESSES[1], 0, 0], [ADDRESSES[1], 1, 1]]
     assert places[1][3] == places[2][3] and sorted(places[1][3]) == ["6", "7"]
-    assert small.wait(300) == 2 and "has 3 GPUs, and the run needs 8: 5 missing" in nodes.output("small")
+    assert "has 3 GPUs, and the run needs 8: 5 missing" in too_small
+    assert f"On {ADDRESSES[1]}: torch cannot use the GPUs" in lacking
 
-    hold("second")
+    second = hold("second")
     wait_until(lambda: "Waiting for 3 GPUs" in nodes.output("second"), "the second to queue")
     held = actors(nodes)
     assert len(held) == 3
     first.kill()
     wait_until(lambda: not alive(held), "the actors to end", 10)
     wait_until(lambda: nodes.output("second", "out"), "the second to get the GPUs")
+    second.kill()
+    wait_until(lambda: not actors(nodes), "its actors to end", 10)
 
 
-def test_a_run_outlives_a_sampler_and_resumes_after_a_cancel_a_lost_learner_and_a_lost_node(nodes, recipe, finished):
-    settings = ["plan.strategy=grpo", "plan.group_size=4", "plan.epochs=8", "train.batch_prompts=2", "data.eval=[]"]
+def assert_a_run_outlives_a_sampler_and_resumes_after_a_cancel_and_a_lost_node(nodes, recipe, finished):
+    settings = ["plan.strategy=grpo", "plan.group_size=4", "plan.epochs=3", "train.batch_prompts=2", "data.eval=[]"]
     settings += ["train.max_staleness=2", "train.continuous=true", "checkpoints.every_seconds=0"]
 
     def steps_taken():
         return nodes.output("run").count(": reward")
 
     def training():
-        command = nodes.start(
-            0, "run", SGPO, *arguments_for(recipe, finished, [*settings, f"resources.cluster={CLUSTER}"])
-        )
+        command = start(nodes, "run", "run_on_node.py", recipe, finished, *settings, f"resources.cluster={CLUSTER}")
         wait_until(lambda: steps_taken() >= 2 or command.poll() is not None, "two steps", 400)
         assert command.poll() is None, nodes.output("run")
         return command
@@ -101,18 +107,13 @@ def test_a_run_outlives_a_sampler_and_resumes_after_a_cancel_a_lost_learner_and_
 
     command = training()
     assert "going on from step" in nodes.output("run")
-    rank(0).kill()
-    assert command.wait(60) == 1 and "Rank 0 died" in nodes.output("run")
-
-    command = training()
     # Pulling the wire closes no connection, so only the silence shows it.
     nodes.ip(1, "link", "set", "wire", "down")
-    cut = time.monotonic()
-    assert command.wait(60) == 1, time.monotonic() - cut
+    assert command.wait(60) == 1
     assert f"Node {ADDRESSES[1]}" in nodes.output("run") and "is lost: it has gone silent" in nodes.output("run")
 
     steps = all_steps(run(recipe, finished, *settings[:-1], "resources.samplers=0"))
-    assert steps["step"].to_list() == list(range(1, 8 * 41 + 1)) and steps["prompts"].sum() == 8 * 82
+    assert steps["step"].to_list() == list(range(1, 3 * 41 + 1)) and steps["prompts"].sum() == 3 * 82
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from sgpo_core import cores
+from sgpo_core.engines import local
 from sgpo_core.engines.layout import Layout
 from sgpo_core.engines.ray import rank
-from sgpo_core.estimate.cluster import local_cpu
 from sgpo_core.modeling import cpu
+from sgpo_core.training.options import UpdateOptions
+from sgpo_core.training.torch_backend import TorchBackend
+from support.plain import awkward_groups
 from support.ranks import engines_for
 
 V1, V2 = "4:memory:/job/step\n2:cpu,cpuacct:/job/step\n0::/\n", "0::/job/step\n"
@@ -49,7 +52,7 @@ def test_cores_and_memory_are_the_containers(tmp_path, monkeypatch, membership, 
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10_000, available=9000))
     assert (cores.usable_cores(), cores.available_memory()) == expected
-    assert local_cpu().memory == {9000: 10_000, 600: 1000, 300: 700}[expected[1]]
+    assert cores.usable_memory().total == {9000: 10_000, 600: 1000, 300: 700}[expected[1]]
 
 
 @pytest.mark.parametrize(("device", "threads"), [("cpu", "3"), ("cuda", None)])
@@ -67,3 +70,26 @@ def test_engines_in_this_process_keep_to_the_quota(tiny, tmp_path, monkeypatch, 
     torch.set_num_threads(8)
     with engines_for(tiny(), tmp_path):
         assert torch.get_num_threads() == 2
+
+
+def test_the_optimizer_gets_back_the_threads_that_vllm_takes(tiny, tmp_path, monkeypatch, request):
+    seen = []
+    monkeypatch.setattr(TorchBackend, "step", lambda *_: seen.append(torch.get_num_threads()) or 0.0)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    with engines_for(tiny(), tmp_path) as engines:
+        torch.set_num_threads(1)
+        engines.start_training(UpdateOptions(1e-3, 32), None, 0)
+        engines.update(awkward_groups(), 1)
+        assert (seen, torch.get_num_threads()) == ([2], 1)
+
+
+def test_a_gpus_peak_is_kept_when_an_engine_gives_its_memory_back(tiny, tmp_path, monkeypatch):
+    used = [30]
+    monkeypatch.setattr(local, "high_water_mark", lambda device: used[-1])
+    monkeypatch.setattr(TorchBackend, "step", lambda *_: used.append(70) or 0.0)
+    with engines_for(tiny(), tmp_path) as engines:
+        engines.start_training(UpdateOptions(1e-3, 32), None, 0)
+        engines.update(awkward_groups(), 1)
+        used.append(40)
+        assert engines.peak_memory() == 70

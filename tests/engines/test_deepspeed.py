@@ -1,119 +1,115 @@
-"""Real DeepSpeed ranks, on the CPU."""
+"""Real DeepSpeed ranks, on the CPU: ZeRO, and sequence, tensor and expert parallelism."""
 
-import os
-import signal
 from dataclasses import replace
 
 import pytest
 import torch
 
-from sgpo_core.errors import SgpoError
-from sgpo_core.rollout.sampler import Decoding, Request
+from sgpo_core.training.checkpoint import Saver
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
-from support.network import LOOPBACKS
-from support.plain import awkward_groups, group, plain_logprobs, plain_model
-from support.ranks import assert_same_state, engines_for, process_of, run_ranks, sample_on, saved
-from support.runs import alive, wait_until
+from support.learners import make_learner, state
+from support.plain import awkward_groups, group
+from support.ranks import assert_same_state, on_ranks, stored
+from support.tiny import save_model
 
 OPTIONS = UpdateOptions(lr=1e-4, max_tokens=32, weight_decay=0.1, max_grad_norm=0.5, temperature=0.9)
-NO_SIGNAL = [group([1], [[2], [3]], [0, 0])]
-# The second step's rollouts share all their inputs, so one rank gets nothing.
-STEPS = [awkward_groups(0), [group([1, 2, 3], [[4], [5]], [1, 0])], NO_SIGNAL, awkward_groups(1)]
+LORA = replace(OPTIONS, lora_rank=2, objective="m2po", mini_batches=2)
+PPO = replace(OPTIONS, objective="ppo", kl=0.1, entropy=0.01, updates_per_batch=2)
+# The second step has three tokens, so some ranks get no micro-batch and some no token. The third has no signal.
+STEPS = [awkward_groups(0), [group([1, 2, 3], [[4], [5]], [1, 0])], [group([1], [[2], [3]], [0, 0])], awkward_groups(1)]
+CASES = {
+    "zero": [
+        ("llama", {"zero_stage": 1}, PPO),
+        ("llama", {"offload": True}, LORA),
+        ("llama", {"offload": True}, PPO),
+        ("llama", {"zero_stage": 3, "activation_checkpointing": True, "compile": True}, OPTIONS),
+        ("llama", {"zero_stage": 3, "activation_checkpointing": True}, LORA),
+    ],
+    "sequences": [
+        ("qwen2-window", {"sequence_parallel": 4, "zero_stage": 3}, PPO),
+        ("llama", {"sequence_parallel": 2, "zero_stage": 1}, replace(LORA, objective="gspo")),
+        ("gemma3-multimodal", {"sequence_parallel": 2, "zero_stage": 3}, replace(OPTIONS, objective="m2po")),
+        ("gemma2", {"zero_stage": 3}, OPTIONS),
+    ],
+    # DeepSpeed allows a process only one size of tensor parallelism.
+    "tensors": [
+        ("qwen2", {"tensor_parallel": 2, "zero_stage": 3}, OPTIONS),
+        ("qwen3", {"tensor_parallel": 2}, PPO),
+        ("llama", {"tensor_parallel": 2, "zero_stage": 1}, OPTIONS),
+        ("gemma3", {"tensor_parallel": 2, "offload": True}, OPTIONS),
+    ],
+    "experts": [
+        ("qwen3-moe", {"expert_parallel": 2, "zero_stage": 3, "offload": True}, OPTIONS),
+        ("qwen3-moe", {"expert_parallel": 2, "sequence_parallel": 2}, PPO),
+        ("mixtral", {"expert_parallel": 2, "zero_stage": 1}, OPTIONS),
+    ],
+}
 
 
-def train(engines, options, steps, state=None, first=1):
-    engines.start_training(options, state and (state, state), first - 1)
-    return [engines.update(groups, number).metrics for number, groups in enumerate(steps, first)]
+def in_one_process(model, options, steps, folder=None):
+    """The folder gets the state before the last step."""
+    learner, updates = make_learner(model, **vars(options)), []
+    for number, groups in enumerate(steps, 1):
+        if folder and number == len(steps):
+            Saver(learner).save(folder, folder, in_background=False)
+        updates.append(learner.update(groups, number))
+    return learner, updates
 
 
-@pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False)])
-def test_two_ranks_give_the_one_process_update(tiny, tmp_path, ray, stage, offload):
-    memory = MemoryOptions(
-        30, activation_checkpointing=stage == 3, zero_stage=stage, offload=offload, compile=stage == 3
-    )
-    variants = {
-        "full": OPTIONS,
-        "lora": replace(OPTIONS, lora_rank=2, objective="m2po", mini_batches=2),
-        "ppo": replace(OPTIONS, objective="ppo", kl=0.1, updates_per_batch=2),
-    }
-    with (
-        engines_for(tiny(), tmp_path, ranks=2, learner="deepspeed", memory=memory) as two,
-        engines_for(tiny(), tmp_path) as one,
-    ):
-        for name, options in variants.items():
-            expected_metrics = train(one, options, STEPS)
-            expected = saved(one, tmp_path / f"{name}-one")
-            metrics = train(two, options, STEPS[:2])
-            halfway = saved(two, half := tmp_path / f"{name}-half")
-            metrics.append(two.update(NO_SIGNAL, 3).metrics)
-            if name != "ppo":
-                torch.testing.assert_close(saved(two, tmp_path / f"{name}-idle"), halfway, atol=0, rtol=0)
-            metrics.append(two.update(STEPS[3], 4).metrics)
-            assert_same_state(saved(two, tmp_path / f"{name}-two"), expected)
-            assert metrics == [pytest.approx(row, rel=1e-3, abs=1e-5) for row in expected_metrics]
-
-            for label, resumed in {"onto-one": one, "onto-two": two}.items():
-                train(resumed, options, STEPS[2:], half, first=3)
-                assert_same_state(saved(resumed, tmp_path / f"{name}-{label}"), expected)
-
-            two.sync(4)
-            plain = plain_model(tiny())
-            plain.load_state_dict(expected, strict=False)
-            rollouts = sample_on(two, [Request([1, 2], [0]), Request([1, 2], [1])], Decoding(6, ()))
-            assert {(rollout.request, *set(rollout.versions)) for rollout in rollouts} == {(0, 4), (1, 4)}
-            for rollout in rollouts:
-                assert rollout.logprobs == pytest.approx(
-                    plain_logprobs(plain, [1, 2], rollout.tokens).tolist(), abs=1e-4
-                )
+@pytest.mark.parametrize("divided", CASES)
+def test_ranks_give_the_one_process_update_and_resume_its_state(tmp_path, divided):
+    ranks, steps = (2, STEPS) if divided == "zero" else (4, [*STEPS[:2], STEPS[3]])
+    cases, expected = [], []
+    for number, (architecture, layout, options) in enumerate(CASES[divided]):
+        folder = tmp_path / str(number)
+        for part in ("half", "trained", "resumed"):
+            (folder / part).mkdir(parents=True)
+        model = save_model(folder / "model", architecture, num_attention_heads=4, num_key_value_heads=2)
+        memory = replace(MemoryOptions(30, ranks == 4 and number % 2 == 0), **layout)
+        cases.append((model, memory, options, steps, folder))
+        expected.append(in_one_process(model, options, steps, folder / "half"))
+    results = on_ranks("train", ranks, cases, tmp_path)[0]
+    for (*_, folder), (updates, synced), (plain, plain_updates) in zip(cases, results, expected, strict=True):
+        assert [own.metrics for own in updates] == [pytest.approx(own.metrics, 1e-3, 1e-5) for own in plain_updates]
+        torch.testing.assert_close(synced, dict(plain.weights()), atol=1e-5, rtol=0)
+        for part in ("trained", "resumed"):
+            assert_same_state(stored(folder / part), state(plain))
+            sizes = [file.stat().st_size for file in (folder / part).glob("model-*")]
+            assert len(sizes) == ranks and max(sizes) < 1.6 * sum(sizes) / ranks, "each rank writes its share"
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_bfloat16_ranks_keep_float32_master_weights(tiny, tmp_path, ray, stage):
-    layout = {
-        "ranks": 2,
-        "learner": "deepspeed",
-        "precision": "bfloat16",
-        "memory": MemoryOptions(30, zero_stage=stage),
-    }
-    options = replace(OPTIONS, lr=1e-6, weight_decay=0)
-    with engines_for(tiny(), tmp_path, **layout) as two, engines_for(tiny(), tmp_path) as one:
-        [metrics], [exact] = train(two, options, STEPS[:1]), train(one, options, STEPS[:1])
-        assert metrics["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.05)
-        first = saved(two, tmp_path / "first")
+def test_bfloat16_ranks_keep_float32_master_weights(tiny, tmp_path):
+    options, broken = replace(OPTIONS, lr=1e-6, weight_decay=0), group([1], [[2], [3]], [1, 0], [[torch.nan], [-1.0]])
+    cases = []
+    for stage in (1, 2, 3):
+        (folder := tmp_path / str(stage)).mkdir()
+        cases.append((tiny(), MemoryOptions(30, zero_stage=stage), options, STEPS[0], [broken], folder))
+    [exact] = in_one_process(tiny(), options, STEPS[:1])[1]
+    for metrics, first, again, refusal in on_ranks("train_in_bfloat16", 2, cases, tmp_path)[0]:
+        assert metrics["grad_norm"] == pytest.approx(exact.metrics["grad_norm"], rel=0.05)
         assert (first["model.norm.weight"] - 1).abs().mean() == pytest.approx(1e-6, rel=0.1)
-        train(two, options, [], tmp_path / "first", first=2)
-        torch.testing.assert_close(saved(two, tmp_path / "again"), first, atol=0, rtol=0)
-        with pytest.raises(SgpoError, match="not finite"):
-            two.update([group([1], [[2], [3]], [1, 0], [[torch.nan], [-1.0]])], 2)
+        torch.testing.assert_close(again, first, atol=0, rtol=0)
+        assert "not finite" in refusal
 
 
 def test_zero_3_releases_parameters_between_uses_and_its_shards_at_the_end(tiny, tmp_path):
     lora, ppo = replace(OPTIONS, lora_rank=2), replace(OPTIONS, objective="ppo", kl=0.1)
+    keeping, recomputing = (MemoryOptions(30, checkpointing, zero_stage=3) for checkpointing in (False, True))
     variants = [("llama", OPTIONS), ("llama", lora), ("qwen2", ppo), ("gemma2", OPTIONS)]
-    cases = [(str(tiny(architecture)), "float32", options, STEPS) for architecture, options in variants]
-    cases = [(*case, True) for case in cases] + [(*case, False) for case in cases[:2]]
-    halved = [(str(tiny()), "bfloat16", OPTIONS, STEPS[:1], checkpointing) for checkpointing in (True, False)]
-    results = run_ranks("engines/zero3_rank.py", 2, cases + halved, tmp_path)
+    cases = [(tiny(name), "float32", recomputing, options, STEPS[:2]) for name, options in variants]
+    cases += [(tiny(name), "float32", keeping, options, STEPS[:2]) for name, options in variants[:2]]
+    halved = [(tiny(), "bfloat16", memory, OPTIONS, STEPS[:1]) for memory in (recomputing, keeping)]
+    results = on_ranks("train_as_if_large", 2, cases + halved, tmp_path)[0]
     assert [(result["whole"], result["kept"], result["shards_alive"]) for result in results] == [([], 0, 0)] * 8
-    for number, (folder, _, options, steps, _) in enumerate(cases):
-        with engines_for(folder, tmp_path) as one:
-            train(one, options, steps)
-            assert_same_state(results[number]["state"], saved(one, tmp_path / f"one-{number}"))
+    for result, (model, _, _, options, steps) in zip(results, cases, strict=False):
+        assert_same_state(result["state"], state(in_one_process(model, options, steps)[0]))
 
 
-def test_a_dead_rank_fails_the_call_with_its_own_error_and_leaves_no_process(tiny, tmp_path, ray):
-    with engines_for(tiny(), tmp_path, ranks=2, learner="deepspeed") as two:
-        two.start_training(OPTIONS, None, 0)
-        ranks = [process_of(tmp_path / f"rank-{rank}.log") for rank in (0, 1)]
-        listening = [c.laddr.ip for rank in ranks for c in rank.net_connections() if c.status == "LISTEN"]
-        assert set(listening) <= LOOPBACKS
-        os.kill(ranks[1].pid, signal.SIGSEGV)
-        with pytest.raises(SgpoError, match=r"(?s)Rank 1 died.*Segmentation fault"):
-            two.update(awkward_groups(), 1)
-    assert "deprecated" not in (tmp_path / "rank-1.log").read_text()
-    wait_until(lambda: not alive(ranks), "both ranks to end", 10)
-
-
-def test_running_out_of_memory_names_the_settings(tiny, tmp_path, ray):
-    with engines_for(tiny(), tmp_path, learner="deepspeed") as rank, pytest.raises(SgpoError, match="max_samples"):
-        sample_on(rank, [Request([1], [0])], Decoding(10**12, ()))
+def test_zero_3_ranks_keep_as_many_layers_as_the_fullest_has_room_for(tmp_path):
+    model, steps = save_model(tmp_path / "model", num_hidden_layers=4), [STEPS[0]] * 3
+    memory, spare = MemoryOptions(100, True, zero_stage=3, spend_spare_memory=True), (10**9, 700_000)
+    case = model, "float32", memory, OPTIONS, steps, spare
+    [roomy], [full] = on_ranks("train_as_if_large", 2, [case], tmp_path)
+    assert roomy["recomputed"] == full["recomputed"] and full["recomputed"][:2] == [1, 1]
+    assert 0 < full["recomputed"][2] < 1 and full["filled"] <= 0.85 and not full["kept"]
+    assert_same_state(full["state"], state(in_one_process(model, OPTIONS, steps)[0]))

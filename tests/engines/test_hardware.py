@@ -1,51 +1,54 @@
 """The layout that a recipe gets on GPUs, whose count is given here."""
 
-import warnings
-
 import pytest
-import torch
 
 from sgpo_core.config.load import load_settings
-from sgpo_core.engines import hardware
+from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.engines.hardware import Demands, choose_layout
 from sgpo_core.engines.layout import Layout
 from sgpo_core.engines.ray import remote
 from sgpo_core.errors import InputError, SgpoError
 from support.runs import run
 
 
-@pytest.fixture
-def choose(monkeypatch):
-    monkeypatch.setattr(hardware, "find_spec", lambda name: True)
-
-    def layout(devices, *overrides, recipe="paper-7b"):
-        settings = load_settings(recipe, overrides)
-        return hardware.choose_layout(settings.resources, devices, False, 1, hardware.Demands.of(settings.train))
-
-    return layout
+def choose(devices, *overrides):
+    settings = load_settings("paper-7b", overrides)
+    return choose_layout(settings.resources, devices, False, 1, Demands.of(settings.train))
 
 
-def test_a_driver_that_is_too_old_is_refused_with_its_remedy(choose, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("found version 12040", stacklevel=1))
-    with pytest.raises(InputError, match=r"driver 580 or newer.*found version 12040"):
-        choose(8)
-    assert choose(8, "resources.gpus=0").device == "cpu"
+def test_a_layout_does_not_depend_on_this_host(monkeypatch):
+    here = choose(8, "resources.compile=true")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    assert choose(8, "resources.compile=true") == here and here.sampler == "vllm"
+    assert choose_layout(ResourceSettings(), 1, False).sampler == "vllm"
+    assert choose_layout(ResourceSettings(), 1, False, has_vllm=False).sampler == "torch"
 
 
-def test_the_learner_compiles_where_vllm_does_and_a_missing_compiler_is_named(choose, monkeypatch):
+def test_the_learner_compiles_where_vllm_does():
     assert choose(8).memory.compile
     assert not any(choose(8, f"resources.{own}").memory.compile for own in ("compile=false", "sampler=torch", "gpus=0"))
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CXX", raising=False)
-    with pytest.raises(InputError, match=r"resources\.compile needs a C"):
-        choose(8, "resources.compile=true")
 
 
-def test_too_few_gpus_name_the_recipe_for_one(choose):
-    with pytest.raises(InputError, match="one-gpu"):
-        choose(1)
-    assert choose(1, recipe="one-gpu").tensor_parallel == 1
+def test_spare_memory_is_spent_on_gpus_unless_the_user_chose():
+    assert choose(8).memory.spend_spare_memory and choose(8).memory.activation_checkpointing
+    others = ("activation_checkpointing=true", "precision=float32", "gpus=0")
+    assert not any(choose(8, f"resources.{own}").memory.spend_spare_memory for own in others)
+
+
+@pytest.mark.parametrize(
+    ("visible", "wanted", "message"),
+    [
+        (4, 8, r"8 GPUs, but 4 CUDA devices are visible. Set resources.gpus=4, and `sgpo estimate` [^.]*\.$"),
+        (1, 8, "1 CUDA device is visible. Set resources.gpus=1.*one-gpu"),
+        (0, 1, "1 GPU, but 0 CUDA devices are visible.*resources.gpus=0"),
+        (2, [1, 2], "GPU 2, but 2 CUDA devices are visible. They are numbered from 0"),
+    ],
+)
+def test_too_few_gpus_name_what_would_run(visible, wanted, message):
+    with pytest.raises(InputError, match=message):
+        choose(visible, f"resources.gpus={wanted}")
 
 
 @pytest.mark.parametrize(
@@ -60,8 +63,8 @@ def test_too_few_gpus_name_the_recipe_for_one(choose):
         (("train.max_staleness=1",), 4),
     ],
 )
-def test_the_recipes_tensor_parallelism_gives_way_to_other_settings(choose, overrides, split):
-    assert choose(8, *overrides).tensor_parallel == split
+def test_the_most_tensor_parallelism_gives_way_to_other_settings(overrides, split):
+    assert choose(8, "resources.max_tensor_parallel=4", *overrides).tensor_parallel == split
 
 
 def test_a_replica_has_no_more_ranks_than_the_model_has_heads(recipe, tmp_path, monkeypatch):

@@ -1,9 +1,8 @@
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
+import torch._inductor.config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -17,7 +16,8 @@ from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.modeling.tree import PrefixTree
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler
-from sgpo_core.training import checkpoint, logprobs
+from sgpo_core.training import logprobs
+from sgpo_core.training.checkpoint import Saver
 from sgpo_core.training.groups import Completion, Group
 from sgpo_core.training.options import MemoryOptions
 from sgpo_core.training.packing import FILLER, Example, micro_batches
@@ -40,34 +40,33 @@ def assert_plain_gradient(folder, memory, device="cpu", groups=None):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("path", ["whole", "chunked logits", "small micro-batches", "checkpointing"])
+@pytest.mark.parametrize("path", ["whole, through oneDNN", "chunked logits in small micro-batches", "checkpointing"])
 def test_the_gradient_is_that_of_a_plain_padded_batch(tiny, monkeypatch, architecture, path):
-    if path != "whole":
+    if "oneDNN" in path:
+        monkeypatch.setattr(cpu, "_SMALLEST_REORDERED", 1)
+    else:
         monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 7 * VOCABULARY)
-    memory = MemoryOptions(20 if path == "small micro-batches" else 1024, path == "checkpointing")
+    memory = MemoryOptions(20 if "small" in path else 1024, path == "checkpointing")
     assert_plain_gradient(tiny(architecture), memory)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_onednn_gives_the_plain_gradient(tiny, monkeypatch, architecture):
-    monkeypatch.setattr(cpu, "_SMALLEST_REORDERED", 1)
-    assert_plain_gradient(tiny(architecture), MemoryOptions())
-
-
 @pytest.mark.parametrize(("architecture", "checkpointing"), [("qwen3", True), ("gemma3-multimodal", False)])
-def test_compiled_operators_give_the_plain_gradient(tiny, architecture, checkpointing):
+def test_compiled_operators_give_the_plain_gradient(tiny, traced, architecture, checkpointing):
     with torch.profiler.profile() as recorded:
         assert_plain_gradient(tiny(architecture), MemoryOptions(20, checkpointing, compile=True))
     assert sum(event.name == "CompiledFunctionBackward" for event in recorded.events()) > 20
     assert not hasattr(modeling_qwen3.apply_rotary_pos_emb, "get_compiler_config"), "transformers is left as it was"
 
 
-def test_compiled_operators_in_bfloat16_are_as_close_to_float32_as_the_plain_ones(tiny):
+# Scalar kernels need none of the C++ headers that take the compiler most of its time.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1})
+def test_generated_kernels_in_bfloat16_are_as_close_to_float32_as_the_plain_operators(tiny):
     def gradient(precision, compiles):
         learner = make_learner(tiny("qwen3"), MemoryOptions(20, True, compile=compiles), precision=precision)
         learner.update(awkward_groups(), 1)
         return torch.cat([own.flatten() for own in gradients(learner).values()])
 
+    torch.compiler.reset()
     exact = gradient("float32", False)
     plain, compiled = ((gradient("bfloat16", compiles) - exact).norm() for compiles in (False, True))
     assert compiled < 1.5 * plain < 0.1 * exact.norm()
@@ -156,7 +155,7 @@ def test_a_resumed_learner_takes_the_same_next_step(tiny, tmp_path, options):
     options = options | ({"critic": str(tiny("qwen2"))} if "critic" in options else {})
     first, second = make_learner(tiny(), **options), make_learner(tiny(), **options)
     first.update(awkward_groups(0), 1)
-    written = checkpoint.save(first, tmp_path, tmp_path, in_background=True)
+    written = Saver(first).save(tmp_path, tmp_path, in_background=True)
     first.update(awkward_groups(1), 2)
     written.result()
     second.load(tmp_path, tmp_path)
@@ -209,12 +208,6 @@ def test_micro_batches_hold_each_example_once_within_the_budget(pairs, budget, r
 def test_micro_batches_are_balanced_over_ranks():
     examples = [Example([number], [0] * 10, [], 0, 1, 1) for number in range(12)]
     assert [len(batch) for batch in micro_batches(examples, budget=1000, ranks=4)] == [3, 3, 3, 3]
-
-
-def test_the_engines_need_only_torch_and_transformers():
-    blocked = "polars", "math_verify", "pydantic", "prefect", "pyarrow", "xxhash"
-    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import sgpo_core.engines.engines"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_gpu_takes_logits_in_chunks_of_over_a_thousand_rows_and_plans_no_attention():

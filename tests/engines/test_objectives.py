@@ -1,18 +1,26 @@
 """Each objective against its formula, written out rollout by rollout on a plain model."""
 
+from concurrent.futures import Future
 from dataclasses import replace
 from math import sqrt
 from random import Random
+from statistics import fmean
 
 import pytest
 import torch
 from scipy.optimize import brentq
 
+from sgpo_core.rewards.grade import Grade, Verdict
+from sgpo_core.rl.environment import OneAnswer
+from sgpo_core.rl.loop import train
+from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.strategies.dapo import DynamicSampling
 from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.trajectory import Problem
+from sgpo_core.rollout.sampler import Decoding
 from sgpo_core.training import advantages
 from sgpo_core.training.objectives import OBJECTIVES
-from sgpo_core.training.options import MemoryOptions
+from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.learners import assert_gradient, gradients, make_learner
 from support.plain import (
     awkward_groups,
@@ -24,7 +32,9 @@ from support.plain import (
     with_tools,
     written,
 )
-from support.runs import run, scores
+from support.ranks import engines_for
+from support.runs import all_steps, run
+from support.tiny import EOS, tokenizer
 
 
 def clipped(ratio, advantage, low, high):
@@ -213,10 +223,31 @@ def test_generalised_advantages():
     assert advantages.generalised([0.2, 0.5, 0.4], 1.0, 0.5) == pytest.approx([0.3 - 0.05 + 0.15, -0.1 + 0.3, 0.6])
 
 
+def graded_exactly(attempt):
+    result = Future()
+    result.set_result(Grade(Verdict.of(attempt.finished and attempt.completion == attempt.gold), attempt.completion))
+    return result
+
+
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_reward_rises(recipe, finished, name):
-    result = scores(run(recipe, finished, f"train.objective={name}", "plan.epochs=8"))
-    assert result["final"] > result["base"] + 0.2
+def test_reward_rises(recipe, tmp_path, name):
+    text, steps, numbers = tokenizer(), 40, Random(0).sample(range(100, 1000), 640)
+    plan = FixedPlan([(f"?{number}", 8) for number in numbers], len(numbers) // steps)
+
+    def problem(question):
+        return Problem(question, text.encode(question), gold=question[-1])
+
+    with engines_for(recipe.with_name("model"), tmp_path) as engines:
+        engines.start_training(UpdateOptions(lr=3e-4, max_tokens=3, objective=name), None, 0)
+        collect = Collector(problem, OneAnswer(text, graded_exactly), engines.queue, Decoding(3, (EOS,)), 0)
+        trained = train(SampledSteps(plan, collect, range(1, steps + 1)), engines)
+        rewards = [fmean(each.reward for each in step.trajectories) for step in trained]
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
+
+
+def test_a_run_trains_with_the_objective_that_it_names(recipe, finished):
+    steps = all_steps(run(recipe, finished, "train.objective=ppo", "train.max_steps=2", command="train"))
+    assert steps["value_loss"].min() > 0
 
 
 def test_dynamic_sampling_fills_a_batch_with_mixed_groups_within_its_rounds():

@@ -22,7 +22,7 @@ def queue(caller):
     return LocalQueue(TorchSampler(load_model(ModelSpec(str(caller / "model"), "cpu", "float32")), 32))
 
 
-def test_the_learners_log_probs_are_the_samplers_over_several_turns(caller, tmp_path, ray):
+def test_the_learners_log_probs_are_the_samplers_over_several_turns(caller, tmp_path):
     with engines_for(caller / "model", tmp_path) as engines:
         check_log_probs(engines, caller)
 

@@ -1,12 +1,13 @@
 """Drives a worker group directly."""
 
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import mkdtemp
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -23,7 +24,14 @@ from support.runs import wait_until
 @contextmanager
 def engines_for(folder, logs, lora_rank=None, **layout):
     layout, base = Layout(threads="1", **layout), Base(str(folder), 512, lora_rank=lora_rank)
-    with closing(Placement(layout)) as placement, closing(start_engines(layout, base, logs, placement)) as engines:
+
+    def scratch():
+        return Path(mkdtemp(dir=logs))
+
+    with (
+        closing(Placement(layout)) as placement,
+        closing(start_engines(layout, base, logs, placement, scratch)) as engines,
+    ):
         yield engines
 
 
@@ -42,27 +50,38 @@ def saved(engines, folder):
     """Saves the learner's state, and returns all its tensors."""
     folder.mkdir()
     engines.save(folder, folder, False).result()
+    return stored(folder)
+
+
+def stored(folder):
     return {name: tensor for stem in ("model", "optimizer") for name, tensor in TensorReader(folder, stem).items()}
 
 
-def run_ranks(script, count, cases, folder):
-    """Gives these cases to the ranks of a script among the tests, and returns what the first one saved."""
-    torch.save(cases, folder / "cases.pt")
-    shared = {"WORLD_SIZE": str(count), "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": interface_of(LOOPBACK)}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, Path(__file__).parents[1] / script, rank, folder],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in map(str, range(count))
-    ]
+def on_ranks(work, count, cases, folder):
+    """Gives each case to this function of `support.sharded`, in so many ranks. Returns each rank's results."""
+    # A fork of a process that has imported DeepSpeed starts at once.
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["support.sharded", __name__])
+    ranks = [forks.Process(target=_rank, args=(work, rank, count, cases, folder)) for rank in range(count)]
     try:
-        wait_until(lambda: any(codes := [rank.poll() for rank in ranks]) or None not in codes, "the ranks", 900)
-        assert [rank.returncode for rank in ranks] == [0] * count
+        with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
+            for rank in ranks:
+                rank.start()
+        wait_until(lambda: any(codes := [rank.exitcode for rank in ranks]) or None not in codes, "the ranks", 900)
+        assert [rank.exitcode for rank in ranks] == [0] * count
     finally:
         for rank in ranks:
             rank.kill()
-    return torch.load(folder / "0.pt", weights_only=False)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(count)]
+
+
+def _rank(work, rank, count, cases, folder):
+    from support import sharded
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    os.environ["GLOO_SOCKET_IFNAME"] = interface_of(LOOPBACK)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=count)
+    torch.save([getattr(sharded, work)(*case) for case in cases], folder / f"{rank}.pt")
 
 
 def assert_same_state(actual, expected):

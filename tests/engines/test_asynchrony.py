@@ -115,13 +115,13 @@ def test_a_killed_sampler_is_replaced_and_the_run_goes_on(recipe, finished, ray,
     update, send, heard, killed = RemoteEngines.update, RemoteEngines.on_all, Heard(), []
 
     def lose_it_during_an_update(self, groups, step, progress):
-        if step == 3 and continuous:
+        if step == 3:
             killed.append(rank(finished, 1))
             killed[-1].kill()
         return update(self, groups, step, progress)
 
     def lose_it_during_a_transfer(self, method, *arguments):
-        if method == "receive_weights" and arguments[1] == 7 and not (killed or continuous):
+        if method == "receive_weights" and arguments[1] == 7 and len(killed) == 1 and not continuous:
             killed.append(rank(finished, 1))
             killed[-1].kill()
         return send(self, method, *arguments)
@@ -129,7 +129,8 @@ def test_a_killed_sampler_is_replaced_and_the_run_goes_on(recipe, finished, ray,
     monkeypatch.setattr(RemoteEngines, "update", lose_it_during_an_update)
     monkeypatch.setattr(RemoteEngines, "on_all", lose_it_during_a_transfer)
     steps = all_steps(run(recipe, finished, "train.max_staleness=1", "plan.strategy=grpo", *more, events=heard))
-    assert sum("Rank 1 died. The samplers start anew" in message for message in heard.messages) == len(killed) == 1
+    replaced = sum("Rank 1 died. The samplers start anew" in message for message in heard.messages)
+    assert replaced == len(set(killed)) == (1 if continuous else 2)
     assert steps["step"].to_list() == list(range(1, 12)) and steps["prompts"].sum() == 82
     assert steps["staleness"].max() == 1
     # A replacement gets the learner's latest weights, so in float32 the batch that it draws again is fresh.

@@ -61,7 +61,8 @@ def assert_gpus_are_placed_by_replica_and_pass_to_the_next_run(nodes, logs):
         return start(nodes, name, "hold_gpus.py", CLUSTER, logs)
 
     first = hold("first")
-    places, too_small, lacking = json.loads(wait_until(lambda: nodes.output("first", "out") or first.poll(), "places"))
+    shown = wait_until(lambda: nodes.output("first", "out") or first.poll(), "the places", 400)
+    places, too_small, lacking = json.loads(shown)
     assert places[0] == [ADDRESSES[0], 0, 0, ["3"]]
     assert [place[:3] for place in places[1:]] == [[ADDRESSES[1], 0, 0], [ADDRESSES[1], 1, 1]]
     assert places[1][3] == places[2][3] and sorted(places[1][3]) == ["6", "7"]

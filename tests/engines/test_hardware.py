@@ -31,6 +31,11 @@ def test_the_learner_compiles_where_vllm_does():
     assert not any(choose(8, f"resources.{own}").memory.compile for own in ("compile=false", "sampler=torch", "gpus=0"))
 
 
+def test_each_way_to_divide_the_learner_reaches_it():
+    for setting in ("sequence_parallel", "train_tensor_parallel", "expert_parallel"):
+        assert getattr(choose(8, f"resources.{setting}=2").memory, setting.removeprefix("train_")) == 2
+
+
 def test_spare_memory_is_spent_on_gpus_unless_the_user_chose():
     assert choose(8).memory.spend_spare_memory and choose(8).memory.activation_checkpointing
     others = ("activation_checkpointing=true", "precision=float32", "gpus=0")

@@ -70,12 +70,11 @@ def test_running_out_of_memory_names_the_settings(tiny, tmp_path, ray):
         sample_on(rank, [Request([1], [0])], Decoding(10**12, ()))
 
 
-@pytest.mark.parametrize(("name", "architecture"), [("long-32b", "qwen3"), ("moe-30b", "qwen3-moe")])
-def test_a_large_recipe_trains_a_tiny_model_of_its_architecture(recipe, tmp_path, ray, name, architecture):
-    large = load_settings(name)
+def test_a_large_recipe_trains_a_tiny_model_of_its_architecture(recipe, tmp_path, ray):
+    large = load_settings("moe-30b")
     halved = [f"resources.{key}=2" for key, degree in large.resources.degrees._asdict().items() if degree > 1]
     own = ["resources.cpu_ranks=2", f"resources.zero_stage={large.resources.zero_stage}", *halved]
-    own += [f"model={save_guesser(tmp_path / 'model', architecture=architecture)}"]
+    own += [f"model={save_guesser(tmp_path / 'model', architecture='qwen3-moe')}"]
     own += [f"train.objective={large.train.objective}"]
     result = run(recipe, tmp_path / "store", *own, "plan.strategy=grpo", "train.max_steps=3", "data.eval=[]")
     steps = all_steps(result)

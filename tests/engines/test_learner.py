@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch._inductor.config
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -58,15 +57,12 @@ def test_compiled_operators_give_the_plain_gradient(tiny, traced, architecture, 
     assert not hasattr(modeling_qwen3.apply_rotary_pos_emb, "get_compiler_config"), "transformers is left as it was"
 
 
-# Scalar kernels need none of the C++ headers that take the compiler most of its time.
-@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1})
 def test_generated_kernels_in_bfloat16_are_as_close_to_float32_as_the_plain_operators(tiny):
     def gradient(precision, compiles):
         learner = make_learner(tiny("qwen3"), MemoryOptions(20, True, compile=compiles), precision=precision)
         learner.update(awkward_groups(), 1)
         return torch.cat([own.flatten() for own in gradients(learner).values()])
 
-    torch.compiler.reset()
     exact = gradient("float32", False)
     plain, compiled = ((gradient("bfloat16", compiles) - exact).norm() for compiles in (False, True))
     assert compiled < 1.5 * plain < 0.1 * exact.norm()

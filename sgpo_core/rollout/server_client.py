@@ -1,14 +1,15 @@
 """HTTP to a vLLM server: an API key, time-outs, bounded retries, and a watch on its health."""
 
-import asyncio
 import os
-import threading
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from time import monotonic
 from typing import Any
 
+import anyio
 import httpx
+from anyio.from_thread import start_blocking_portal
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from sgpo_core.errors import FirstFailure, InputError, SgpoError
 
@@ -45,60 +46,53 @@ class ServerClient:
             # The pool searches all idle connections on every request, so it keeps few.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=2),
         )
-        self.at_once, self._slots, self._loop = at_once, asyncio.Semaphore(at_once), asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="server", daemon=True)
-        self._thread.start()
-        asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
+        self.at_once, self._slots, self._closing = at_once, anyio.Semaphore(at_once), ExitStack()
+        self._portal = self._closing.enter_context(start_blocking_portal(name="server"))
+        self._closing.callback(self._portal.call, self._portal.stop, True)
+        self._closing.callback(self._portal.call, self.http.aclose)
+        self._portal.start_task_soon(self._watch)
 
     def start(self, path: str, body: object = None, retry: bool = True) -> Future[Any]:
         """A GET, or with a body a POST."""
         self.failure.check()
-        return asyncio.run_coroutine_threadsafe(self._request(path, body, self._retries if retry else 0), self._loop)
+        return self._portal.start_task_soon(self._request, path, body, 1 + (self._retries if retry else 0))
 
     def call(self, path: str, body: object = None, retry: bool = True) -> Any:
         return self.failure.result_of(self.start(path, body, retry))
 
     def close(self) -> None:
         self.failure.report(SgpoError("The worker group is closed."))
-        asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._closing.close()
 
-    async def _wind_up(self) -> None:
-        cancelled = [task for task in asyncio.all_tasks() if task is not asyncio.current_task() and task.cancel()]
-        await asyncio.gather(*cancelled, return_exceptions=True)
-        await self.http.aclose()
-
-    async def _request(self, path: str, body: object, retries: int) -> Any:
-        where = self.where
+    async def _request(self, path: str, body: object, tries: int) -> Any:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(_may_pass),
+            stop=stop_after_attempt(tries),
+            wait=wait_exponential(max=_LONGEST_PAUSE),
+            reraise=True,
+        )
         # A weight sync does not queue behind the samples.
         async with self._slots if path == COMPLETIONS else nullcontext():
-            for attempt in range(retries + 1):
-                if attempt:
-                    await asyncio.sleep(min(2 ** (attempt - 1), _LONGEST_PAUSE))
-                try:
-                    answer = await self.http.request("GET" if body is None else "POST", path, json=body)
-                except httpx.TransportError as error:
-                    failure = SgpoError(f"{where} does not answer ({_cause(error)}), after {attempt + 1} tries.")
-                else:
-                    if answer.is_success:
-                        return answer.text if path == LOAD_ADAPTER else _json(answer, where)
-                    # A gateway may close the development routes to a key that is right.
-                    if answer.status_code in (401, 403) and path.startswith("/v1/"):
-                        raise InputError(f"{where} refused the API key. Set VLLM_API_KEY to the server's.")
-                    text = answer.text.replace(self._key, "…") if self._key else answer.text
-                    status = answer.status_code
-                    failure = Refused(f"{where} answered {path} with {status}: {text[:500]}", status)
-                    if status != 429 and not answer.is_server_error:
-                        raise failure
-        raise failure
+            try:
+                return await retrying(self._ask, path, body)
+            except httpx.TransportError as error:
+                raise SgpoError(f"{self.where} does not answer ({_cause(error)}), after {tries} tries.") from None
+
+    async def _ask(self, path: str, body: object) -> Any:
+        answer = await self.http.request("GET" if body is None else "POST", path, json=body)
+        if answer.is_success:
+            return answer.text if path == LOAD_ADAPTER else _json(answer, self.where)
+        # A gateway may close the development routes to a key that is right.
+        if answer.status_code in (401, 403) and path.startswith("/v1/"):
+            raise InputError(f"{self.where} refused the API key. Set VLLM_API_KEY to the server's.")
+        text = answer.text.replace(self._key, "…") if self._key else answer.text
+        raise Refused(f"{self.where} answered {path} with {answer.status_code}: {text[:500]}", answer.status_code)
 
     async def _watch(self) -> None:
         """An answer may rightly take many minutes, so a time-out alone would notice a lost server too late."""
         heard, cause = monotonic(), ""
         while monotonic() - heard < SILENCE_SECONDS and not self.failure.done():
-            await asyncio.sleep(2)
+            await anyio.sleep(2)
             try:
                 answer = await self.http.get("/health", timeout=10)
                 cause = f"its health check gives {answer.status_code}"
@@ -106,6 +100,12 @@ class ServerClient:
             except httpx.TransportError as error:
                 cause = _cause(error)
         self.failure.report(SgpoError(f"{self.where} is lost: no sign of life for {SILENCE_SECONDS} s ({cause})."))
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, Refused):
+        return error.status == 429 or httpx.codes.is_server_error(error.status)
+    return isinstance(error, httpx.TransportError)
 
 
 def _json(answer: httpx.Response, where: str) -> Any:

@@ -3,7 +3,7 @@
 import json
 import socket
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -18,14 +18,14 @@ from support.network import free_port
 
 
 @contextmanager
-def gateway(root="Org/Model"):
-    """Lists a model, and refuses the development routes."""
-    seen = []
+def gateway(root="Org/Model", statuses=()):
+    """Lists a model, at first with these statuses, and refuses the development routes."""
+    seen, statuses = [], iter(statuses)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             seen.append(self.path)
-            self.send_response(200)
+            self.send_response(200 if self.path == "/health" else next(statuses, 200))
             self.end_headers()
             self.wfile.write(json.dumps({"data": [{"id": "Org/Model", "root": root, "max_model_len": 9}]}).encode())
 
@@ -66,6 +66,34 @@ def test_a_served_name_does_not_hide_another_configuration(tmp_path):
         pytest.raises(InputError, match="this stage samples from Org/Model"),
     ):
         engine.use_weights(str(tmp_path / "ours"))
+
+
+@pytest.mark.parametrize(
+    ("statuses", "tries", "refusal"), [([429, 503], 3, None), ([500] * 3, 3, "with 500"), ([503, 404], 2, "with 404")]
+)
+def test_only_a_fault_that_may_pass_is_tried_again(monkeypatch, statuses, tries, refusal):
+    monkeypatch.setattr(server_client, "_LONGEST_PAUSE", 0)
+    with (
+        gateway(statuses=statuses) as (url, seen),
+        closing(server_client.ServerClient(url, 1800, 2, 4, FirstFailure())) as client,
+        pytest.raises(SgpoError, match=refusal) if refusal else nullcontext(),
+    ):
+        assert client.call("/v1/models")["data"]
+    assert seen.count("/v1/models") == tries
+
+
+def test_closing_ends_the_open_requests_and_the_thread():
+    with socket.create_server((LOOPBACK, 0)) as frozen:
+        before = set(threading.enumerate())
+        client = server_client.ServerClient(f"http://{LOOPBACK}:{frozen.getsockname()[1]}", 1800, 3, 1, FirstFailure())
+        answers = [client.start(server_client.COMPLETIONS, {}) for _ in range(3)]
+        with frozen.accept()[0] as connection:
+            connection.settimeout(30)
+            client.close()
+            while connection.recv(2**16):
+                pass
+    assert all(answer.done() for answer in answers)
+    assert "server" not in {thread.name for thread in set(threading.enumerate()) - before}
 
 
 def test_a_server_that_is_frozen_from_the_start_is_noticed(tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ CHUNK_LOGITS, CUDA_CHUNK_LOGITS = 2**26, 2**28
 hides that only behind more than a thousand rows."""
 
 MAX_SAMPLES = 256
+VLLM_GPU_SAMPLES = 512
+"""The most samples in one of vLLM's passes on a GPU. It captures no CUDA graph for a larger batch."""
 
 SPARE_BRANCH_RATIO = 2
 """Attention keeps a copy of a shared prefix for each sequence. Where sgpo turns checkpointing off by itself, the

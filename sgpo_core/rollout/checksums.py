@@ -17,25 +17,45 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 _SLICE_ELEMENTS = 2**24
 
 
-class Checksum(NamedTuple):
+Checksum = list[tuple[Tensor, Tensor]]
+"""For each slice of a tensor, the sums of its rows' and its columns' bit patterns. They stay on the tensor's device."""
+
+
+class Reading(NamedTuple):
+    """A checksum on the host."""
+
     digest: int
-    """Of the sums of each row's and each column's bit patterns, so it changes when values move."""
+    """Of all its sums, so it changes when values move."""
     total: int
     """Of all bit patterns. Fusing, transposing, splitting or zero-padding tensors keeps it, modulo 2³²."""
 
 
 def checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> Checksum:
     """Of the tensor as rounded to `dtype`. It works in slices, since the device may be nearly full."""
-    matrix = torch.atleast_2d(tensor.detach()).flatten(0, -2)
-    digest = total = 0
+    matrix, sums = torch.atleast_2d(tensor.detach()).flatten(0, -2), []
     for rows in matrix.split(max(1, _SLICE_ELEMENTS // max(1, matrix.shape[1]))):
         # Adding zero turns -0.0 into 0.0, which reading a weight back through a product does not keep apart.
         values = rows.to(dtype or rows.dtype) + 0.0
         bits = values.view(_INTEGERS[values.dtype.itemsize])
         # Letting sums wrap around is three times as fast as widening every element to 64 bits.
-        sums = torch.cat([bits.sum(axis, dtype=torch.int32) for axis in (1, 0)]).cpu().numpy()
-        digest, total = crc32(sums.tobytes(), digest), total + int(sums[: len(rows)].sum())
-    return Checksum(digest, total)
+        sums.append((bits.sum(1, dtype=torch.int32), bits.sum(0, dtype=torch.int32)))
+    return sums
+
+
+def read(checksums: Iterable[tuple[str, Checksum]]) -> list[tuple[str, Reading]]:
+    """In one copy, since each copy to the host waits for all the device's work."""
+    named = list(checksums)
+    if not (sums := [part for _, slices in named for pair in slices for part in pair]):
+        return []
+    joined = torch.cat([part.to(sums[0].device) for part in sums]).cpu()
+    on_host, readings = (part.numpy() for part in joined.split([len(part) for part in sums])), []
+    for name, slices in named:
+        digest = total = 0
+        for _ in slices:
+            rows, columns = next(on_host), next(on_host)
+            digest, total = crc32(columns.data, crc32(rows.data, digest)), total + int(rows.sum())
+        readings.append((name, Reading(digest, total)))
+    return readings
 
 
 def recorded(tensors: NamedTensors, checksums: dict[str, Checksum]) -> Iterator[tuple[str, Tensor]]:
@@ -47,13 +67,13 @@ def recorded(tensors: NamedTensors, checksums: dict[str, Checksum]) -> Iterator[
 
 def digests_of(checksums: Mapping[str, Checksum]) -> dict[str, int]:
     """What the two ends of a transfer compare."""
-    return {name: each.digest for name, each in checksums.items()}
+    return {name: each.digest for name, each in read(checksums.items())}
 
 
-def by_layer(checksums: Iterable[tuple[str, Checksum]]) -> dict[str, int]:
+def by_layer(readings: Iterable[tuple[str, Reading]]) -> dict[str, int]:
     """What can be compared with a sampler that names, fuses and splits tensors in its own way."""
     totals: Counter[str] = Counter()
-    for name, (_, total) in checksums:
+    for name, (_, total) in readings:
         layer = _LAYER.search(name)
         totals[f"layer {layer[1]}" if layer else "the embeddings, head or last norm"] += total
     return {part: total % 2**32 for part, total in totals.items() if total % 2**32}

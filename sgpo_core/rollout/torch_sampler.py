@@ -15,7 +15,7 @@ from sgpo_core.modeling.adapter_files import read_adapter
 from sgpo_core.modeling.cpu import decoding_layout
 from sgpo_core.modeling.model import NamedTensors, is_packed, text_parameters
 from sgpo_core.rollout.batch import DecodeBatch
-from sgpo_core.rollout.checksums import Checksum, checksum, verify
+from sgpo_core.rollout.checksums import Checksum, checksum, digests_of, verify
 from sgpo_core.rollout.plain import generate_group
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, longest_first
 
@@ -79,7 +79,8 @@ class TorchSampler:
                     sent[name] = checksum(tensor := tensor.to(own[name].dtype))
                 yield name, tensor
 
-        verify(sent, self.copy_weights(summed(), version))
+        held = self.copy_weights(summed(), version)
+        verify(digests_of(sent), digests_of(held))
 
     @torch.no_grad()
     def copy_weights(self, weights: NamedTensors, version: int) -> dict[str, Checksum]:

@@ -3,23 +3,23 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from transformers import MODEL_MAPPING, AutoConfig
 from vllm import LLM, SamplingParams
-from vllm.config.lora import MaxLoRARanks
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from sgpo_core.config.defaults import VLLM_CPU_CACHE_BYTES, VLLM_SHARE_BESIDE_LEARNER
 from sgpo_core.cost.work import decoding_work
-from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
 from sgpo_core.rollout import vllm_weights
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, vllm_options
 from sgpo_core.rollout.stop_strings import StopStrings
+from sgpo_core.rollout.vllm_defaults import default_environment, with_defaults
+from sgpo_core.rollout.vllm_logs import without_warning
 
 # Without flat log-probs, vLLM makes an object for each sampled token.
 _LEAN_OUTPUT: dict[str, Any] = {"flat_logprobs": True, "detokenize": False}
@@ -30,23 +30,13 @@ class VllmSampler:
         self, spec: ModelSpec, context: int, tensor_parallel: int, options: Mapping[str, Any], lora_rank: int | None
     ) -> None:
         self._on_gpu = spec.device != "cpu"
-        tunable: dict[str, Any] = {"max_model_len": context, "enable_prefix_caching": True, "disable_log_stats": True}
-        # An image encoder would need the tokenizer, and memory.
-        tunable["language_model_only"] = True
-        if lora_rank:
-            tunable |= {"enable_lora": True, "max_lora_rank": _slot_rank(lora_rank)}
-        if self._on_gpu:
-            tunable |= {"gpu_memory_utilization": VLLM_SHARE_BESIDE_LEARNER, "enable_sleep_mode": True}
-            # That cache caps torch's allocator for the whole process, and the learner lives here too.
-            tunable["enable_extensible_kv_cache"] = False
-        else:
-            # A prompt that is split over two steps crashes the CPU build's seeded sampling.
-            tunable |= {"enforce_eager": True, "enable_chunked_prefill": False}
-            tunable["kv_cache_memory_bytes"] = VLLM_CPU_CACHE_BYTES
+        default_environment()
+        if not self._on_gpu:
             _avoid_shared_memory()
-        tunable |= options
-        self._sleeps = bool(tunable.get("enable_sleep_mode"))
-        with _keeping_forward_hooks(spec):
+        options = with_defaults(options, self._on_gpu, context, lora_rank)
+        self._sleeps = bool(options.get("enable_sleep_mode"))
+        # vLLM tries its chat template even without a tokenizer.
+        with _keeping_forward_hooks(spec), without_warning("vllm.renderers.base", "Chat template warmup failed"):
             self._llm = LLM(
                 model=spec.folder,
                 dtype=spec.precision,
@@ -57,7 +47,7 @@ class VllmSampler:
                 # Log-probs include the temperature, and the model's own sampling defaults do not apply.
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",
-                **tunable,
+                **options,
             )
         # Level 2 discards every weight, and a sync brings back only those that are trained.
         keeps = lora_rank or options.get("speculative_config")
@@ -189,17 +179,11 @@ def _keeping_forward_hooks(spec: ModelSpec) -> Iterator[None]:
     config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code).get_text_config()
     body: Any = MODEL_MAPPING.get(type(config), None)
     constructor = body.__init__
-    yield
-    if isinstance(body, type):
-        body.__init__ = constructor  # type: ignore[misc]
-
-
-def _slot_rank(rank: int) -> int:
-    """vLLM has room for adapters of a few ranks only, and pads others with zeros."""
-    ranks: tuple[int, ...] = get_args(MaxLoRARanks)
-    if rank > max(ranks):
-        raise InputError(f'vLLM takes a LoRA rank of {max(ranks)} at most. Lower it, or set resources.sampler="torch".')
-    return min(slot for slot in ranks if slot >= rank)
+    try:
+        yield
+    finally:
+        if isinstance(body, type):
+            body.__init__ = constructor  # type: ignore[misc]
 
 
 def _avoid_shared_memory() -> None:

@@ -14,10 +14,12 @@ from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.adapter_files import read_adapter
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, mapped_model, text_parameters
 from sgpo_core.modeling.names import for_reloading
-from sgpo_core.rollout.checksums import Checksum, by_layer, checksum, recorded, verify
+from sgpo_core.rollout.checksums import Checksum, Reading, by_layer, checksum, read, recorded, verify
+from sgpo_core.rollout.vllm_logs import without_warning
 
 # A parameter to vLLM, but a buffer to transformers, so no sync sends it.
 _UNTRAINED = "e_score_correction_bias"
+_RELOADING = "vllm.model_executor.model_loader.reload"
 
 
 def load_weights(worker: Any, weights: NamedTensors | None) -> None:
@@ -26,12 +28,17 @@ def load_weights(worker: Any, weights: NamedTensors | None) -> None:
     dtype = worker.model_config.dtype
     rounded = ((name, tensor.detach().to(dtype)) for name, tensor in weights or ())
     named = for_reloading(worker.model_config.hf_config.model_type, recorded(rounded, sent))
-    worker.reload_weights(weights_iterator=None if weights is None else named)
+    # vLLM says these of tensors that no sync needs to send. The checksums find what is really missing.
+    with (
+        without_warning(f"{_RELOADING}.layerwise", "Failed to load weights"),
+        without_warning(f"{_RELOADING}.inplace", "Following weights were not loaded"),
+    ):
+        worker.reload_weights(weights_iterator=None if weights is None else named)
     if worker.device.type == "cpu":
         _repack(worker.get_model())
     if weights is not None:
         trained = (pair for pair in _weights(worker.get_model()) if not pair[0].endswith(_UNTRAINED))
-        verify(by_layer(sent.items()), by_layer(_read_back(worker, trained)))
+        verify(by_layer(read(sent.items())), by_layer(_read_back(worker, trained)))
 
 
 def has_untrained_weights(worker: Any) -> bool:
@@ -42,7 +49,7 @@ def verify_adapter(worker: Any, folder: Path) -> None:
     """vLLM skips, without an error, the matrices that it finds no layer for."""
     layers = read_adapter(folder, worker.model_config.dtype)
     sent = ((name, checksum(matrix)) for name, *matrices in layers for matrix in matrices)
-    verify(by_layer(sent), by_layer(_read_back(worker, _adapter(worker.get_model()))))
+    verify(by_layer(read(sent)), by_layer(_read_back(worker, _adapter(worker.get_model()))))
 
 
 def rehearse_sync(worker: Any) -> None:
@@ -65,17 +72,17 @@ def rehearse_sync(worker: Any) -> None:
         ) from error
 
 
-def _placed(worker: Any) -> dict[str, list[Checksum]]:
-    placed: dict[str, list[Checksum]] = {}
+def _placed(worker: Any) -> dict[str, list[Reading]]:
+    placed: dict[str, list[Reading]] = {}
     for name, part in _read_back(worker, _weights(worker.get_model())):
         placed.setdefault(name, []).append(part)
     return placed
 
 
 @torch.no_grad()
-def _read_back(worker: Any, tensors: NamedTensors) -> list[tuple[str, Checksum]]:
+def _read_back(worker: Any, tensors: NamedTensors) -> list[tuple[str, Reading]]:
     # vLLM keeps a few tensors in float32, whatever the model's type.
-    own = [(name, checksum(tensor, worker.model_config.dtype)) for name, tensor in tensors]
+    own = read((name, checksum(tensor, worker.model_config.dtype)) for name, tensor in tensors)
     replica = get_tp_group()
     shards: list[Any] = [own] * replica.world_size
     if replica.world_size > 1:

@@ -4,7 +4,8 @@ from torch.overrides import TorchFunctionMode
 
 from sgpo_core.errors import SgpoError
 from sgpo_core.rollout import checksums
-from sgpo_core.rollout.checksums import by_layer, checksum, verify
+from sgpo_core.rollout.checksums import by_layer, checksum, digests_of, read, recorded, verify
+from support.copies import ReadBacks
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16])
@@ -14,8 +15,13 @@ def weight(request, monkeypatch):
     return torch.rand(1024, 512, generator=torch.Generator().manual_seed(0)).to(request.param)
 
 
+def reading(tensor, dtype=None):
+    [(_, own)] = read([("", checksum(tensor, dtype))])
+    return own
+
+
 def layers(*tensors):
-    return by_layer((f"layers.3.part{place}", checksum(tensor)) for place, tensor in enumerate(tensors))
+    return by_layer(read((f"layers.3.part{place}", checksum(tensor)) for place, tensor in enumerate(tensors)))
 
 
 def test_a_layers_total_survives_splitting_transposing_and_padding(weight):
@@ -23,9 +29,9 @@ def test_a_layers_total_survives_splitting_transposing_and_padding(weight):
 
 
 def test_the_smallest_change_of_one_weight_is_noticed(weight):
-    total, digest = layers(weight), checksum(weight).digest
+    total, digest = layers(weight), reading(weight).digest
     weight[7, 7] = torch.nextafter(weight[7, 7], weight.new_tensor(2.0))
-    assert checksum(weight).digest != digest
+    assert reading(weight).digest != digest
     with pytest.raises(SgpoError, match="layer 3"):
         verify(total, layers(weight))
 
@@ -33,20 +39,29 @@ def test_the_smallest_change_of_one_weight_is_noticed(weight):
 @pytest.mark.parametrize("other", [4, 500])
 @pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T, lambda w: w[0], lambda w: w.view(512, 2, 512)])
 def test_swapped_rows_columns_values_and_experts_are_noticed(weight, view, other):
-    before = checksum(view(weight))
+    before = reading(view(weight))
     view(weight)[[3, other]] = view(weight)[[other, 3]]
-    after = checksum(view(weight))
+    after = reading(view(weight))
     assert after.digest != before.digest and (after.total - before.total) % 2**32 == 0
 
 
 def test_swapped_tensors_are_noticed(weight):
-    gate, up = map(checksum, weight.chunk(2))
+    gate, up = map(reading, weight.chunk(2))
     with pytest.raises(SgpoError, match="gate, up"):
         verify({"gate": gate, "up": up}, {"gate": up, "up": gate})
 
 
 def test_a_tensor_kept_in_float32_is_compared_in_the_samplers_type(weight):
-    assert checksum(weight.bfloat16().float(), torch.bfloat16) == checksum(weight.bfloat16())
+    assert reading(weight.bfloat16().float(), torch.bfloat16) == reading(weight.bfloat16())
+
+
+def test_any_number_of_tensors_is_read_back_at_once(weight):
+    tensors, sums = {"whole": weight, "row": weight[0], "none": weight[:0], "part": weight[:150]}, {}
+    with ReadBacks() as read_backs:
+        assert list(dict(recorded(tensors.items(), sums))) == list(tensors)
+        digests = digests_of(sums)
+    assert read_backs.count == 1
+    assert digests == {name: reading(tensor).digest for name, tensor in tensors.items()} and digests_of({}) == {}
 
 
 def test_no_copy_is_larger_than_a_slice(weight):

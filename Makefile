@@ -25,8 +25,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# In this order, the first tests fill vLLM's cache of what it knows about each architecture.
 test-vllm: .venv-vllm/installed
-	.venv-vllm/bin/pytest --numprocesses 2 --dist loadfile $(wildcard tests/vllm_engines/test_*.py)
+	.venv-vllm/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		$(sort $(wildcard tests/vllm_engines/test_*.py))
 
 test-install: setup
 	$(BIN)/pytest tests/installed/test_install.py

@@ -3,10 +3,10 @@
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
+from vllm_engines.servers import vllm_server
 
 from sgpo_core.errors import InputError, SgpoError
 from support.runs import all_steps, run
-from support.servers import vllm_server
 from support.tiny import save_model
 
 KEY = "a-key-for-the-judge"

@@ -4,14 +4,11 @@ import json
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
-import torch
 
-from sgpo_core.modeling.tensor_files import TensorReader
 from support.nodes import ADDRESSES, Nodes, arguments_for
-from support.runs import SGPO, alive, all_steps, kill_remaining, made, run, wait_until
+from support.runs import SGPO, alive, all_steps, kill_remaining, made, run, scores, wait_until
 
 
 @pytest.fixture
@@ -28,27 +25,25 @@ def launch(cluster, *arguments):
     return [cluster.start(node, node, *torchrun, *own[node], SGPO, *arguments) for node in (0, 1)]
 
 
-def test_two_nodes_give_the_one_node_update(cluster, recipe, tmp_path):
-    settings = [
-        "resources.sampler=vllm",
-        "resources.zero_stage=3",
-        "train.max_steps=3",
-        "data.limit=40",
-        "eval.limit=4",
-    ]
-    nodes = launch(cluster, *arguments_for(recipe, tmp_path / "two", settings))
+def test_two_zero_3_nodes_learn_and_take_the_steps_of_one_process(cluster, recipe, tmp_path):
+    """Mini-batches of `frugal`'s few rollouts leave the ranks with unequal work."""
+    training, store = ["plan.strategy=frugal", "plan.epochs=3", "train.mini_batches=2"], tmp_path / "two"
+    engines = ["resources.sampler=vllm", "resources.zero_stage=3"]
+    nodes = launch(cluster, *arguments_for(recipe, store, [*training, *engines]))
     assert [node.wait(900) for node in nodes] == [0, 0], cluster.output(0) + cluster.output(1)
     assert cluster.output(1, "out") == ""
     assert not cluster.processes(0) + cluster.processes(1)
-    two = json.loads(cluster.output(0, "out"))
     assert "CPU of 2 nodes, 2 ranks" in cluster.output(0)
+    two = json.loads(cluster.output(0, "out"))
+    assert scores(two)["final"] > scores(two)["base"] + 0.1
+    assert not made(run(recipe, store, *training)), "the engines are no part of a key"
+    from_files = scores(run(recipe, store, *training, "eval.seed=1"))
+    assert from_files["final"] > from_files["base"] + 0.1
 
-    one = run(recipe, tmp_path / "one", *settings[:1], *settings[2:])
-    assert two["histogram"] == one["histogram"]
-    assert all_steps(two)["reward"].equals(all_steps(one)["reward"])
-    assert all_steps(two)["grad_norm"].to_list() == pytest.approx(all_steps(one)["grad_norm"].to_list(), rel=1e-4)
-    weights = [dict(TensorReader(Path(result["model"]), "model").items()) for result in (two, one)]
-    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+    # Later, a rounding error may have changed a sample.
+    one = all_steps(run(recipe, tmp_path / "one", *training, engines[0], "train.max_steps=3", "data.eval=[]"))
+    assert all_steps(two)["reward"][:3].equals(one["reward"])
+    assert all_steps(two)["grad_norm"][:3].to_list() == pytest.approx(one["grad_norm"].to_list(), rel=1e-4)
 
 
 def test_a_node_that_is_cut_off_fails_the_run_and_the_same_command_resumes(cluster, recipe, finished):

@@ -3,21 +3,21 @@
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
+from vllm_engines.servers import FOR_TRAINING, vllm_server
 
 from sgpo_core.engines.layout import Server
-from sgpo_core.engines.ray.split import SplitEngines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout import server_client
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.options import UpdateOptions
 from support.plain import LONG_PROMPT, awkward_groups, logprob_gap, plain_model
 from support.ranks import engines_for, sample_on, saved
-from support.runs import STEADY_GAIN, Heard, all_steps, made, run, scores
-from support.servers import FOR_TRAINING, vllm_server
+from support.runs import STEADY_GAIN, Heard, all_steps, kill_remaining, made, run, scores, wait_until
 from support.stops import check_stop_strings
 from support.tiny import EOS
 
@@ -82,13 +82,12 @@ def test_a_server_without_room_for_the_adapter_is_refused_at_once(server, recipe
         engines.rehearse_sync()
 
 
-@pytest.mark.parametrize(("bound", "more"), [(1, "resources.transfer=files"), (2, "train.continuous=true")])
-def test_reward_rises_within_the_staleness_bound(server, recipe, finished, bound, more):
-    stale = [f"resources.server={server[0]}", f"train.max_staleness={bound}", more]
+def test_reward_rises_within_the_staleness_bound(server, recipe, finished):
+    stale = [f"resources.server={server[0]}", "train.max_staleness=2", "train.continuous=true"]
     result = run(recipe, finished, *stale, *STEADY_GAIN)
     assert scores(result)["final"] > scores(result)["base"] + 0.1
     steps = all_steps(result)
-    assert set(steps["staleness"]) == set(range(bound + 1))
+    assert set(steps["staleness"]) == {0, 1, 2}
     assert steps.filter(staleness=0)["logprob_gap"].max() < 1e-4
     assert not any(KEY.encode() in file.read_bytes() for file in finished.rglob("*") if file.is_file())
 
@@ -112,27 +111,26 @@ def test_a_frozen_server_is_noticed_before_any_time_out(server, recipe, tmp_path
             server[1][0].send_signal(signal.SIGCONT)
 
 
-def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, recipe, finished, tmp_path, monkeypatch):
+def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, recipe, finished, tmp_path):
     """The last to use the shared server."""
-    (url, processes), update, killed = server, SplitEngines.update, []
-    settings = [f"resources.server={url}", "train.max_staleness=1", "plan.strategy=grpo", "plan.group_size=4"]
-    settings.append("checkpoints.every_seconds=0")
+    url, processes = server
+    settings = [f"resources.server={url}", "train.max_staleness=1", "resources.transfer=files", "plan.strategy=grpo"]
+    settings += ["plan.group_size=4", "checkpoints.every_seconds=0"]
 
-    def update_and_lose_the_server(self, groups, step, progress):
-        if step == 5:
-            killed.append(time.monotonic())
-            for process in processes:
-                process.kill()
-        return update(self, groups, step, progress)
+    def kill_after_a_checkpoint():
+        wait_until(lambda: list(finished.glob("checkpoint/*")), "a checkpoint")
+        kill_remaining(processes)
+        return time.monotonic()
 
-    with monkeypatch.context() as patch, pytest.raises(SgpoError, match=f"The vLLM server at {url} does not answer"):
-        patch.setattr(SplitEngines, "update", update_and_lose_the_server)
-        run(recipe, finished, *settings)
-    assert time.monotonic() - killed[0] < 60
+    with ThreadPoolExecutor() as pool, pytest.raises(SgpoError, match=f"The vLLM server at {url} does not answer"):
+        killed = pool.submit(kill_after_a_checkpoint)
+        run(recipe, finished, *settings, "resources.server_retries=1")
+    assert time.monotonic() - killed.result() < 60
     with vllm_server(recipe.with_name("model"), tmp_path / "log", *FOR_TRAINING, port=urlsplit(url).port):
         steps = all_steps(run(recipe, finished, *settings, events=(heard := Heard())))
     assert any("going on from step" in message for message in heard.messages)
     assert steps["step"].to_list() == list(range(1, 12)) and steps["prompts"].sum() == 82
+    assert set(steps["staleness"]) == {0, 1} and steps.filter(staleness=0)["logprob_gap"].max() < 1e-4
 
 
 def test_a_plain_server_alone_profiles_and_evaluates_the_model_that_it_serves(recipe, finished, tmp_path):

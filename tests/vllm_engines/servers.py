@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -23,8 +24,8 @@ _ON_A_CPU = (
 def vllm_server(model, log, *options, port=None):
     """Yields its URL and its processes."""
     port = port or free_port()
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", str(model), *_ON_A_CPU, *options]
-    command += ["--host", LOOPBACK, "--port", str(port), "--enable-prompt-tokens-details"]
+    command = [sys.executable, Path(__file__).with_name("serve.py"), "--model", str(model), *_ON_A_CPU]
+    command += [*options, "--host", LOOPBACK, "--port", str(port), "--enable-prompt-tokens-details"]
     environment = {
         "VLLM_HOST_IP": LOOPBACK,
         "GLOO_SOCKET_IFNAME": "lo",

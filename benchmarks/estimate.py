@@ -1,123 +1,122 @@
-"""Predicted against measured time and peak memory, for three real runs on this machine's CPU.
+"""The estimate's seconds a step, beside those that were measured: by other trainers on H100s, and by sgpo on CPUs.
 
     python benchmarks/estimate.py
 
-Each run has a fresh process, a randomly initialised model and a verifier that passes answers by their hash. The
-estimate calibrates itself and reads the run's profile for buckets and lengths, but none of the run's timings.
-Measured time is the ledger's: sampling, scoring, updates and syncs, without start-up. Memory is the peak resident
-size of the process that holds the model.
+Each row is estimated as it was run, with that trainer's layout and passes. The share of an H100's peak that the
+estimate uses is the one that makes the largest error of the dense rows least. So that no row vouches for itself, the
+last column estimates each of them with the share that fits the others.
 """
 
-import json
-import resource
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from dataclasses import dataclass, replace
 
-from common import Silent
+from sgpo_core.estimate import roofline
+from sgpo_core.estimate.architecture import read_architecture
+from sgpo_core.estimate.cluster import COMPUTE_SHARE, Cluster, cpu_cluster, preset_cluster
+from sgpo_core.estimate.forecast import forecast
+from sgpo_core.estimate.layout import Parallelism
+from sgpo_core.estimate.lengths import Lengths
+from sgpo_core.estimate.published import MODELS, model_config
+from sgpo_core.estimate.workload import BatchShape, Models, PhaseShape, Workload
 
-from sgpo_core.config.load import load_settings
-from sgpo_core.store.store import Store
-
-# Family, (layers, width, heads, key heads, feed-forward width, vocabulary), problems, prompt tokens, settings.
-RUNS = {
-    "deep, short answers": ("llama", (12, 384, 6, 2, 1024, 8192), 120, 16, ["sampling.max_tokens=16"]),
-    "narrow, long answers": ("llama", (4, 256, 4, 2, 768, 4096), 40, 32, ["sampling.max_tokens=192"]),
-    "wide, KL, checkpointing": (
-        "qwen3",
-        (4, 768, 12, 4, 2048, 8192),
-        24,
-        24,
-        ["sampling.max_tokens=24", "train.kl=0.01", "resources.activation_checkpointing=true"],
-    ),
-}
-SIZES = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads intermediate_size vocab_size"
-VERIFIER = """
-from zlib import crc32
-
-def passes(completion, gold):
-    return crc32(completion.encode()) % 10 < int(gold)
-"""
+LLAMA_8B = model_config("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072)
+SMOL = MODELS["HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
-def prepare(folder: Path, name: str) -> list[str]:
-    """Writes the model, the problems and the verifier. Returns the run's settings."""
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-    from transformers.utils.logging import disable_progress_bar
+@dataclass(frozen=True)
+class Row:
+    name: str
+    seconds: float
+    models: Models
+    batch: BatchShape
+    layout: Parallelism
+    cluster: Cluster
+    samples: bool = True
+    scores_again: bool = False
+    """Whether the trainer recomputes the old log-probs of its first mini-batch too, which sgpo does not."""
 
-    disable_progress_bar()
-    family, sizes, problems, prompt_tokens, own = RUNS[name]
-    vocabulary, limit = sizes[-1], load_settings(None, own).sampling.max_tokens
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **dict(zip(SIZES.split(), sizes, strict=True)), head_dim=64)
-    model = AutoModelForCausalLM.from_config(config)
-    # With this many stop tokens, a random model's answers end at all lengths up to the limit.
-    model.generation_config.eos_token_id = list(range(vocabulary // limit))
-    model.save_pretrained(folder / "model")
-    words = [chr(0x4E00 + index) for index in range(vocabulary)]
-    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token=words[0]).save_pretrained(folder / "model")
-    for file, count in (("train", problems), ("test", 2)):
-        prompts = torch.randint(1, vocabulary, (count, prompt_tokens)).tolist()
-        rows = ({"problem": "".join(words[i] for i in ids), "answer": str(n % 7)} for n, ids in enumerate(prompts))
-        (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "verifier.py").write_text(VERIFIER)
-    paths = {"model": "model", "data.train": "train.jsonl", "data.eval": "test.jsonl"}
-    paths["reward.verifier"] = "verifier.py:passes"
-    common = ["prompt.template={problem}", "reward.grade_cut_off=true", "train.batch_prompts=8", "resources.gpus=0"]
-    # A random model's nucleus is most of its vocabulary, which top-p would have to sort. A trained model's is not.
-    common.append("eval.top_p=1.0")
-    return [*(f"{key}={folder / path}" for key, path in paths.items()), *common, *own]
+    @property
+    def kind(self):
+        return "cpu" if not self.cluster.gpus else "experts" if self.models.policy.experts else "dense"
 
+    def estimated(self, share=COMPUTE_SHARE):
+        device = self.cluster.device
+        cluster = replace(self.cluster, device=replace(device, flops=device.flops * share / COMPUTE_SHARE))
+        # That pass costs as much as the same share of a reference's.
+        more = self.scores_again / self.models.mini_batches
+        models = replace(self.models, reference=self.models.reference + more)
+        if not self.samples:
+            return sum(part.seconds for part in roofline.training(models, self.batch, self.layout, cluster))
+        phase = PhaseShape(self.name, 1, self.batch, 1, self.batch)
+        workload = Workload(models, (), (phase,), (), self.batch.prompt_tokens + self.batch.answers.at(1))
+        return forecast(workload, self.layout, cluster).stage_seconds["train"]
 
-def measure(overrides: list[str], store: Path) -> tuple[dict[str, float], float]:
-    from sgpo_core.commands.run import run_command
-    from sgpo_core.stages.dag import Pipeline
-    from sgpo_core.stages.stage import make
-
-    result = run_command(Pipeline(load_settings(None, overrides), Store(store), Silent(), make), "run")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {part["part"]: part["device_seconds"] for part in result["ledger"]}, peak
+    def error(self, share=COMPUTE_SHARE):
+        return self.estimated(share) / self.seconds - 1
 
 
-def predict(overrides: list[str], store: Path) -> tuple[dict[str, float], float]:
-    from sgpo_core.commands.estimate import full_estimate
+def nemo(name, config, gpus, stale, mean, seconds, **degrees):
+    """NeMo RL 0.5: docs/about/performance-summary.md and examples/configs/recipes/llm/performance/ in NVIDIA-NeMo/RL.
 
-    estimate = full_estimate(load_settings(None, overrides), Store(store), "local")
-    assert estimate["profile_cached"]
-    profile, *phases, evaluation = (stage["seconds"] for stage in estimate["stages"])
-    return {"profile": profile, "train": sum(phases), "evaluate": evaluation}, estimate["peak_memory"]
-
-
-def prepare_all(root: Path) -> dict[str, list[str]]:
-    return {name: prepare(root / str(number), name) for number, name in enumerate(RUNS)}
-
-
-def in_fresh_process(job: Any, *arguments: object) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(job, *arguments).result()
+    A step has 64 prompts with 32 rollouts each, and trains on all of them in four mini-batches, after a reference pass
+    and one for the old log-probs. Megatron shares no prompt, and the rows' tokens a second imply prompts of about 120.
+    """
+    pool = gpus // 2 if stale else gpus
+    schedule, share = ("asynchronous", 0.8) if stale else ("hybrid", 0.6)
+    layout = Parallelism(pool, pool, schedule, zero=1, micro_batch_tokens=4096, sampler_share=share, max_samples=1024)
+    models = Models(read_architecture(config), reference=True, mini_batches=4)
+    batch = BatchShape(2048, 1, 120, Lengths.assumed(mean, 4096 - 120))
+    name = f"NeMo RL, {name}, {'one step stale' if stale else 'on-policy'}"
+    cluster = preset_cluster("h100", gpus, None)
+    return Row(name, seconds, models, batch, replace(layout, **degrees), cluster, scores_again=True)
 
 
-def main() -> None:
-    with TemporaryDirectory() as root:
-        runs = in_fresh_process(prepare_all, Path(root))
-        print("| run | figure | predicted | measured | error |\n|---|---|---|---|---|")
-        for number, (name, overrides) in enumerate(runs.items()):
-            store = Path(root) / f"store-{number}"
-            measured, peak = in_fresh_process(measure, overrides, store)
-            predicted, predicted_peak = in_fresh_process(predict, overrides, store)
-            rows = [(f"{part}, s", predicted[part], measured[part]) for part in measured]
-            rows.append(("**time, s**", sum(predicted.values()), sum(measured.values())))
-            rows.append(("**peak memory, MiB**", predicted_peak / 2**20, peak / 2**20))
-            for figure, guess, truth in rows:
-                print(f"| {name} | {figure} | {guess:.1f} | {truth:.1f} | {guess / truth - 1:+.0%} |", flush=True)
+def prime(name, gpus, tokens, seconds, lora_rank=None):
+    """prime-rl: benchmarks/baselines/ in PrimeIntellect-ai/prime-rl. Its trainer alone, on two sequences a GPU."""
+    layout = Parallelism(gpus, gpus, zero=3 * (gpus > 1), checkpointing=True, micro_batch_tokens=tokens + 1)
+    models = Models(read_architecture(MODELS["Qwen/Qwen3-4B-Instruct-2507"]), lora_rank=lora_rank)
+    batch, cluster = BatchShape(2 * gpus, 1, 1, Lengths.of([tokens])), preset_cluster("h100", gpus, 1)
+    return Row(f"prime-rl, Qwen3-4B, {name}, {tokens:,} tokens", seconds, models, batch, layout, cluster, samples=False)
+
+
+def sgpo(layers, prompts, prompt_tokens, tokens, seconds):
+    """From "Scaling" in docs/performance.md: sampling and the update, on two cores."""
+    layout = Parallelism(micro_batch_tokens=640, element_bytes=4, fused=False, vllm=False)
+    models = Models(read_architecture(SMOL | {"num_hidden_layers": layers}))
+    batch = BatchShape(prompts, 8, prompt_tokens, Lengths.of([tokens]))
+    return Row(f"sgpo, {prompts} prompts, {tokens} tokens", seconds, models, batch, layout, cpu_cluster(1, cores=2))
+
+
+_32B = {"tensor": 4, "pipeline": 4, "sequence": True, "sampler_tensor": 4}
+ROWS = [
+    nemo("Llama-3.1-8B", LLAMA_8B, 16, False, 1019, 92.8, pipeline=2, checkpointing=True),
+    nemo("Llama-3.1-8B", LLAMA_8B, 16, True, 1123, 64.8, checkpointing=True),
+    nemo("Qwen3-32B", MODELS["Qwen/Qwen3-32B"], 32, False, 3251, 376, **_32B),
+    nemo("Qwen3-32B", MODELS["Qwen/Qwen3-32B"], 64, True, 3252, 200, **_32B),
+    nemo("Qwen3-30B-A3B", MODELS["Qwen/Qwen3-30B-A3B"], 32, False, 3196, 198, expert=8, sampler_tensor=2),
+    # These two are the files' `step_time`. Their `throughput` implies 10.1 and 36.2 s, so in both it covers about
+    # five and a half seconds that are no part of the update.
+    prime("RL", 8, 16384, 4.69),
+    prime("RL", 8, 65536, 30.29),
+    prime("supervised", 8, 16384, 16 * 16384 / 49717),
+    prime("LoRA", 8, 16384, 16 * 16384 / 48719, lora_rank=16),
+    prime("LoRA", 1, 16384, 2 * 16384 / 6229, lora_rank=16),
+    sgpo(4, 4, 32, 32, 1.3 + 2.5),
+    sgpo(4, 40, 32, 32, 7.2 + 19.3),
+    sgpo(4, 4, 320, 320, 15.9 + 29.1),
+]
+DENSE = [row for row in ROWS if row.kind == "dense"]
+
+
+def fitted_share(rows):
+    return min(
+        (percent / 100 for percent in range(25, 56)), key=lambda share: max(abs(row.error(share)) for row in rows)
+    )
 
 
 if __name__ == "__main__":
-    main()
+    print("| run | GPUs | measured, s | estimated, s | error | fitted without it |\n" + "|---" * 6 + "|")
+    for row in ROWS:
+        held_out = f"{row.error(fitted_share(set(DENSE) - {row})):+.0%}" if row in DENSE else ""
+        seconds = f"{row.seconds:.1f} | {row.estimated():.1f} | {row.error():+.0%}"
+        print(f"| {row.name} | {row.cluster.gpus} | {seconds} | {held_out} |")
+    print(f"\nThe share that fits is {fitted_share(DENSE):.0%}, and the estimate uses {COMPUTE_SHARE:.0%}.")

@@ -37,10 +37,10 @@ class Architecture(Shape):
         """Cached for each token."""
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    def layer_activations(self, element_bytes: int, fused: bool = False, branch_ratio: int = 1) -> tuple[int, int]:
+    def layer_activations(self, element_bytes: int, fused: bool = False) -> tuple[int, int]:
         """Bytes that a layer keeps per token for its backward pass: those as wide as the model, and the others."""
         family, queries_and_keys = self.divisible.family, (self.heads + self.kv_heads) * self.head_dim
-        attention = 2 * queries_and_keys * element_bytes * branch_ratio
+        attention = 2 * queries_and_keys * element_bytes
         if fused:
             return 6 * self.width * element_bytes, attention + (4 if self.gated else 2) * self.inner * element_bytes
         # A norm keeps its input and the normalised values in float32, whatever the type of its output.

@@ -7,7 +7,7 @@ from typing import Any
 from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.errors import DownloadError, InputError
 from sgpo_core.estimate.architecture import Architecture, read_architecture
-from sgpo_core.estimate.published import MODELS, POSITIONS
+from sgpo_core.estimate.published import MODELS
 
 _TIMEOUT_SECONDS = 5
 
@@ -34,7 +34,7 @@ def find_config(model: str) -> tuple[dict[str, Any], Path | None]:
     elif cached := _cached(repository, revision):
         file = cached
     elif repository in MODELS:
-        return MODELS[repository] | {"max_position_embeddings": POSITIONS[repository]}, None
+        return MODELS[repository], None
     else:
         file = _download(repository, revision)
     try:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from sgpo_core.report.tables import Table
+from sgpo_core.report.tables import Table, flops
 
-_METHODS = {"sgpo": "sGPO", "grpo": "uniform GRPO", "dapo": "DAPO", "ppo": "PPO", "sft": "supervised"}
 _FASTEST_SHOWN = 3
 
 
@@ -18,12 +17,17 @@ def estimate_tables(estimate: dict[str, Any]) -> list[Table]:
 def recommendation(estimate: dict[str, Any]) -> list[str]:
     """What to do, for an estimate that ranked the layouts."""
     if best := estimate["best"]:
-        refused = [] if estimate["fits"] else ["The recipe's own layout does not fit."]
-        settings = " ".join(f"--set {setting}" for setting in best["settings"]) or "The recipe needs no change."
-        layout, nodes = best["layout"], estimate["cluster"]["nodes"]
-        found = f"Best that sgpo runs: {layout['schedule']}, {layout['name']}, about {duration(best['seconds'])}."
-        launch = [f"Start it with torchrun on each of the {nodes} nodes."] if nodes > 1 else []
-        return [*refused, found, settings, *launch]
+        lines = [] if estimate["fits"] else ["The recipe's own layout does not fit."]
+        options = {"Best that sgpo runs": best}
+        if lora := estimate.get("lora"):
+            options = {"Train LoRA adapters, which need no offloading": lora, "To train all the weights": best}
+        for title, option in options.items():
+            cost = f", at a cost of {option['cost']:,.2f}" if "cost" in option else ""
+            layout = f"{option['layout']['schedule']}, {option['layout']['name']}"
+            settings = " ".join(f"--set {setting}" for setting in option["settings"]) or "The recipe needs no change."
+            lines += [f"{title}: {layout}, about {duration(option['seconds'])}{cost}.", settings]
+        nodes = estimate["cluster"]["nodes"]
+        return lines + [f"Start it with torchrun on each of the {nodes} nodes."] * (nodes > 1)
     if shortfall := estimate.get("shortfall"):
         short = (
             f"No layout that sgpo runs fits. The leanest is {_bytes(shortfall['bytes'])} short on each device, "
@@ -34,32 +38,43 @@ def recommendation(estimate: dict[str, Any]) -> list[str]:
     return [f"sgpo runs none of these layouts, since it lacks {' and '.join(estimate['needs']) or 'what they need'}."]
 
 
+def time_range(estimate: dict[str, Any]) -> str:
+    """With the assumption that it rests on."""
+    (least, most), answers = (duration(end["seconds"]) for end in estimate["range"]), estimate["answers"]
+    return f"{least} to {most}, for answers of about {answers['mean']:,.0f} tokens ({answers['source']})"
+
+
 def _summary(estimate: dict[str, Any]) -> Table:
-    cluster, worst = estimate["cluster"], estimate["bottleneck"]
+    cluster, worst, fits = estimate["cluster"], estimate["bottleneck"], estimate["fits"]
     device, nodes = cluster["device"], f" in {cluster['nodes']} nodes" if cluster["nodes"] > 1 else ""
-    verdict = "fits" if estimate["fits"] else "does not fit"
-    hours = f", {estimate['gpu_hours']:,.1f} GPU-hours" if device["is_gpu"] else ""
+    memory = f"{_bytes(estimate['peak_memory'])} of {_bytes(device['memory'])}: {'fits' if fits else 'does not fit'}"
     rows = [
         ("model", estimate["model"]),
         ("parameters", f"{estimate['parameters']:,}"),
         ("hardware", f"{cluster['devices']:,} × {device['name']}{nodes}"),
         ("the recipe's layout", f"{estimate['layout']['schedule']}: {estimate['layout']['name']}"),
-        ("time", duration(estimate["seconds"]) + hours if estimate["fits"] else "none, since it does not fit"),
-        ("peak memory per device", f"{_bytes(estimate['peak_memory'])} of {_bytes(device['memory'])}: {verdict}"),
+        ("peak memory per device", memory),
+        ("time", time_range(estimate) if fits else "none, since it does not fit"),
     ]
-    if estimate["fits"]:
+    if fits:
+        rows.append(("most likely", f"{duration(estimate['seconds'])}, at {duration(estimate['step_seconds'])} a step"))
+        for title, name, digits in (("GPU-hours", "gpu_hours", 1), ("cost", "cost", 2)):
+            if estimate.get(name):
+                least, most, likely = (f"{row[name]:,.{digits}f}" for row in (*estimate["range"], estimate))
+                rows.append((title, f"{least} to {most}, most likely {likely}"))
         rows.append(("bottleneck", f"{worst['part']} ({worst['share']:.0%} of the time), mostly {worst['cause']}"))
     return Table("Estimate", ("", ""), rows)
 
 
 def _stages(estimate: dict[str, Any]) -> Table:
-    fits = estimate["fits"]
+    fits, seconds = estimate["fits"], estimate["stage_seconds"]
     rows = [
-        (s["name"], *_counts(s), _si(s["decode_passes"]), *map(_si, s["flops"].values()), *_time(s, fits))
+        (s["name"], *_counts(s), f"{s['decode_passes']:,}", *map(flops, s["flops"].values()), *_time(s, fits))
         for s in estimate["stages"]
     ]
     header = ("", "steps", "rollouts", "passes", "paper's FLOPs", "executed", "time", "GPU-hours")
-    return Table("Estimated stages", header, rows, "Cached stages count too.")
+    more = f" Start-up adds {duration(seconds['start_up'])}, and saving {duration(seconds['save'])}."
+    return Table("Estimated stages", header, rows, "Cached stages count too." + more * fits)
 
 
 def _parts(estimate: dict[str, Any]) -> Table:
@@ -69,7 +84,7 @@ def _parts(estimate: dict[str, Any]) -> Table:
         bound = ", ".join(f"{name} {s / part['seconds']:.0%}" for name, s in causes if s > part["seconds"] / 20)
         memory = _bytes(part["memory"]) if part["memory"] else "-"
         timed = (duration(part["seconds"]), bound) if estimate["fits"] else ("-", "-")
-        rows.append((part["name"], _si(part["work"]), _si(part["depth"]), memory, *timed))
+        rows.append((part["name"], flops(part["work"]), flops(part["depth"]), memory, *timed))
     held = ", ".join(f"{name} {_bytes(size)}" for name, size in estimate["memory"].items() if size)
     header = ("", "work (FLOPs)", "depth", "memory", "time", "bound by")
     return Table("Estimated work, depth and memory", header, rows, f"Per device, not all at once: {held}.")
@@ -78,11 +93,11 @@ def _parts(estimate: dict[str, Any]) -> Table:
 def _methods(estimate: dict[str, Any]) -> Table:
     rows = []
     for method in estimate["methods"]:
-        flops = method["flops"]
-        paper = " + ".join(_si(x) for x in (flops["paper_profile"], flops["paper"] - flops["paper_profile"]) if x)
+        work = method["flops"]
+        paper = " + ".join(flops(x) for x in (work["paper_profile"], work["paper"] - work["paper_profile"]) if x)
         memory = _bytes(method["peak_memory"]) + ("" if method["fits"] else ", too much")
-        name, time = _METHODS[method["method"]], _time(method, method["fits"])
-        rows.append((name, *_counts(method), paper or "-", _si(flops["executed"]), *time, memory))
+        time = _time(method, method["fits"])
+        rows.append((method["method"], *_counts(method), paper or "-", flops(work["executed"]), *time, memory))
     header = ("", "steps", "rollouts", "paper's FLOPs", "executed", "time", "GPU-hours", "memory")
     note = "Same problems, epochs and layout, with profiling and without evaluation. This says nothing of accuracy."
     return Table("Estimated cost of each method", header, rows, note)
@@ -126,10 +141,3 @@ def _bytes(size: float) -> str:
     if size >= 2**30:
         return f"{size / 2**30:,.1f} GiB"
     return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{size / 2**10:.0f} KiB"
-
-
-def _si(count: float) -> str:
-    for power, unit in reversed(list(enumerate("kMGTPEZ", 1))):
-        if count >= 0.9995 * 1000**power:
-            return f"{count / 1000**power:.3g} {unit}"
-    return f"{count:.0f}"

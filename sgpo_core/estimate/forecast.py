@@ -15,6 +15,10 @@ from sgpo_core.estimate.workload import BatchShape, PhaseShape, Workload
 
 # Assumed, for each node. Answers are graded while the rest still decode.
 GRADES_PER_SECOND = 1000
+# Assumed: the seconds for imports, Ray, compiling and CUDA graphs, with vLLM and without it.
+_VLLM_START, _TORCH_START = 180, 20
+# Assumed, in bytes a second: the disk, and the copy to the host that a save keeps training waiting for.
+_DISK, _SAVING = 1e9, 10e9
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,26 @@ class Forecast:
     profile: StageForecast
     phases: list[StageForecast]
     evaluation: StageForecast
+    start_up: float
+    saving: float
 
     @property
     def stages(self) -> list[StageForecast]:
         return [stage for stage in (self.profile, *self.phases, self.evaluation) if stage.seconds]
 
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        return {
+            "start_up": self.start_up,
+            "profile": self.profile.seconds,
+            "train": sum(phase.seconds for phase in self.phases),
+            "save": self.saving,
+            "evaluate": self.evaluation.seconds,
+        }
+
     @cached_property
     def seconds(self) -> float:
-        return sum(stage.seconds for stage in self.stages)
+        return sum(self.stage_seconds.values())
 
 
 def critical_path(schedule: str, generation: float, assessments: Sequence[float], trainings: Sequence[float]) -> float:
@@ -105,4 +121,9 @@ def forecast(workload: Workload, layout: Parallelism, cluster: Cluster) -> Forec
 
     phases = [train(phase) for phase in workload.phases]
     profile, evaluation = sampling("profile", workload.profiles), sampling("evaluation", workload.evaluations)
-    return Forecast(layout, memory, profile, phases, evaluation)
+    loading = models.parameters * layout.element_bytes / _DISK
+    start_up = (_VLLM_START if layout.vllm else _TORCH_START) + loading
+    # A checkpoint can follow any step. Only the last save is not written while something else goes on.
+    checkpoints = sum(min(phase.steps, phase.seconds // max(workload.checkpoint_seconds, 1e-9)) for phase in phases)
+    saving = models.saved_bytes * ((len(phases) + checkpoints) / _SAVING + 1 / _DISK)
+    return Forecast(layout, memory, profile, phases, evaluation, start_up, saving)

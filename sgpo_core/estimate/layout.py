@@ -1,11 +1,12 @@
 """One way to lay a run out, and whether sgpo can run it."""
 
 from dataclasses import dataclass, replace
+from math import gcd
 
-from sgpo_core.config.defaults import CUDA_LEARNER, MAX_SAMPLES, VLLM_SHARE_ALONE, VLLM_SHARE_BESIDE_LEARNER
+from sgpo_core.config import defaults
 from sgpo_core.config.parallelism import Degrees
-from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.config.settings import Settings
+from sgpo_core.engines.hardware import Demands, choose_layout
 from sgpo_core.errors import InputError
 from sgpo_core.estimate.cluster import Cluster
 from sgpo_core.estimate.workload import Models
@@ -13,17 +14,9 @@ from sgpo_core.estimate.workload import Models
 SHARED_SCHEDULES = ("co-located", "hybrid")
 SPLIT_SCHEDULES = ("disaggregated", "fused", "asynchronous")
 
-# All that sgpo runs today. `obstacles` and the printed marks follow from these.
-RUNNABLE_SCHEDULES = ("co-located", "hybrid", "disaggregated", "asynchronous")
-RUNNABLE_TECHNIQUES = (
-    *("data", "tensor", "context", "expert", "sampler tensor"),
-    *("ZeRO-1", "ZeRO-2", "ZeRO-3", "offload", "checkpointing"),
-)
-
-# vLLM's own defaults, on an 80 GB card and on a CPU.
-_VLLM_GPU_SEQS, _VLLM_CPU_SEQS = 1024, 256
+# vLLM's own default.
+_VLLM_CPU_SAMPLES = 256
 _FOLLOWING = ("samplers", "tensor_parallel", "learner", "zero_stage", "vllm.gpu_memory_utilization")
-_SIZED = ("activation_checkpointing", "micro_batch_tokens", "vllm.gpu_memory_utilization")
 
 
 @dataclass(frozen=True)
@@ -43,15 +36,16 @@ class Parallelism:
     zero: int = 0
     offload: bool = False
     checkpointing: bool = False
-    micro_batch_tokens: int = CUDA_LEARNER.micro_batch_tokens
+    micro_batch_tokens: int = defaults.CUDA_LEARNER.micro_batch_tokens
     element_bytes: int = 2
+    fp8_cache: bool = False
     fused: bool = True
     """Whether the learner is compiled."""
     vllm: bool = True
     sampler_tensor: int = 1
-    sampler_share: float = VLLM_SHARE_BESIDE_LEARNER
+    sampler_share: float = defaults.VLLM_SHARE_BESIDE_LEARNER
     """vLLM's share of a GPU's memory."""
-    max_samples: int = MAX_SAMPLES
+    max_samples: int = defaults.MAX_SAMPLES
     """Decoded at once by a replica."""
     max_staleness: int = 0
     continuous: bool = False
@@ -59,6 +53,10 @@ class Parallelism:
     @property
     def data(self) -> int:
         return self.learners // (self.tensor * self.pipeline * self.context)
+
+    @property
+    def cache_bytes(self) -> int:
+        return 1 if self.fp8_cache else self.element_bytes
 
     @property
     def degrees(self) -> Degrees:
@@ -112,8 +110,8 @@ class Parallelism:
 
 def obstacles(layout: Parallelism, models: Models) -> list[str]:
     """What this layout needs that sgpo lacks."""
-    lacking = [] if layout.schedule in RUNNABLE_SCHEDULES else [f"the {layout.schedule} schedule"]
-    lacking += [f"{name} parallelism" for name in layout.techniques if name not in RUNNABLE_TECHNIQUES]
+    lacking = ["the fused schedule"] if layout.schedule == "fused" else []
+    lacking += [f"{name} parallelism" for name in ("pipeline", "sequence") if name in layout.techniques]
     if layout.degrees.obstacle(layout.learners) or model_obstacle(layout, models):
         lacking.append("this way of dividing this model")
     return lacking + (["data parallelism without ZeRO"] if layout.learners > 1 and not layout.zero else [])
@@ -125,59 +123,42 @@ def model_obstacle(layout: Parallelism, models: Models) -> str | None:
 
 
 def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parallelism:
-    """What a run with these settings would choose, where vLLM is installed."""
-    resources, gpu, devices = settings.resources, cluster.device.is_gpu, cluster.devices
-    asynchronous = settings.train.max_staleness > 0
-    apart = resources.samplers_among(devices, asynchronous) if gpu else 0
-    if apart >= devices:
-        raise InputError(f"resources.samplers = {apart} leaves none of the {devices} devices for the learner.")
-    vllm = resources.sampler == "vllm" if resources.sampler else gpu
-    share, most = resources.vllm.get("gpu_memory_utilization"), resources.vllm.get("max_num_seqs")
-    precision, micro_batch_tokens, checkpointing = resources.learner_on(gpu)
-    if obstacle := resources.degrees.obstacle(devices - apart):
-        raise InputError(f"{obstacle}.")
+    """What a run would choose on this cluster. A server's sampling is counted as if the run's own devices did it."""
+    gpus = cluster.gpus // cluster.nodes
+    there = settings.resources.model_copy(update={"gpus": gpus, "cluster": None, "server": None})
+    run = choose_layout(there, gpus, False, cluster.nodes, Demands.of(settings.train), has_vllm=cluster.has_vllm)
+    memory, vllm = run.memory, run.sampler == "vllm"
+    split = there.tensor_parallel or gcd(run.tensor_parallel, kv_heads)
+    if kv_heads % split:
+        raise InputError(f"resources.tensor_parallel = {split} must divide the model's {kv_heads} key and value heads.")
+    if gpus and cluster.nodes * (gpus // split) < run.replicas:
+        raise InputError(f"resources.tensor_parallel = {split} would spread a replica over nodes of {gpus} GPUs each.")
+    share = defaults.VLLM_SHARE_ALONE if run.samplers else defaults.VLLM_SHARE_BESIDE_LEARNER
+    most = defaults.VLLM_GPU_SAMPLES if gpus else _VLLM_CPU_SAMPLES
+    options = {"gpu_memory_utilization": share, "max_num_seqs": most}
+    options |= {name: own for name, own in run.vllm.items() if isinstance(own, int | float) and own > 0}
     layout = Parallelism(
-        learners=devices - apart,
-        samplers=apart or devices,
-        schedule="co-located" if not apart else "asynchronous" if asynchronous else "disaggregated",
-        zero=resources.zero_stage if devices - apart > 1 or resources.learner == "deepspeed" else 0,
-        context=resources.sequence_parallel,
-        tensor=resources.train_tensor_parallel,
-        expert=resources.expert_parallel,
-        offload=resources.offload,
-        checkpointing=checkpointing,
-        micro_batch_tokens=micro_batch_tokens,
-        element_bytes=2 if precision == "bfloat16" else 4,
-        fused=gpu and vllm if resources.compile is None else resources.compile,
+        learners=run.ranks - run.samplers,
+        samplers=run.samplers or run.ranks,
+        schedule="asynchronous" if settings.train.max_staleness else "disaggregated",
+        zero=memory.zero_stage if run.learner == "deepspeed" else 0,
+        context=there.sequence_parallel,
+        tensor=there.train_tensor_parallel,
+        expert=there.expert_parallel,
+        offload=memory.offload,
+        checkpointing=memory.activation_checkpointing,
+        micro_batch_tokens=memory.micro_batch_tokens,
+        element_bytes=2 if run.precision == "bfloat16" else 4,
+        fp8_cache=vllm and str(run.vllm.get("kv_cache_dtype")).startswith("fp8"),
+        fused=memory.compile,
         vllm=vllm,
-        sampler_tensor=resources.replica_size(vllm, apart or devices, cluster.per_node, kv_heads),
-        sampler_share=share if isinstance(share, float) else VLLM_SHARE_ALONE if apart else VLLM_SHARE_BESIDE_LEARNER,
-        max_samples=(most if isinstance(most, int) and most > 0 else _VLLM_GPU_SEQS if gpu else _VLLM_CPU_SEQS)
-        if vllm
-        else resources.max_samples,
+        sampler_tensor=split,
+        sampler_share=options["gpu_memory_utilization"],
+        max_samples=int(options["max_num_seqs"]) if vllm else run.max_samples,
         max_staleness=settings.train.max_staleness,
-        continuous=settings.train.continuous,
+        continuous=run.continuous,
     )
-    return layout if apart else replace(layout, schedule=layout.shared_schedule)
-
-
-def require_engines(layout: Parallelism, resources: ResourceSettings, cluster: Cluster) -> None:
-    """What a run would refuse on GPUs that are not here to be asked. A test holds it to `choose_layout`."""
-    split = layout.sampler_tensor
-    if resources.learner == "torch" and layout.learners > 1:
-        raise InputError(
-            f'The torch learner runs on one device, not {layout.learners}. Set resources.learner="deepspeed".'
-        )
-    if split > 1 and (not layout.vllm or layout.samplers % split):
-        raise InputError(
-            f"resources.tensor_parallel needs the vLLM sampler, and must divide the {layout.samplers} ranks."
-        )
-    if cluster.nodes * (cluster.per_node // split) < layout.replicas:
-        raise InputError(
-            f"resources.tensor_parallel = {split} would spread a replica over nodes of {cluster.per_node} GPUs each."
-        )
-    if resources.offload and not layout.zero:
-        raise InputError('resources.offload needs resources.learner="deepspeed".')
+    return layout if run.samplers else replace(layout, schedule=layout.shared_schedule)
 
 
 def overrides(layout: Parallelism, recipes: Parallelism, settings: Settings, cluster: Cluster) -> list[str]:
@@ -186,11 +167,10 @@ def overrides(layout: Parallelism, recipes: Parallelism, settings: Settings, clu
     # Several defaults follow from the placement.
     moved = any(own[key] != wanted[key] for key in ("samplers", "tensor_parallel"))
     changed = {key: value for key, value in wanted.items() if value != own.get(key) or (moved and key in _FOLLOWING)}
-    if cluster.device.is_gpu and cluster.nodes == 1 and layout != recipes:
-        # Unset, these follow from the memory that the others leave.
-        changed |= {key: wanted[key] for key in _SIZED if layout.vllm or not key.startswith("vllm")}
     if cluster.device.is_gpu:
         changed = {"gpus": cluster.devices if settings.resources.cluster else cluster.per_node} | changed
+    elif layout.learners != recipes.learners:
+        changed["cpu_ranks"] = layout.learners
     found = [f"resources.{key}={str(value).lower()}" for key, value in changed.items()]
     if layout.staleness != settings.train.max_staleness:
         found.append(f"train.max_staleness={layout.staleness}")

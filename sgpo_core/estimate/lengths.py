@@ -35,8 +35,11 @@ class Lengths:
             low, high = (scale, high) if (shape * scale).clip(1, limit).mean() < mean else (low, scale)
         return cls(tuple((shape * high).clip(1, limit).tolist()))
 
-    def cut(self, limit: int) -> "Lengths":
-        return Lengths(tuple(min(length, limit) for length in self.quantiles))
+    def moved(self, limit: int, new_limit: int) -> "Lengths":
+        """Under another limit. The answers that the old one cut off are taken to end evenly between the two."""
+        ended = [length for length in self.quantiles if length < limit - 0.5]
+        longer = np.linspace(limit, max(limit, new_limit), len(self.quantiles) - len(ended))
+        return Lengths(tuple(np.minimum([*ended, *longer], new_limit).tolist()))
 
     @cached_property
     def mean(self) -> float:
@@ -50,10 +53,6 @@ class Lengths:
         return self.quantiles[min(int(share * len(self.quantiles)), len(self.quantiles) - 1)]
 
     def longest(self, count: float) -> float:
-        """The median of the longest among this many."""
-        return self.at(0.5 ** (1 / max(count, 1)))
-
-    def mean_longest(self, count: float) -> float:
         """The mean of the longest among this many, which is what adds up over batches."""
         all_shorter = np.linspace(0, 1, len(self.quantiles) + 1)[1:-1] ** max(count, 1)
         return self.quantiles[-1] - float(all_shorter @ np.diff(self.quantiles))

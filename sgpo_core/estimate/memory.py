@@ -54,13 +54,11 @@ def model_state(models: Models, layout: Parallelism) -> ModelState:
     )
 
 
-def activations(models: Models, layout: Parallelism, tokens: float, at_worst: bool = False) -> float:
+def activations(models: Models, layout: Parallelism, tokens: float) -> float:
     """Kept for the backward pass of a micro-batch."""
     total = 0.0
-    # A compiler may leave any operator unfused.
-    fused, branch_ratio = (False, defaults.SPARE_BRANCH_RATIO) if at_worst else (layout.fused, 1)
     for model in filter(None, (models.policy, models.critic)):
-        norms, products = model.layer_activations(layout.element_bytes, fused, branch_ratio)
+        norms, products = model.layer_activations(layout.element_bytes, layout.fused)
         whole = 1 / layout.tensor if layout.sequence else 1
         layer = norms * whole + products / layout.tensor
         # A pipeline's first stage has a share of the layers, but as many micro-batches in flight as there are stages.
@@ -69,14 +67,13 @@ def activations(models: Models, layout: Parallelism, tokens: float, at_worst: bo
     return total * tokens / layout.context
 
 
-def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster, at_worst: bool = False) -> Memory:
-    """`at_worst` is for answers that fill a micro-batch, whatever their lengths are now."""
+def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -> Memory:
     models, policy, device = workload.models, workload.models.policy, cluster.device
     element, state = layout.element_bytes, model_state(models, layout)
     host = model_state(models, replace(layout, offload=False)).optimizer if layout.offload else 0
     most = max((phase.sampled.counts[0] for phase in workload.phases), default=0) / layout.data
-    tokens = max(layout.micro_batch_tokens if at_worst else min(layout.micro_batch_tokens, most), workload.context)
-    kept = activations(models, layout, tokens, at_worst)
+    tokens = max(min(layout.micro_batch_tokens, most), workload.context)
+    kept = activations(models, layout, tokens)
     # A chunk of logits with its gradient, and the head's float32 gradient.
     chunk = defaults.CUDA_CHUNK_LOGITS if device.is_gpu else defaults.CHUNK_LOGITS
     head = 4 * (2 * min(tokens * policy.vocabulary, chunk) + policy.vocabulary * policy.width)
@@ -85,7 +82,7 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster, a
     resident = sum(state) - (0 if layout.zero else state.gradients) if layout.shares_devices else 0
     one_copy = not (layout.vllm or layout.zero or models.lora_rank) and element == 4 and layout.shares_devices
     sampler = 0 if one_copy else policy.parameters * element / layout.sampler_tensor
-    per_token = policy.kv_elements * element / min(layout.sampler_tensor, policy.kv_heads)
+    per_token = policy.kv_elements * layout.cache_bytes / min(layout.sampler_tensor, policy.kv_heads)
     least = workload.context * per_token
 
     lacking = 0.0
@@ -121,7 +118,7 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster, a
         # The heap keeps what training freed. A checkpoint's copy reuses it, and lives on while sampling resumes.
         heap = max(state.gradients + kept, reordered)
         floor = device.runtime_bytes + resident + host + sampler + max(sampling, head)
-        saved = 4 * policy.parameters + 8 * models.trained_parameters
+        saved = models.saved_bytes
         needed = floor + heap
         # The copy is made only where there is room for it.
         peak = floor + max(heap, saved + reordered) if needed + 2 * saved < device.memory else needed

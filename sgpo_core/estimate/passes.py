@@ -63,7 +63,7 @@ def _ready_at(ends: np.ndarray, steps_left: np.ndarray, size: int) -> float:
 @lru_cache(4096)
 def stretches(answers: Lengths, rollouts: float, replicas: int, slots: int, fewest: float) -> tuple[Stretch, ...]:
     """The slots stay full while rollouts wait. Then they thin out, until the longest answer of any replica ends."""
-    longest = answers.mean_longest(min(slots * replicas, rollouts))
+    longest = answers.longest(min(slots * replicas, rollouts))
     waiting = ceil(rollouts / replicas) - slots
     # A few that wait still start only when the shortest answers have ended.
     bounds = waiting * answers.mean / slots, answers.at(min(0.5, waiting / slots)), fewest - longest

@@ -1,18 +1,23 @@
 """Work, depth and time of each part of a step."""
 
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from math import ceil
 
 from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.cluster import Cluster, Device
 from sgpo_core.estimate.layout import Parallelism
 from sgpo_core.estimate.memory import held_share
-from sgpo_core.estimate.passes import Stretch, passes_within_bound, stretches
+from sgpo_core.estimate.passes import passes_within_bound, stretches
 from sgpo_core.estimate.workload import BatchShape, Models
 
 # Assumed for an offloaded optimizer: the link to each GPU, and the host's memory bandwidth for a whole node.
 _HOST_LINK, _HOST_BANDWIDTH = 25e9, 100e9
+# vLLM's Python, measured on a CPU: for each sampled token, on every rank of a replica, and for each layer of a sync.
+_TOKEN_SECONDS, _SYNC_LAYER_SECONDS = 33e-6, 9e-3
+# Assumed: the bytes a second that vLLM gives back as it sleeps and maps again as it wakes.
+_REMAPPING = 25e9
+# AdamW reads a weight, its gradient and two moments, and writes three of them back.
+_ADAMW_BYTES = 28
 
 
 @dataclass(frozen=True)
@@ -49,41 +54,29 @@ def generation(
     slots = max(1, min(rows, layout.max_samples, int(cache_tokens / (batch.prompt_tokens + answer))))
     fewest = passes_within_bound(step, steps, layout.staleness) if steps > window else 0
     own = stretches(batch.answers, batch.rollouts, layout.replicas, slots, fewest)
-    return _decoding(model, batch, cluster, layout.replicas, layout.sampler_tensor, own, layout.element_bytes)
 
-
-@lru_cache(4096)
-def _decoding(
-    model: Architecture,
-    batch: BatchShape,
-    cluster: Cluster,
-    replicas: int,
-    tensor: int,
-    stretches: tuple[Stretch, ...],
-    element: int,
-) -> Part:
-    device, answers, rows = cluster.device, batch.answers, ceil(batch.rollouts / replicas)
-    seconds: dict[str, float] = dict.fromkeys(("compute", "memory bandwidth", "latency", "communication"), 0.0)
-    slower = _slowdown(device, element)
-    for alive, steps in stretches:
-        compute = model.forward(alive, 0, alive) * slower / tensor / device.decode_flops
+    device, tensor, element = cluster.device, layout.sampler_tensor, layout.element_bytes
+    flops = device.flops * tensor / _slowdown(device, element)
+    # What a row attends to in one pass, on average.
+    keys = batch.answers.pairs(batch.prompt_tokens) / batch.answers.mean
+    cache = keys * model.kv_elements * layout.cache_bytes / min(tensor, model.kv_heads) / device.bandwidth
+    prompts, prompt = max(1, batch.prompts / layout.replicas), batch.prompt_tokens
+    total = Part(causes={"compute": model.forward(prompts * prompt, prompts * prompt * (prompt + 1) / 2, 0) / flops})
+    for alive, passes in own:
+        compute = model.forward(alive, 0 if device.is_gpu else alive * keys, alive) / flops
         reading = model.weights_read(alive) * element / tensor / device.bandwidth
-        # A GPU hides the shorter of the two. A CPU's rates are calibrated as their sum.
-        seconds["compute"] += steps * compute * (compute >= reading or not device.is_gpu)
-        seconds["memory bandwidth"] += steps * reading * (compute < reading or not device.is_gpu)
-        seconds["latency"] += steps * model.layers * device.layer_seconds
-        exchange = cluster.gather_seconds(alive * model.width * element, tensor)
-        seconds["communication"] += steps * model.layers * 4 * exchange
-    keys = rows * answers.pairs(batch.prompt_tokens)
-    seconds["memory bandwidth"] += keys * model.kv_elements * element / min(tensor, model.kv_heads) / device.bandwidth
-    seconds["memory bandwidth"] += model.weights_read(1) * device.setup_seconds
-    prompts, prompt = max(1, batch.prompts / replicas), batch.prompt_tokens
-    prefill = model.forward(prompts * prompt, prompts * prompt * (prompt + 1) / 2, 0)
-    seconds["compute"] += (
-        (prefill + (0 if device.is_gpu else model.forward(0, keys, 0))) * slower / tensor / device.flops
-    )
-    passes = sum(steps for _, steps in stretches)
-    return Part(model.forward(*batch.counts), passes * model.depth(batch.longest), seconds, passes)
+        # A GPU hides the shorter of the two, and vLLM prepares the next pass meanwhile. A CPU does all in turn.
+        causes = {
+            "compute": compute * (compute >= reading or not device.is_gpu),
+            "memory bandwidth": reading * (compute < reading or not device.is_gpu) + alive * cache,
+            "latency": model.layers * device.layer_seconds,
+            "communication": model.layers * 4 * cluster.gather_seconds(alive * model.width * element, tensor),
+        }
+        host = alive * _TOKEN_SECONDS * layout.vllm
+        if not device.is_gpu or host > sum(causes.values()):
+            causes = ({} if device.is_gpu else causes) | {"vLLM's host time": host}
+        total += Part(0, model.depth(batch.longest), causes, 1) * passes
+    return replace(total, work=model.forward(*batch.counts))
 
 
 def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> Part:
@@ -110,25 +103,34 @@ def training(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cl
             tokens, pairs, logits = batch.counts
             frozen, passes = is_policy and bool(models.lora_rank), 3 + layout.checkpointing
             work = training_flops(model, (tokens, pairs, logits * is_policy), frozen, layout.checkpointing)
-            parts.append(
-                Part(work, passes * model.depth(batch.longest), _passes(model, batch, work, passes, layout, cluster))
-            )
+            # On H100s, the adapters' small products take as long as the frozen weights save.
+            timed = training_flops(model, (tokens, pairs, logits * is_policy), False, layout.checkpointing)
+            seconds = _passes(model, batch, timed if cluster.device.is_gpu else work, passes, layout, cluster)
+            parts.append(Part(work, passes * model.depth(batch.longest), seconds))
     micro_batches = ceil(_share(batch, layout)[1] / models.mini_batches)
     parts[0] += Part(causes=_update(models, micro_batches, layout, cluster)) * models.mini_batches
     return [part * models.updates for part in parts]
 
 
 def weight_sync(models: Models, layout: Parallelism, cluster: Cluster) -> Part:
-    size, device = models.policy.parameters * layout.element_bytes, cluster.device
+    """With vLLM's sleep before the update, and its waking after it."""
+    whole, device = models.policy.parameters * layout.element_bytes, cluster.device
     if not (device.is_gpu or layout.vllm or layout.zero or models.lora_rank):
         return Part()
+    size = 4 * models.trained_parameters if models.lora_rank and device.is_gpu else whole
     holders = layout.learners if layout.zero == 3 else layout.tensor * layout.pipeline * layout.expert
     same_split = layout.schedule == "co-located" and layout.tensor > 1 and layout.zero < 3
     moving = 0.0 if same_split else cluster.gather_seconds(size, holders)
     if not layout.shares_devices:
         moving += cluster.gather_seconds(size, cluster.devices)
     # Written once, and read on both sides for a checksum.
-    return Part(causes={"communication": moving, "memory bandwidth": 4 * size / device.bandwidth})
+    causes = {"communication": moving, "memory bandwidth": 4 * size / device.bandwidth}
+    causes["vLLM's host time"] = models.policy.layers * _SYNC_LAYER_SECONDS * layout.vllm
+    if layout.vllm and device.is_gpu and layout.shares_devices and not layout.streams:
+        # No sync brings LoRA's frozen weights back, so they wait on the host.
+        parked = 2 * whole / layout.sampler_tensor / _HOST_LINK if models.lora_rank else 0
+        causes["sleeping and waking"] = layout.sampler_share * device.memory / _REMAPPING + parked
+    return Part(causes=causes)
 
 
 def _slowdown(device: Device, element: int) -> int:
@@ -183,6 +185,7 @@ def _update(models: Models, micro_batches: int, layout: Parallelism, cluster: Cl
         talking += ring(trained * (element if layout.zero else 4))
     own = models.trained_parameters / layout.learners if layout.zero else trained
     if layout.offload and cluster.device.is_gpu:
-        stepping = own * ((4 * micro_batches + element) / _HOST_LINK + 28 * cluster.per_node / _HOST_BANDWIDTH)
+        copying = (4 * micro_batches + element) / _HOST_LINK
+        stepping = own * (copying + _ADAMW_BYTES * cluster.per_node / _HOST_BANDWIDTH)
         return {"communication": talking, "offload": stepping}
-    return {"communication": talking, "memory bandwidth": own * cluster.device.optimizer_seconds}
+    return {"communication": talking, "memory bandwidth": own * _ADAMW_BYTES / cluster.device.bandwidth}

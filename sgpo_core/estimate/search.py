@@ -16,6 +16,7 @@ _DEGREES = (1, 2, 4, 8, 16)
 # A layout that is recommended leaves this share of a device free, for fragments and for the estimate's own error.
 _HEADROOM = 0.1
 _LORA_RANK = 32
+LORA = (f"train.lora_rank={_LORA_RANK}", "train.lr=1e-5")
 _MOST_GPUS = 4096
 
 
@@ -41,6 +42,10 @@ def leanest(workload: Workload, own: Parallelism, cluster: Cluster) -> Paralleli
     return min(layouts, key=lambda layout: estimate_memory(workload, layout, cluster).short)
 
 
+def with_lora(workload: Workload) -> Workload:
+    return replace(workload, models=replace(workload.models, lora_rank=_LORA_RANK))
+
+
 def remedies(workload: Workload, own: Parallelism, cluster: Cluster) -> list[str]:
     """Single changes that make the run fit. Those that need no other hardware come first."""
 
@@ -50,8 +55,8 @@ def remedies(workload: Workload, own: Parallelism, cluster: Cluster) -> list[str
     models, found = workload.models, []
     if models.reference and fits(replace(workload, models=replace(models, reference=False)), cluster):
         found.append("--set train.kl=0, which drops the reference model")
-    if not models.lora_rank and fits(replace(workload, models=replace(models, lora_rank=_LORA_RANK)), cluster):
-        found.append(f"--set train.lora_rank={_LORA_RANK}, which trains adapters only")
+    if not models.lora_rank and fits(with_lora(workload), cluster):
+        found.append(f"--set {' --set '.join(LORA)}, which trains adapters only")
     shorter = (workload.context / 2**halvings for halvings in (1, 2, 3))
     if context := next((size for size in shorter if fits(replace(workload, context=size), cluster)), None):
         found.append(f"a sampling.max_tokens that keeps a prompt and its answer within {int(context):,} tokens")
@@ -112,10 +117,10 @@ def _learners(workload: Workload, pools: Parallelism, cluster: Cluster) -> list[
 
 
 def _savings(workload: Workload, layout: Parallelism, cluster: Cluster) -> Iterator[Parallelism]:
-    """Ways to make a learner fit, each with the largest micro-batch that does."""
+    """Ways to make a learner fit, each with the largest micro-batch that does. Only a run turns checkpointing off."""
     can_offload = bool(layout.zero) and cluster.device.is_gpu
     runnable = not obstacles(replace(layout, sampler_tensor=1), workload.models)
-    for offload, checkpointing in product((False, True)[: 1 + can_offload], (False, True)):
+    for offload, checkpointing in product((False, True)[: 1 + can_offload], sorted({layout.checkpointing, True})):
         for shrink in (1, 2, 4, 8):
             tokens = max(1, layout.micro_batch_tokens // shrink)
             saving = replace(layout, offload=offload, checkpointing=checkpointing, micro_batch_tokens=tokens)

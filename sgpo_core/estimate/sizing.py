@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from sgpo_core.config.settings import Settings
-from sgpo_core.curriculum.plan import make_plan
 from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.cluster import Cluster
+from sgpo_core.estimate.evidence import Evidence, Stored, assumed_table, expected_answers
 from sgpo_core.estimate.layout import recipe_layout
 from sgpo_core.estimate.memory import estimate_memory
-from sgpo_core.estimate.workload import Evidence, Models, assumed_table, build_workload
+from sgpo_core.estimate.workload import Models, build_workload
 
 # Largest first. All follow instructions, and none thinks at length before it answers.
 GPU_MODELS = ("Qwen/Qwen3-4B-Instruct-2507", "Qwen/Qwen2.5-1.5B-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -54,10 +54,8 @@ def ways_to_train(cluster: Cluster, adapters: bool) -> Iterator[dict[str, tuple[
 
 
 def fits(settings: Settings, policy: Architecture, cluster: Cluster, prompt_tokens: float) -> bool:
-    train = settings.train
-    critic = policy if train.critic else None
-    models = Models(policy, critic, train.kl > 0, train.lora_rank, train.updates_per_batch, train.mini_batches)
-    evidence = Evidence(assumed_table(_ENOUGH_PROBLEMS, prompt_tokens))
-    workload = build_workload(settings, models, evidence, lambda table, plan: make_plan(table, plan, 0).rows)
+    evidence = Evidence(assumed_table([prompt_tokens] * _ENOUGH_PROBLEMS), expected_answers(settings, Stored([])))
+    models = Models.of(settings, policy, policy if settings.train.critic else None)
+    workload = build_workload(settings, models, evidence)
     memory = estimate_memory(workload, recipe_layout(settings, cluster, policy.kv_heads), cluster)
     return not memory.short and memory.training <= (1 - _HEADROOM) * cluster.device.memory

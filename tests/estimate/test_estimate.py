@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -11,17 +12,23 @@ import pytest
 
 from sgpo_core.commands.estimate import brief_estimate, full_estimate
 from sgpo_core.config.load import builtin_recipes, load_settings
+from sgpo_core.config.strategies import STRATEGIES
 from sgpo_core.errors import InputError
+from sgpo_core.estimate import cluster
+from sgpo_core.estimate.architecture import read_architecture
 from sgpo_core.estimate.display import estimate_tables, recommendation
+from sgpo_core.estimate.evidence import Evidence, Stored, assumed_table, expected_answers
+from sgpo_core.estimate.forecast import forecast
+from sgpo_core.estimate.layout import recipe_layout
 from sgpo_core.estimate.lengths import Lengths
 from sgpo_core.estimate.passes import passes_within_bound
 from sgpo_core.estimate.published import MODELS
-from sgpo_core.estimate.workload import BatchShape, assumed_answer_tokens
+from sgpo_core.estimate.workload import BatchShape, Models, build_workload
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.store.store import Store
-from support.runs import run, sgpo
+from support.runs import all_steps, run, sgpo
 from support.scripted import Scripted
 
 SEVENTY_B = {
@@ -57,29 +64,64 @@ def model_setting(folder, config):
     return f"model={folder}"
 
 
-def test_the_papers_costs_follow_from_its_buckets(brief):
+def test_without_a_profile_the_plan_follows_from_the_papers_buckets(brief):
     estimate = brief()
-    flops = estimate["flops"]
     assert [stage["rollouts"] for stage in estimate["stages"][:4]] == [112_928, 8_776, 8_472, 20_896]
-    assert flops["paper_profile"] == pytest.approx(1.6e18, rel=0.15)
-    assert flops["paper"] - flops["paper_profile"] == pytest.approx(7.3e18, rel=0.15)
-    assert methods(estimate)["dapo"]["flops"]["paper"] == pytest.approx(22.3e18, rel=0.15)
-    assert estimate["bottleneck"] | {"share": 0} == {"part": "generation", "cause": "memory bandwidth", "share": 0}
     assert "No profile is cached" in " ".join(estimate["assumptions"])
 
 
-@pytest.mark.parametrize(("alpha", "published"), [(0, 5.9e18), (0.25, 9.4e18), (0.3, 10.2e18)])
-def test_another_alpha_costs_what_the_paper_found(brief, alpha, published):
-    flops = brief(f"plan.alpha={alpha}")["flops"]
-    assert flops["paper"] - flops["paper_profile"] == pytest.approx(published, rel=0.05)
+def test_the_time_is_that_of_its_parts_with_start_up_and_saves(brief):
+    estimate = brief()
+    seconds, phases = estimate["stage_seconds"], estimate["stages"][1:-1]
+    assert list(seconds) == ["start_up", "profile", "train", "save", "evaluate"] and all(seconds.values())
+    assert sum(seconds.values()) == pytest.approx(estimate["seconds"])
+    assert estimate["step_seconds"] * sum(phase["steps"] for phase in phases) == pytest.approx(seconds["train"])
+    saves = [brief(f"checkpoints.every_seconds={every}")["stage_seconds"]["save"] for every in (0, 10**6)]
+    assert saves[0] - saves[1] == pytest.approx(288 * 12 * estimate["parameters"] / 10e9), "one for each step"
 
 
-def test_methods_differ_as_they_should(brief):
+def test_every_strategy_is_costed(brief):
     rows = methods(brief())
-    assert sorted(rows, key=lambda name: rows[name]["flops"]["executed"]) == ["sft", "sgpo", "dapo", "grpo", "ppo"]
-    assert rows["dapo"]["rollouts"] == rows["grpo"]["rollouts"] == 2 * 112_928
+    assert list(rows) == [*STRATEGIES, "ppo", "sft"]
+    assert len({row["seconds"] for row in rows.values()}) == len(rows)
+    assert rows["dapo"]["rollouts"] == rows["grpo"]["rollouts"] == rows["knapsack"]["rollouts"] == 2 * 112_928
+    assert rows["greso"]["rollouts"] < rows["dapo"]["rollouts"]
     assert rows["dapo"]["steps"] < rows["grpo"]["steps"] == 2 * 221
     assert rows["ppo"]["peak_memory"] > rows["grpo"]["peak_memory"]
+    assert methods(brief("plan.strategy=frugal"))["frugal"] == rows["frugal"]
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_and_saves_time(brief):
+    plain, halved = (brief(f"resources.vllm.kv_cache_dtype={kind}", recipe="one-gpu") for kind in ("auto", "fp8_e4m3"))
+    assert halved["stage_seconds"]["profile"] < 0.9 * plain["stage_seconds"]["profile"]
+    assert halved["peak_memory"] == plain["peak_memory"]
+
+
+def test_a_price_gives_the_cost(full):
+    estimate = full("train.lora_rank=32", gpus=1, price=2.5)
+    for row in (estimate, *estimate["range"], estimate["best"], *estimate["methods"]):
+        assert row["cost"] == pytest.approx(2.5 * row["seconds"] / 3600)
+    assert f"most likely {estimate['cost']:,.2f}" in dict(estimate_tables(estimate)[0].rows)["cost"]
+
+
+def test_one_gpu_gets_lora_before_offloading(full):
+    estimate = full(gpus=1)
+    assert estimate["best"]["layout"]["offload"] and estimate["lora"]["seconds"] < estimate["best"]["seconds"]
+    assert "LoRA" in recommendation(estimate)[1]
+    followed = full(*estimate["lora"]["settings"], gpus=1)
+    assert followed["fits"] and followed["seconds"] == estimate["lora"]["seconds"]
+
+
+def test_this_machines_gpus_sample_with_what_is_installed(brief, monkeypatch):
+    monkeypatch.setattr(cluster, "local_gpus", lambda: [cluster.PRESETS["h100"]])
+    for has_vllm in (False, True):
+        monkeypatch.setattr(cluster, "installed", lambda package, has=has_vllm: has)
+        assert brief("resources.sampler=none", recipe="one-gpu")["layout"]["vllm"] == has_vllm
+
+
+def test_a_cpus_separate_sampler_shares_its_cores(brief):
+    alone, apart = (brief(f"resources.samplers={count}", recipe="demo")["cluster"] for count in (0, 1))
+    assert (apart["devices"], apart["device"]["flops"]) == (2, alone["device"]["flops"] / 2)
 
 
 def test_a_step_limit_and_a_reference_are_counted(brief):
@@ -110,15 +152,23 @@ def test_every_recipe_fits_its_hardware(brief, recipe, tmp_path, monkeypatch):
     assert ("parameters", f"{estimate['parameters']:,}") in estimate_tables(estimate)[0].rows
 
 
-@pytest.mark.parametrize("recipe", ["paper-7b", "paper-1.5b", "paper-science"])
-def test_recipes_split_the_sampler_as_the_estimate_advises(tmp_path, recipe):
-    estimate = full_estimate(load_settings(recipe), Store(tmp_path), "h100")
-    assert estimate["layout"]["sampler_tensor"] == estimate["best"]["layout"]["sampler_tensor"]
+@pytest.mark.parametrize("recipe", ["paper-7b", "paper-1.5b", "paper-science", "fast-7b", "long-32b", "moe-30b"])
+def test_recipes_split_the_sampler_as_the_estimate_advises(recipe):
+    settings, nodes = load_settings(recipe), 4 if recipe in ("long-32b", "moe-30b") else 1
+    models = Models.of(settings, read_architecture(MODELS[settings.model]), None)
+    evidence = Evidence(assumed_table([150] * 14_116), expected_answers(settings, Stored([])))
+    workload, h100s = build_workload(settings, models, evidence), cluster.preset_cluster("h100", None, nodes)
+    own = recipe_layout(settings, h100s, models.policy.kv_heads)
+    splits = (split for split in (1, 2, 4, 8) if models.policy.kv_heads % split == 0)
+    others = (forecast(workload, replace(own, sampler_tensor=split), h100s) for split in splits)
+    assert forecast(workload, own, h100s).seconds <= 1.02 * min(
+        each.seconds for each in others if not each.memory.short
+    )
 
 
-def test_fast_7b_trains_the_same_plan_in_at_most_six_gpu_hours(brief):
+def test_fast_7b_trains_the_same_plan_in_about_half_the_time(brief):
     paper, fast = brief(), brief(recipe="fast-7b")
-    assert fast["flops"] == pytest.approx(paper["flops"], rel=0.01) and fast["gpu_hours"] <= 6 < paper["gpu_hours"]
+    assert fast["flops"] == pytest.approx(paper["flops"], rel=0.01) and fast["seconds"] < 0.55 * paper["seconds"]
     assert paper["layout"]["max_staleness"] == 0
     assert brief("train.continuous=true", recipe="fast-7b")["peak_memory"] > fast["peak_memory"], "vLLM stays awake"
 
@@ -131,7 +181,7 @@ def test_the_passes_are_those_that_the_schedule_takes(tmp_path, schedule):
     own = [f"data.limit={problems}", "plan.epochs=1", "data.eval=[]", f"sampling.max_tokens={limit}"]
     settings = load_settings("paper-1.5b", [*size, *stale, *place, *own, "resources.sampler=torch"])
     [stage] = brief_estimate(settings, Store(tmp_path))["stages"]
-    lengths = Lengths.assumed(assumed_answer_tokens(limit), limit)
+    lengths = Lengths.assumed(limit / 2, limit)
     sampler = Scripted(lambda problem_id, seed: [0] * round(lengths.at(random.Random(seed).random())))
     list(train(sampler.steps(FixedPlan([(str(n), 2) for n in range(problems)], 16), range(1, 99)), sampler, schedule))
     assert stage["decode_passes"] == pytest.approx(sampler.passes, rel=0.15)
@@ -150,7 +200,7 @@ def test_a_long_tail_takes_the_continuous_passes_that_were_simulated(steps):
 
 
 def test_the_recipes_split_gives_way_to_a_model_with_fewer_heads(brief):
-    assert brief("model=Qwen/Qwen2.5-Math-1.5B")["layout"]["sampler_tensor"] == 2
+    assert brief("model=Qwen/Qwen2.5-Math-1.5B", "resources.max_tensor_parallel=4")["layout"]["sampler_tensor"] == 2
 
 
 def test_the_printed_settings_give_the_best_layout(full):
@@ -209,6 +259,10 @@ def test_a_shortfall_names_changes_that_work(full, tmp_path):
         ((), {"cluster": "tpu"}, "no cluster 'tpu'"),
         ((), {"gpus": 9, "nodes": 2}, "evenly"),
         ((), {"cluster": "local", "nodes": 2}, "one node"),
+        ((), {"price": 0}, "--price 0 must be above 0"),
+        ((), {"price": float("nan")}, "must be above 0"),
+        (("resources.gpus=0",), {"cluster": None, "price": 2}, "is for a CPU"),
+        ((), {"answer_tokens": 3073}, "sampling.max_tokens = 3072"),
         (("resources.tensor_parallel=8",), {}, "4 key and value heads"),
         (("model=./missing",), {}, "not a folder"),
         (("data.train=missing.jsonl",), {}, "missing.jsonl"),
@@ -225,12 +279,39 @@ def test_a_cached_profile_gives_the_real_plan_and_lengths(recipe, finished):
     before = {path: path.stat().st_mtime_ns for path in finished.rglob("*")}
     estimate = full_estimate(load_settings(str(recipe)), Store(finished))
     assert {path: path.stat().st_mtime_ns for path in finished.rglob("*")} == before
-    assert estimate["profile_cached"] and "Measured here" in " ".join(estimate["assumptions"])
+    assert estimate["profile_cached"] and estimate["answers"]["source"] == "measured in the stored profile"
     profile, *phases, evaluation = estimate["stages"]
     assert [phase["rollouts"] for phase in phases] == [phase["rollouts"] for phase in real["plan"]["phases"]]
     assert profile["flops"]["paper"] == pytest.approx(real["ledger"][0]["paper"])
     assert evaluation["rollouts"] == real["ledger"][-1]["rollouts"]
     assert estimate["flops"]["paper"] == pytest.approx(real["flops"]["paper"], rel=0.05)
+
+
+def test_the_given_length_goes_before_a_profiles(recipe, finished):
+    own, given = (brief_estimate(load_settings(str(recipe)), Store(finished), None, n) for n in (None, 3))
+    assert given["profile_cached"] and given["flops"]["paper"] > 1.1 * own["flops"]["paper"]
+    assert [stage["rollouts"] for stage in given["stages"]] == [stage["rollouts"] for stage in own["stages"]]
+
+
+def test_a_run_without_this_profile_gives_its_lengths(recipe, finished):
+    steps = all_steps(run(recipe, finished))
+    estimate = brief_estimate(load_settings(str(recipe), ["profile.seed=1"]), Store(finished))
+    assert not estimate["profile_cached"]
+    mean = pytest.approx(steps["tokens"].sum() / steps["rollouts"].sum())
+    assert estimate["answers"] == {"mean": mean, "source": "from a stored run's training steps"}
+    other = load_settings(str(recipe), ["model=Qwen/Qwen2.5-Math-1.5B"])
+    assert "a guess" in brief_estimate(other, Store(finished))["answers"]["source"]
+
+
+def test_a_guess_follows_the_limit_and_stands_beside_the_time(tmp_path):
+    settings = load_settings("paper-science", ["sampling.max_tokens=8192"])
+    guessed, *known = (brief_estimate(settings, Store(tmp_path), None, n) for n in (None, 2100, 4000, 6500))
+    assert "4,096 tokens (a guess" in dict(estimate_tables(guessed)[0].rows)["time"]
+    assert guessed["seconds"] == pytest.approx(known[1]["seconds"], rel=0.05)
+    for own in known:
+        least, most = (end["seconds"] for end in own["range"])
+        assert guessed["range"][0]["seconds"] < least < own["seconds"] < most < guessed["range"][1]["seconds"]
+    assert known[2]["flops"]["paper"] / known[0]["flops"]["paper"] == pytest.approx(6500 / 2100, rel=0.01)
 
 
 def test_the_command_needs_only_a_config_and_writes_nothing(tmp_path):

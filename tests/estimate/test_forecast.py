@@ -10,15 +10,15 @@ from sgpo_core.estimate.forecast import critical_path
 from sgpo_core.estimate.layout import Parallelism
 from sgpo_core.estimate.lengths import Lengths
 from sgpo_core.estimate.published import MODELS
-from sgpo_core.estimate.roofline import generation, training
+from sgpo_core.estimate.roofline import generation, training, weight_sync
 from sgpo_core.estimate.workload import BatchShape, Models
 
 MODEL = read_architecture(MODELS["Qwen/Qwen2.5-Math-7B"])
 ONE, NODE = preset_cluster("h100", 1, 1), preset_cluster("h100", 8, 1)
 
 
-def decode(answers, prompts=8, group=2, cluster=ONE, cache_tokens=1e9):
-    layout = Parallelism(cluster.devices, cluster.devices, max_samples=4096)
+def decode(answers, prompts=8, group=2, cluster=ONE, cache_tokens=1e9, **changes):
+    layout = Parallelism(cluster.devices, cluster.devices, max_samples=4096, **changes)
     return generation(MODEL, BatchShape(prompts, group, 1, Lengths.of(answers)), layout, cluster, cache_tokens)
 
 
@@ -29,7 +29,28 @@ def test_one_row_reads_all_weights_for_each_token():
 
 def test_many_rows_are_bound_by_compute():
     part = decode([50], 512, 8)
-    assert part.causes["compute"] == pytest.approx(part.work / ONE.device.decode_flops, rel=0.03)
+    assert part.causes["compute"] == pytest.approx(part.work / ONE.device.flops, rel=0.03)
+
+
+def test_vllms_python_bounds_a_large_replica_however_many_gpus_it_has():
+    part = decode([1000], 128, 8, NODE, sampler_tensor=4)
+    assert part.causes["vLLM's host time"] == pytest.approx(512 * 1000 * 33e-6, rel=0.01)
+    assert part.seconds == pytest.approx(part.causes["vLLM's host time"], rel=0.01)
+    assert "vLLM's host time" not in decode([1000], 2, 8, NODE, sampler_tensor=4).causes
+
+
+def test_an_fp8_cache_is_read_in_half_the_time():
+    def cache_seconds(**changes):
+        return decode([4000], 8, 8, **changes).seconds - 4000 * decode([1], 8, 8).seconds
+
+    assert cache_seconds(fp8_cache=True) == pytest.approx(cache_seconds() / 2, rel=0.1)
+
+
+def test_a_step_waits_for_the_sync_and_for_vllm_to_sleep_and_wake():
+    shared = Parallelism(8, 8, zero=3)
+    assert 1.5 < weight_sync(Models(MODEL), shared, NODE).seconds < 2.5
+    awake = replace(shared, max_staleness=8, continuous=True)
+    assert 0.25 < weight_sync(Models(MODEL), awake, NODE).seconds < 0.5
 
 
 def test_small_groups_cut_work_but_not_depth():
@@ -54,6 +75,11 @@ def test_lengths_keep_their_mean_and_limit():
     assumed = Lengths.assumed(1050, 3072)
     assert (assumed.mean, assumed.longest(10**6)) == pytest.approx((1050, 3072))
     assert Lengths.of([1, 2, 9]).mean == pytest.approx(4)
+
+
+def test_a_higher_limit_lengthens_only_the_answers_that_were_cut_off():
+    lengths = Lengths.of([10, 100])
+    assert [lengths.moved(100, limit).mean for limit in (50, 100, 300)] == pytest.approx([30, 55, 105])
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,15 @@
-"""The estimate refuses what a run refuses, times only what fits, and takes the user's answer length."""
+"""The estimate refuses what a run refuses, and times only what fits."""
 
 import json
 import re
-from itertools import product
 
 import pytest
 
 from sgpo_core.commands.estimate import full_estimate
 from sgpo_core.config.load import load_settings
-from sgpo_core.engines import hardware
+from sgpo_core.engines import host
 from sgpo_core.errors import InputError
-from sgpo_core.estimate.cluster import preset_cluster
 from sgpo_core.estimate.display import estimate_tables, recommendation
-from sgpo_core.estimate.layout import recipe_layout, require_engines
 from sgpo_core.store.store import Store
 from support.runs import run
 
@@ -21,9 +18,9 @@ TWO = "resources.cpu_ranks=2"
 
 @pytest.fixture
 def estimate(tmp_path):
-    def estimate(*overrides, recipe="paper-7b", cluster="h100", gpus=1, nodes=None, answer_tokens=None):
+    def estimate(*overrides, recipe="paper-7b", cluster="h100", gpus=1, nodes=None):
         settings = load_settings(str(recipe), overrides)
-        return full_estimate(settings, Store(tmp_path / "store"), cluster, gpus, nodes, answer_tokens)
+        return full_estimate(settings, Store(tmp_path / "store"), cluster, gpus, nodes)
 
     return estimate
 
@@ -71,26 +68,15 @@ def test_the_positions_are_known_without_a_download(estimate):
 
 
 def test_a_missing_package_counts_only_on_this_machine(estimate, recipe, monkeypatch):
-    monkeypatch.setattr(hardware, "find_spec", lambda name: None)
+    monkeypatch.setattr(host, "find_spec", lambda name: None)
     assert "needs peft" in refusal(estimate, "train.lora_rank=4", recipe=recipe, cluster=None, gpus=None)
-    assert estimate("train.lora_rank=4", recipe=recipe)["fits"]
+    assert "needs vllm" in refusal(estimate, "resources.sampler=vllm", recipe=recipe, cluster=None, gpus=None)
+    assert estimate("train.lora_rank=4", "resources.sampler=vllm", recipe=recipe)["fits"]
 
 
-def test_the_rules_for_other_gpus_are_those_of_a_run(monkeypatch):
-    monkeypatch.setattr(hardware, "find_spec", lambda name: True)
-    monkeypatch.setattr(hardware, "require_driver", lambda: None)
-    options = {"learner": ("none", "torch", "deepspeed"), "sampler": ("torch", "vllm"), "samplers": (0, 1, 2)}
-    options |= {"tensor_parallel": (1, 2), "offload": ("false", "true")}
-    outcomes = set()
-    for gpus, *values in product((1, 2, 4), *options.values()):
-        settings = load_settings(None, [f"resources.{key}={own}" for key, own in zip(options, values, strict=True)])
-        outcomes.add(real := refusal(hardware.choose_layout, settings.resources, gpus, False))
-        assert refusal(check_engines, settings, preset_cluster("h100", gpus, 1)) == real, (gpus, values)
-    assert len(outcomes) > 5
-
-
-def check_engines(settings, cluster):
-    require_engines(recipe_layout(settings, cluster, 4), settings.resources, cluster)
+def test_other_gpus_get_a_runs_refusals(estimate):
+    assert "runs on one device" in refusal(estimate, "resources.learner=torch", gpus=2)
+    assert "leaves none of the 2 devices" in refusal(estimate, "resources.samplers=2", gpus=2)
 
 
 def test_a_replica_stays_within_a_node(estimate):
@@ -107,16 +93,3 @@ def test_a_layout_that_does_not_fit_has_no_time(estimate):
     assert recommendation(result)[0] == "The recipe's own layout does not fit."
     assert {"seconds", "gpu_hours", "bottleneck"} <= json.loads(json.dumps(result)).keys()
     assert times(estimate("train.lora_rank=32"))
-
-
-def test_the_given_length_decides_the_work(estimate):
-    short, long = (estimate("train.lora_rank=32", answer_tokens=tokens) for tokens in (350, 2850))
-    assert long["flops"]["paper"] / short["flops"]["paper"] == pytest.approx(2850 / 350, rel=0.01)
-    assert "350 tokens on average" in " ".join(short["assumptions"])
-    assert "sampling.max_tokens = 3072" in refusal(estimate, answer_tokens=3073)
-
-
-def test_the_given_length_goes_before_a_profiles(recipe, finished):
-    own, given = (full_estimate(load_settings(str(recipe)), Store(finished), "h100", 1, 1, n) for n in (None, 3))
-    assert given["profile_cached"] and given["flops"]["paper"] > 1.1 * own["flops"]["paper"]
-    assert [stage["rollouts"] for stage in given["stages"]] == [stage["rollouts"] for stage in own["stages"]]

@@ -6,7 +6,7 @@ The weights are fake tensors, which have sizes but no values, and torch's MemTra
 is that of one GPU, in bfloat16 and not compiled. ZeRO, vLLM, CUDA's workspaces and fragments are not in either figure.
 """
 
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -32,12 +32,6 @@ SEVEN_B = MODELS["Qwen/Qwen2.5-Math-7B"]
 PROMPT, ANSWER = 150, 1005
 CASES = [(None, True, 16), (32, True, 16), (None, False, 4), (32, False, 4)]
 """The LoRA rank, whether activations are checkpointed, and the answers of the one group in a micro-batch."""
-
-
-class Tracker(MemTracker):
-    def _track_module_params_and_buffers(self, module, install_grad_hooks=True):
-        """Its hooks refuse LoRA's frozen weights, and only serve to label gradients."""
-        return super()._track_module_params_and_buffers(module, False)
 
 
 def tracked(config, lora_rank, checkpointing, answers):
@@ -66,7 +60,9 @@ def tracked(config, lora_rank, checkpointing, answers):
     moments = [torch.zeros_like(parameter) for parameter in trained * 2]
     for parameter in trained:
         parameter.grad = torch.zeros_like(parameter)
-    tracker = Tracker()
+    tracker = MemTracker()
+    # Its figures for each module are slow to keep, and its hooks refuse frozen weights.
+    tracker._mod_tracker = MagicMock()
     tracker.track_external(*learner.module.parameters(), *moments, *(parameter.grad for parameter in trained))
     with tracker, patch("sgpo_core.training.logprobs.CHUNK_LOGITS", CUDA_CHUNK_LOGITS):
         with torch.autocast("cpu", torch.bfloat16):

@@ -49,13 +49,17 @@ class Lengths:
     def mean_square(self) -> float:
         return fmean(length**2 for length in self.quantiles)
 
+    @cached_property
+    def _gaps(self) -> np.ndarray:
+        return np.diff(self.quantiles)
+
     def at(self, share: float) -> float:
         return self.quantiles[min(int(share * len(self.quantiles)), len(self.quantiles) - 1)]
 
     def longest(self, count: float) -> float:
         """The mean of the longest among this many, which is what adds up over batches."""
         all_shorter = np.linspace(0, 1, len(self.quantiles) + 1)[1:-1] ** max(count, 1)
-        return self.quantiles[-1] - float(all_shorter @ np.diff(self.quantiles))
+        return self.quantiles[-1] - float(all_shorter @ self._gaps)
 
     def pairs(self, prompt: float) -> float:
         """Query and key pairs of an answer's tokens, but for the last, which is never fed back."""

@@ -22,6 +22,9 @@ class Stretch(NamedTuple):
     passes: float
 
 
+Stretches = tuple[Stretch, ...]
+
+
 def sampled_together(steps: int, layout: Parallelism) -> Counter[int]:
     """How often each number of a phase's steps is sampled as one batch."""
     bound = layout.staleness
@@ -61,7 +64,7 @@ def _ready_at(ends: np.ndarray, steps_left: np.ndarray, size: int) -> float:
 
 
 @lru_cache(4096)
-def stretches(answers: Lengths, rollouts: float, replicas: int, slots: int, fewest: float) -> tuple[Stretch, ...]:
+def stretches(answers: Lengths, rollouts: float, replicas: int, slots: int, fewest: float) -> Stretches:
     """The slots stay full while rollouts wait. Then they thin out, until the longest answer of any replica ends."""
     longest = answers.longest(min(slots * replicas, rollouts))
     waiting = ceil(rollouts / replicas) - slots

@@ -1,13 +1,14 @@
 """Work, depth and time of each part of a step."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import ceil
 
 from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.cluster import Cluster, Device
 from sgpo_core.estimate.layout import Parallelism
 from sgpo_core.estimate.memory import held_share
-from sgpo_core.estimate.passes import passes_within_bound, stretches
+from sgpo_core.estimate.passes import Stretches, passes_within_bound, stretches
 from sgpo_core.estimate.workload import BatchShape, Models
 
 # Assumed for an offloaded optimizer: the link to each GPU, and the host's memory bandwidth for a whole node.
@@ -54,7 +55,12 @@ def generation(
     slots = max(1, min(rows, layout.max_samples, int(cache_tokens / (batch.prompt_tokens + answer))))
     fewest = passes_within_bound(step, steps, layout.staleness) if steps > window else 0
     own = stretches(batch.answers, batch.rollouts, layout.replicas, slots, fewest)
+    sampler = {name: getattr(layout, name) for name in ("samplers", "sampler_tensor", "element_bytes", "fp8_cache")}
+    return _decoding(model, batch, Parallelism(vllm=layout.vllm, **sampler), cluster, own)
 
+
+@lru_cache(4096)  # The search tries many learners beside each sampler.
+def _decoding(model: Architecture, batch: BatchShape, layout: Parallelism, cluster: Cluster, own: Stretches) -> Part:
     device, tensor, element = cluster.device, layout.sampler_tensor, layout.element_bytes
     flops = device.flops * tensor / _slowdown(device, element)
     # What a row attends to in one pass, on average.

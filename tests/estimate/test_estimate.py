@@ -144,10 +144,7 @@ def test_every_recipe_fits_its_hardware(brief, recipe, tmp_path, monkeypatch):
         for n in range(500, 600)
     ]
     Path("mbpp.jsonl").write_text("\n".join(map(json.dumps, programs)))
-    if recipe in ("long-32b", "moe-30b"):
-        estimate = full_estimate(load_settings(recipe), Store(tmp_path / "s"), "h100", nodes=4)
-    else:
-        estimate = brief(recipe=recipe)
+    estimate = brief(*["resources.gpus=32"] * (recipe in ("long-32b", "moe-30b")), recipe=recipe)
     assert estimate["fits"] and estimate["runnable"]
     assert ("parameters", f"{estimate['parameters']:,}") in estimate_tables(estimate)[0].rows
 
@@ -204,14 +201,14 @@ def test_the_recipes_split_gives_way_to_a_model_with_fewer_heads(brief):
 
 
 def test_the_printed_settings_give_the_best_layout(full):
-    estimate = full()
+    estimate = full("resources.tensor_parallel=1")
     layouts, best = estimate["layouts"], estimate["best"]
     assert [row["seconds"] for row in layouts] == sorted(row["seconds"] for row in layouts)
     schedules = {row["layout"]["schedule"] for row in layouts}
     assert schedules == {"co-located", "hybrid", "disaggregated", "fused", "asynchronous"}
     assert {row["layout"]["schedule"] for row in layouts if row["runnable"]} == schedules - {"fused"}
     assert best["seconds"] == min(row["seconds"] for row in layouts if row["runnable"])
-    again = full(*best["settings"])
+    again = full("resources.tensor_parallel=1", *best["settings"])
     assert (again["layout"], again["seconds"], again["fits"]) == (best["layout"], best["seconds"], True)
 
 

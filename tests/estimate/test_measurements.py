@@ -32,7 +32,6 @@ def test_the_range_holds_every_measured_time(row):
     assert least <= row.seconds / row.estimated() <= most
 
 
-@pytest.mark.filterwarnings("ignore:The module hierarchy")
 @pytest.mark.parametrize("case", [(None, True, 4), (32, False, 4)])
 def test_an_updates_memory_is_near_that_of_fake_tensors(case):
     memory = run_path(str(BENCHMARKS / "estimate_memory.py"))

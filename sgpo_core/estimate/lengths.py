@@ -37,7 +37,7 @@ class Lengths:
 
     def moved(self, limit: int, new_limit: int) -> "Lengths":
         """Under another limit. The answers that the old one cut off are taken to end evenly between the two."""
-        ended = [length for length in self.quantiles if length < limit - 0.5]
+        ended = [length for length in self.quantiles if length < limit - 1e-6]
         longer = np.linspace(limit, max(limit, new_limit), len(self.quantiles) - len(ended))
         return Lengths(tuple(np.minimum([*ended, *longer], new_limit).tolist()))
 

@@ -12,7 +12,7 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.engines.hardware import Demands, choose_layout
 from sgpo_core.engines.host import require_host
 from sgpo_core.errors import DownloadError, InputError, SgpoError
-from sgpo_core.estimate.cluster import Cluster, find_cluster
+from sgpo_core.estimate.cluster import Cluster, find_cluster, local_gpus
 from sgpo_core.estimate.configs import find_architecture
 from sgpo_core.estimate.estimate import Question, answer, assumptions
 from sgpo_core.estimate.evidence import expected_answers, gather_evidence
@@ -72,9 +72,8 @@ def require_runnable(pipeline: Pipeline, cluster: Cluster, is_local: bool, notes
     _require_models(settings, find, is_local, notes)
     recipe_layout(settings, cluster, model.kv_heads)
     if is_local and not settings.resources.cluster:
-        gpus = cluster.gpus
-        resources = settings.resources.model_copy(update={"gpus": gpus})
-        require_host(choose_layout(resources, gpus, False, 1, Demands.of(settings.train), has_vllm=cluster.has_vllm))
+        demands = Demands.of(settings.train)
+        require_host(choose_layout(settings.resources, len(local_gpus()), False, 1, demands, has_vllm=cluster.has_vllm))
     specs = pipeline.specs
     for source in (*settings.data.train_sources(), *settings.data.eval_sources()):
         specs.verifier(source)

@@ -136,9 +136,11 @@ def _advice(workload: Workload, own: Forecast, question: Question) -> dict[str, 
     def best_of(workload: Workload, own: Forecast, ranked: list[Forecast], *settings: str) -> dict[str, Any] | None:
         lean, models = forecast(workload, leanest(workload, own.layout, cluster), cluster), workload.models
         usable = [each for each in (own, *ranked, lean) if not (each.memory.short or obstacles(each.layout, models))]
-        best = min(usable, key=lambda each: each.seconds * (1 - _WORTH_CHANGING * (each is own)), default=None)
-        changes = best and [*settings, *overrides(best.layout, own.layout, question.settings, cluster)]
-        return best and _layout_row(best, question) | {"settings": changes}
+        if not usable:
+            return None
+        best = min(usable, key=lambda each: each.seconds * (1 - _WORTH_CHANGING * (each is own)))
+        changes = [*settings, *overrides(best.layout, own.layout, question.settings, cluster)]
+        return _layout_row(best, question) | {"settings": changes}
 
     best = best_of(workload, own, ranked := rank_layouts(workload, own.layout, cluster))
     advice: dict[str, Any] = {"layouts": [_layout_row(found, question) for found in ranked], "best": best}

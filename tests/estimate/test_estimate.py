@@ -256,6 +256,7 @@ def test_a_shortfall_names_changes_that_work(full, tmp_path):
         ((), {"cluster": "tpu"}, "no cluster 'tpu'"),
         ((), {"gpus": 9, "nodes": 2}, "evenly"),
         ((), {"cluster": "local", "nodes": 2}, "one node"),
+        (("resources.gpus=4096",), {"cluster": "local"}, "resources.gpus"),
         ((), {"price": 0}, "--price 0 must be above 0"),
         ((), {"price": float("nan")}, "must be above 0"),
         (("resources.gpus=0",), {"cluster": None, "price": 2}, "is for a CPU"),

@@ -9,7 +9,6 @@ from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.types.entrypoint import EntrypointType
-from prefect.workers.process import ProcessWorker
 
 from sgpo.flows import pipeline
 from sgpo.flows.compare import compare
@@ -33,6 +32,8 @@ def serve_deployments(store: Path, overrides: list[str], limit: int) -> None:
 
 def deploy_to_pool(store: Path, overrides: list[str], pool: str) -> None:
     """Creates a pool of processes unless it exists. Its workers import sgpo from their own environment."""
+    from prefect.workers.process import ProcessWorker
+
     with get_client(sync_client=True) as client, suppress(ObjectAlreadyExists):
         template = ProcessWorker.get_default_base_job_template()
         client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))

@@ -3,25 +3,26 @@
 import os
 import sys
 from argparse import Namespace
-from importlib import import_module
 from typing import Any
 
 from sgpo.flows.server import prefect_server
+from sgpo_core.commands.arguments import Launch
 from sgpo_core.errors import SgpoError
 
 
-def run_flow(module: str, name: str, arguments: Namespace, **further: Any) -> dict[str, Any]:
+def run_flow(launch: Launch, arguments: Namespace) -> dict[str, Any]:
     parameters = {"recipe": arguments.recipe, "store": str(arguments.store), "overrides": arguments.overrides}
     # The terminal gets our own messages. Prefect's log, with its tracebacks, stays in the UI.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with prefect_server() as wait_for_server:
         from prefect.exceptions import TerminationSignal
 
-        flow = getattr(import_module(f"sgpo.flows.{module}"), name)
+        from sgpo.flows.deployments import FLOWS
+
         wait_for_server()
         try:
             require_api()
-            result: dict[str, Any] = flow(**parameters, **further)
+            result: dict[str, Any] = FLOWS[launch.deployment](**parameters, **launch.parameters)
         except TerminationSignal as stop:
             sys.exit(128 + stop.signal)
         finally:

@@ -6,6 +6,8 @@ from coolname.data import config as word_lists
 from prefect import get_client
 from prefect.context import FlowRunContext
 
+from sgpo_core.config.load import holds_secret
+
 
 def label(name: str, *tags: str) -> None:
     """Every flow is called sgpo, so a run's name and tags are all that tell it from the others."""
@@ -14,6 +16,21 @@ def label(name: str, *tags: str) -> None:
             run.name = name
         with get_client(sync_client=True) as client:
             client.update_flow_run(run.id, name=run.name, tags=sorted({*run.tags, *tags}))
+
+
+def scrub_secrets() -> None:
+    """Prefect saved the run's parameters before sgpo saw them. The settings then refuse what is taken out here."""
+
+    def scrubbed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(scrubbed, value)]
+        return "(it held a secret)" if isinstance(value, str) and holds_secret(value) else value
+
+    if (context := FlowRunContext.get()) and (run := context.flow_run):
+        parameters = {name: scrubbed(value) for name, value in run.parameters.items()}
+        if parameters != run.parameters:
+            with get_client(sync_client=True) as client:
+                client.update_flow_run(run.id, parameters=parameters)
 
 
 def _is_made_up(name: str) -> bool:

@@ -7,9 +7,11 @@ from prefect.artifacts import create_markdown_artifact
 
 from sgpo_core.curriculum.difficulty import histogram
 from sgpo_core.report import tables
-from sgpo_core.stages.grades import EvaluationStage, ProfileStage, read_difficulty, read_score
-from sgpo_core.stages.stage import Outcome, Stage
-from sgpo_core.stages.step_log import ROLLOUTS, STEPS
+from sgpo_core.stages.grades import read_difficulty, read_score
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.rollouts import SCHEMA, read_rollouts
+from sgpo_core.stages.step_log import STEPS
+from sgpo_core.store.store import Store
 from sgpo_core.text import markdown_text
 
 _ROLLOUTS_SHOWN, _LONGEST_TEXT = 16, 600
@@ -29,50 +31,57 @@ def summary(result: dict[str, Any]) -> None:
         publish("model", f"The trained model is in {model}", tables.Table("Trained model", ("folder",), [(model,)]))
 
 
-def answers(outcome: Outcome[Stage]) -> None:
-    publish("answers", "The teacher's answers that the student learns from.", tables.answers_table(outcome.facts))
-
-
-def merge(outcome: Outcome[Stage]) -> None:
-    publish("merge", "Each α that was tried, and the one that was used.", tables.merge_table(outcome.facts))
-
-
-def difficulty(outcome: Outcome[ProfileStage]) -> None:
-    table = tables.histogram_table(histogram(read_difficulty(outcome), outcome.stage.threshold))
-    publish("difficulty", "The training problems, by how often the model solved them.", table)
-
-
-def plan(outcome: Outcome[Stage]) -> None:
+def answers(made: Made) -> None:
     publish(
-        "plan", "The phases of training, with their problems and group sizes.", tables.plan_table(outcome.facts["plan"])
+        "answers", "The teacher's answers that the student learns from.", tables.answers_table(made.facts["answers"])
     )
 
 
-def phase(outcome: Outcome[Stage]) -> None:
-    steps = pl.read_parquet(outcome.artifact.path / STEPS, glob=False)
+def merge(made: Made) -> None:
+    publish("merge", "Each α that was tried, and the one that was used.", tables.merge_table(made.facts))
+
+
+def difficulty(threshold: float, made: Made) -> None:
+    table = tables.histogram_table(histogram(read_difficulty(made), threshold))
+    publish("difficulty", "The training problems, by how often the model solved them.", table)
+
+
+def plan(made: Made) -> None:
+    publish(
+        "plan", "The phases of training, with their problems and group sizes.", tables.plan_table(made.facts["plan"])
+    )
+
+
+def phase(made: Made) -> None:
+    steps = made.table(STEPS)
     if steps.is_empty():
         return
     shown = steps.select(_STEP_COLUMNS).gather_every(len(steps) // 100 + 1)
     rows = [["-" if value is None else f"{value:.5g}" for value in row] for row in shown.rows()]
     publish(
-        outcome.stage.name,
+        made.role.name,
         "The steps of this phase, and some of its last rollouts.",
-        tables.Table(outcome.stage.name, _STEP_COLUMNS, rows),
-        _rollouts(outcome),
+        tables.Table(made.role.name, _STEP_COLUMNS, rows),
+        _rollouts(made),
     )
 
 
-def _rollouts(phase: Outcome[Stage]) -> tables.Table:
-    last = pl.read_parquet(phase.artifact.path / ROLLOUTS, glob=False).tail(_ROLLOUTS_SHOWN)
+def _rollouts(phase: Made) -> tables.Table:
+    parts = read_rollouts(Store(phase.path.parents[1]), phase.identity(), phase.facts["last_step"])
+    last = pl.concat([pl.DataFrame(schema=SCHEMA), *parts]).tail(_ROLLOUTS_SHOWN)
     rows = [
-        (step, f"{reward:g}", text if len(text) <= _LONGEST_TEXT else f"…{text[-_LONGEST_TEXT:]}")
+        (
+            step,
+            "-" if reward is None else f"{reward:g}",
+            text if len(text) <= _LONGEST_TEXT else f"…{text[-_LONGEST_TEXT:]}",
+        )
         for step, reward, text in last.select("step", "reward", "text").rows()
     ]
     return tables.Table("What the model wrote", ("step", "reward", "text"), rows)
 
 
-def scores(outcome: Outcome[EvaluationStage]) -> None:
-    score = read_score(outcome)
+def scores(made: Made) -> None:
+    score = read_score(made)
     # Those along the way are in the log as they come, and together in the summary.
     if (policy := score["policy"]) != "step":
         publish(

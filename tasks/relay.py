@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from sgpo_core.stages.workspace import TRAINING
+from sgpo_core.stages.log import TRAINING
 from sgpo_core.text import markdown_text, printable
 
 _STAGE = "current-stage"

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -18,7 +18,7 @@ from starlette.routing import Route
 from sgpo_core.text import markdown_text
 
 if TYPE_CHECKING:
-    from sgpo_core.stages.stage import Outcome
+    from sgpo_core.stages.made import Made
 
 _FOLDER = "sgpo-reports"
 _DEFAULT_SERVER = "http://127.0.0.1:4200"
@@ -26,17 +26,17 @@ _DEFAULT_SERVER = "http://127.0.0.1:4200"
 _HEADERS = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
 
 
-def publish_report(outcome: "Outcome[Any]") -> None:
+def publish_report(made: "Made") -> None:
     # Not at the top, since the server imports this module and needs none of the pipeline.
     from sgpo_core.stages.report import REPORT
 
-    file, key = outcome.artifact.path / REPORT, outcome.stage.key
+    file, key = made.path / REPORT, made.identity()
+    path, works = f"/{_FOLDER}/{key}", "The link works while sgpo serve runs."
     try:
         _register(key, file)
     except OSError as error:
-        outcome.stage.workspace.events.say(f"The Prefect UI will not be able to open the report: {error}")
-    path = f"/{_FOLDER}/{key}"
-    description = f"The link works while sgpo serve runs. The file is {markdown_text(str(file))}"
+        works = f"The link does not work: {error}."
+    description = markdown_text(f"{works} The file is {file}")
     create_link_artifact(_server_of(path) + path, "Open the report", key="report", description=description)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,21 @@ from prefect.client.schemas import State
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Completed
-from prefect.utilities.annotations import opaque
 
 from sgpo.tasks import publishing
 from sgpo.tasks.cancelling import STOPPED
+from sgpo.tasks.labels import is_deployed
 from sgpo.tasks.reports import publish_report
+from sgpo_core.commands.session import Session
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.errors import DownloadError
+from sgpo_core.pipeline.setup import UserFiles
+from sgpo_core.stages.log import Events
+from sgpo_core.stages.made import Made
 from sgpo_core.stages.model_source import ModelSource, find_model
-from sgpo_core.stages.stage import Outcome, SomeStage, Stage
-from sgpo_core.stages.user_files import UserFiles
-from sgpo_core.stages.workspace import Events
+from sgpo_core.stages.stage import Stage
+from sgpo_core.store.migrations import open_store
+from sgpo_core.store.records import Role
 
 _RETRY_SECONDS = [2.0, 10.0, 30.0]
 
@@ -53,7 +59,7 @@ def _retrying_task(function: Callable[..., Any], name: str, description: str) ->
     )
 
 
-def retried_files(events: Events) -> UserFiles:
+def _retried_files(events: Events) -> UserFiles:
     """Keys need a hub model's revision before any stage runs, so finding it is a task of its own."""
 
     def fetch(name: str, trust_remote_code: bool) -> ModelSource:
@@ -64,55 +70,63 @@ def retried_files(events: Events) -> UserFiles:
     return UserFiles(lambda name, trusted: (find_model if Path(name).expanduser().is_dir() else task)(name, trusted))
 
 
-def _stage_task(name: str, description: str, publish: Callable[[Outcome[Any]], None] | None = None) -> Task[..., Any]:
-    def make(stage: Stage, outcomes: list[Outcome[Any] | BaseException]) -> State[Any]:
-        try:
-            with _announcing_retries(stage.workspace.events):
-                outcome = stage.make()
-        except (TerminationSignal, KeyboardInterrupt) as stop:
-            # Raised within a task, it would count as a crash. The executor raises it outside.
-            outcomes.append(stop)
-            return Cancelled(message=STOPPED)
-        outcomes.append(outcome)
-        verb = "Cached" if outcome.cached else f"Made in {outcome.seconds:.1f} s"
-        stage.workspace.events.say(f"{stage.name}: {verb.lower()}, {outcome.artifact.name}")
-        if publish:
-            publish(outcome)
-        return Completed(name="Cached" if outcome.cached else "Completed", message=f"{verb}: {outcome.artifact.name}")
-
-    return _retrying_task(make, name, description)
-
-
-TASKS = {
-    "problems": _stage_task("problems", "Reads and cleans problems, and renders prompts."),
-    "pairs": _stage_task("pairs", "Reads prompt and answer pairs, and tokenises them."),
-    "answers": _stage_task("answers", "Keeps the shortest right answer to each problem.", publishing.answers),
-    "merged": _stage_task("merge", "Merges a tuned model with its origin.", publishing.merge),
-    "overlap": _stage_task("overlap", "Finds benchmark problems in the training set."),
-    "samples": _stage_task("samples", "Draws samples, and keeps their text."),
-    "profile": _stage_task("profile", "Grades samples into the difficulty table.", publishing.difficulty),
-    "plan": _stage_task("plan", "Filters and buckets the problems into phases.", publishing.plan),
-    "phase": _stage_task("train", "Trains for one phase.", publishing.phase),
-    "evaluation": _stage_task("evaluate", "Grades samples into a benchmark's scores.", publishing.scores),
-    "report": _stage_task("report", "Writes the HTML report.", publish_report),
+_TASKS: dict[str, tuple[str, str, Callable[[Made], None] | None]] = {
+    "problems": ("problems", "Reads and cleans problems, and renders prompts.", None),
+    "pairs": ("pairs", "Reads prompt and answer pairs, and tokenises them.", None),
+    "answers": ("answers", "Keeps the shortest right answer to each problem.", publishing.answers),
+    "merged": ("merge", "Merges a tuned model with its origin.", publishing.merge),
+    "overlap": ("overlap", "Finds benchmark problems in the training set.", None),
+    "samples": ("samples", "Draws samples, and keeps their text.", None),
+    "profile": ("profile", "Grades samples into the difficulty table.", None),
+    "plan": ("plan", "Filters and buckets the problems into phases.", publishing.plan),
+    "phase": ("train", "Trains for one phase.", publishing.phase),
+    "evaluation": ("evaluate", "Grades samples into a benchmark's scores.", publishing.scores),
+    "report": ("report", "Writes the HTML report.", publish_report),
 }
+"""By the kind of artifact: the task's name, its description, and what it shows in the UI."""
 
 
-class TaskExecutor:
+class TaskRunner:
     """Runs each stage as a task in the flow's own thread, where it sees signals and cancellation."""
 
-    def __init__(self) -> None:
-        self._states: dict[Outcome[Stage], State[Any]] = {}
+    def __init__(self, events: Events, threshold: float = PlanSettings().threshold) -> None:
+        """The difficulty table is shown in the buckets of this threshold, though it does not depend on it."""
+        self._events, self._show_table = events, partial(publishing.difficulty, threshold)
+        self._states: dict[str, State[Any]] = {}
 
-    def __call__(self, stage: SomeStage) -> Outcome[SomeStage]:
-        task = TASKS[stage.kind].with_options(task_run_name=stage.name.replace("{", "{{").replace("}", "}}"))
-        upstream: Any = [self._states[outcome] for outcome in stage.after]
-        outcomes: list[Any] = []
-        state = task(opaque(stage), opaque(outcomes), wait_for=upstream, return_state=True)
+    def __call__(self, stage: Stage, role: Role, make: Callable[[], Made]) -> Made:
+        name, description, publish = _TASKS.get(stage.kind, (stage.kind, "", None))
+        publish = self._show_table if stage.kind == "profile" else publish
+        outcomes: list[Made | BaseException] = []
+
+        def run() -> State[Any]:
+            try:
+                with _announcing_retries(self._events):
+                    made = make()
+            except (TerminationSignal, KeyboardInterrupt) as stop:
+                # Raised within a task, it would count as a crash. It is raised outside.
+                outcomes.append(stop)
+                return Cancelled(message=STOPPED)
+            outcomes.append(made)
+            verb = "Cached" if made.cached else f"Made in {made.seconds:.1f} s"
+            self._events.say(f"{role.name}: {verb.lower()}, {made.artifact.name}")
+            if publish:
+                publish(made)
+            return Completed(name="Cached" if made.cached else "Completed", message=f"{verb}: {made.artifact.name}")
+
+        task = _retrying_task(run, name, description).with_options(
+            task_run_name=role.name.replace("{", "{{").replace("}", "}}")
+        )
+        upstream: Any = [state for parent in stage.parents if (state := self._states.get(parent.role.name))]
+        self._states[role.name] = state = task(wait_for=upstream, return_state=True)
         if outcomes and isinstance(outcomes[0], BaseException):
             raise outcomes[0]
         if not state.is_completed():
             state.result()
-        outcome: Outcome[SomeStage] = outcomes[0]
-        self._states[outcome] = state
-        return outcome
+        assert isinstance(outcomes[0], Made)
+        return outcomes[0]
+
+
+def in_tasks(store: Path, events: Events, runner: TaskRunner, title: str, recipe: str | None) -> Session:
+    opened = open_store(store, events.say)
+    return Session(opened, events, runner, _retried_files(events), title, recipe, is_deployed())

@@ -1,1 +1,1 @@
-"""One file for each thing that a user asks for."""
+"""One module for each command: `add_arguments`, `main`, what it does, and how its result is shown."""

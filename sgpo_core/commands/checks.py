@@ -3,78 +3,91 @@
 from functools import partial
 
 from sgpo_core.commands.estimate import estimate_if_possible
-from sgpo_core.commands.trial import try_rewards
-from sgpo_core.engines.layout import Sizing
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
+from sgpo_core.pipeline.disk import require_disk_for_run
+from sgpo_core.pipeline.preflight import check_before_training
+from sgpo_core.pipeline.profiling import make_plan
+from sgpo_core.pipeline.reading import read_inputs, read_problems
+from sgpo_core.pipeline.setup import Setup
+from sgpo_core.pipeline.trial import try_rewards
 from sgpo_core.problems import training_by_name
 from sgpo_core.report.trackers import require_trackers
 from sgpo_core.rewards.code.sandbox import require_sandbox
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.preflight import check_before_training
+from sgpo_core.stages.cache import Cache
 
 
-def check_before_work(pipeline: Pipeline, *, trains: bool) -> None:
-    settings, workspace = pipeline.settings, pipeline.workspace
-    load_rewards(pipeline, trains)
-    load_environment(pipeline)
-    workspace.before_sampling(partial(try_rewards, pipeline, trains))
-    require_trackers(settings.log)
+def check_before_work(setup: Setup, cache: Cache, *, trains: bool) -> None:
+    """The host's own checks wait until the engines are needed, unless nothing could spare the run from them."""
+    workers = cache.workers
+    workers.before_start.append(workers.group.choose)
     if trains:
-        rehearse_strategy(pipeline)
-        check_before_training(settings, workspace.files)
-        workspace.will_train(partial(fit_to_gpus, pipeline))
+        workers.before_start += [partial(require_disk_for_run, setup, cache.shelf), partial(_require_fit, setup, cache)]
+    if not cache.shelf.store.keys("shard"):
+        workers.check_host()
+    check_rewards(setup, cache, trains=trains)
+    require_trackers(setup.settings.log)
+    workers.will_train = trains
+    workers.after_start.append(partial(try_rewards, setup, cache, trains))
+    if trains:
+        check_training(setup, cache)
 
 
-def load_rewards(pipeline: Pipeline, trains: bool) -> None:
-    specs, data, workspace = pipeline.specs, pipeline.settings.data, pipeline.workspace
-    sources, functions = training_by_name(data), specs.added_functions if trains else {}
+def check_rewards(setup: Setup, cache: Cache, *, trains: bool) -> None:
+    data = setup.settings.data
+    sources, functions = training_by_name(data), setup.added_functions if trains else {}
     for added in functions:
         if unknown := [name for name in added.sources if name not in sources]:
             raise InputError(f"reward.functions names the source {unknown[0]!r}. data.train has: {', '.join(sources)}.")
-    verifiers = map(specs.verifier, (*sources.values(), *data.eval_sources()))
+    verifiers = map(setup.verifier, (*sources.values(), *data.eval_sources()))
     for verifier in dict.fromkeys((*verifiers, *functions.values())):
-        if warning := workspace.grader(verifier).verify_setup():
-            workspace.events.say(f"{verifier.setting}: {warning}")
+        cache.workers.grader(verifier).verify_setup()
+    check_environment(setup)
+    for route in {require_sandbox(verifier) for verifier in sandboxed(setup.settings)}:
+        if route.startswith("Landlock"):
+            cache.events.say(f"Programs are isolated by {route}.")
 
 
-def load_environment(pipeline: Pipeline) -> None:
-    spec = pipeline.specs.environment
+def sandboxed(settings: Settings) -> list[VerifierSettings]:
+    verifiers = map(settings.verifier_for, (*settings.data.train_sources(), *settings.data.eval_sources()))
+    tool = [settings.reward.verifier_only()] if "python" in settings.environment.tools else []
+    return [*(verifier for verifier in dict.fromkeys(verifiers) if verifier.verifier == "code"), *tool]
+
+
+def check_environment(setup: Setup) -> None:
+    spec = setup.environment
     if spec.runs_programs:
         require_sandbox(spec.sandbox)
     for named in (*spec.settings.controllers, *spec.settings.eval_controllers):
         spec.controller(named)
 
 
-def rehearse_strategy(pipeline: Pipeline) -> None:
+def check_training(setup: Setup, cache: Cache) -> None:
     """A user's code or table is tried now, since a profile or the base model's scores may come before its turn."""
-    settings, users = pipeline.settings, pipeline.specs.users_strategy
+    settings, users = setup.settings, setup.users_strategy
     least = settings.train.least_group_size
     if users and not users.method.profiles:
         if settings.plan.table:
             raise InputError("plan.table needs a strategy that plans from it, and a class takes no table.")
-        users.rehearse_class(pipeline.problems().frame, settings.plan.group_size, settings.train.batch_prompts, least)
+        problems = read_problems(setup, cache).frame
+        users.rehearse_class(problems, settings.plan.group_size, settings.train.batch_prompts, least)
     elif settings.plan.table:
-        pipeline.plan()
+        make_plan(setup, cache, read_inputs(setup, cache), None)
     elif users:
-        users.rehearse_function(pipeline.problems().frame, settings.profile.samples, least)
+        users.rehearse_function(read_problems(setup, cache).frame, settings.profile.samples, least)
+    check_before_training(setup)
 
 
-def fit_to_gpus(pipeline: Pipeline) -> Sizing | None:
+def _require_fit(setup: Setup, cache: Cache) -> None:
     """The estimate knows this machine's GPUs only. On a CPU, swap decides what fits."""
-    layout = pipeline.workspace.workers.choose()
-    if not (layout.gpus and layout.nodes == 1 and not layout.cluster and pipeline.settings.resources.check_memory):
-        return None
-    if not (estimate := estimate_if_possible(pipeline)):
-        return None
-    found, device_bytes = estimate["layout"], estimate["cluster"]["device"]["memory"]
-    if not estimate["fits"]:
-        needed, there = estimate["peak_memory"] / 1e9, device_bytes / 1e9
+    layout = cache.workers.group.choose()
+    if not (layout.gpus and layout.nodes == 1 and not layout.cluster and setup.settings.resources.check_memory):
+        return
+    if (estimate := estimate_if_possible(setup, cache)) and not estimate["fits"]:
+        needed, there = estimate["peak_memory"] / 1e9, estimate["cluster"]["device"]["memory"] / 1e9
         raise InputError(
             f"Training is estimated to need {needed:.0f} GB on each GPU, and each has {there:.0f} GB. `sgpo estimate` "
             "names the changes that would fit, and the recipe one-gpu is made for a single H100. "
             "To try it anyway, set resources.check_memory=false."
         )
-    # The estimate takes vLLM to be installed, and the torch sampler keeps its weights through the update.
-    if found["vllm"] != (layout.sampler == "vllm"):
-        return None
-    return Sizing(device_bytes, found["micro_batch_tokens"], found["checkpointing"], found["sampler_share"])

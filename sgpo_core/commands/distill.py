@@ -1,63 +1,70 @@
-"""Distillation: sample a teacher, keep its shortest right answers, fine-tune a student on them, and score both."""
+"""`sgpo distill`: teach a student the trained model's shortest right answers."""
 
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from sgpo_core.commands.arguments import Launch, add_recipe, as_overrides, launch
 from sgpo_core.commands.checks import check_before_work
-from sgpo_core.commands.summary import ledger
+from sgpo_core.commands.session import Session
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.train import TrainSettings
+from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import InputError
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.grades import AnswersStage, read_score
-from sgpo_core.stages.user_files import UserFiles
+from sgpo_core.pipeline.distill import ask_teacher, teach
+from sgpo_core.pipeline.engines import working
+from sgpo_core.pipeline.reading import read_benchmarks
+from sgpo_core.pipeline.setup import Setup
+from sgpo_core.results.summary import ledger
 
 
-def run_distillation(teacher: Pipeline) -> dict[str, Any]:
-    """Returns the `--json` object. The student gets the devices once the teacher has left them."""
-    if teacher.settings.environment.has_episodes:
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--student", metavar="MODEL", help="a folder or a hub name (distill.student)")
+
+
+def main(arguments: Namespace) -> Launch:
+    arguments.overrides += as_overrides({"distill.student": arguments.student})
+    return launch(arguments, "distill")
+
+
+def distill(session: Session, settings: Settings) -> dict[str, Any]:
+    """The student gets the devices once the teacher has left them."""
+    if settings.environment.has_episodes:
         raise InputError(
             "A student learns single answers, which would lack an episode's other turns. Unset `environment`."
         )
-    first, trained = teacher.workspace, teacher.settings.distill.teacher == "trained"
-    settings = _student_settings(teacher.settings, first.files)
-    student = Pipeline(settings, first.store, first.events, teacher.executor, first.files)
-    with student.workspace.opened("distill-student"):
-        student.read_benchmarks("problems-student")
-        with first.opened("distill"):
-            check_before_work(teacher, trains=trained)
-            overlap = teacher.overlap
-            policy = teacher.final() if trained else teacher.specs.base()
-            sampling = teacher.specs.samples("distill-samples", "distill", teacher.problems(), policy, ())
-            samples = teacher.execute(sampling)
-            answers = teacher.execute(AnswersStage(first, "distill-answers", samples, overlap))
-            teacher.score("teacher", None, policy)
-        student.score("untaught", None, student.specs.base())
-        pairs = student.execute(student.specs.student_pairs(answers))
-        taught = student.supervise("student", pairs, student.specs.base())
-        student.score("student", None, taught)
-        model = taught.folder()
-
-    evaluations, spent = [*teacher.evaluations, *student.evaluations], student.workspace.spent
-    training = [*teacher.profile_samples, *teacher.phases, *teacher.supervised.values()]
+    with session.opened(settings, "distill") as (teacher, cache):
+        check_before_work(teacher, cache, trains=settings.distill.teacher == "trained")
+        student = Setup(_student_settings(teacher), teacher.files)
+        benchmarks = read_benchmarks(student, cache, "problems-student")
+        problems, answers = ask_teacher(teacher, cache)
+        cache.shelf.settle()
+        cache.workers.group.close()
+        on_the_teacher = cache.spent["profile"] + cache.spent.pop("train", Cost())
+        with working(student, cache.shelf, cache.events) as cache.workers:
+            model = teach(student, cache, benchmarks, problems, answers).folder(cache.shelf)
+        run, spent = session.results(teacher, cache), cache.spent
+    taught = run.supervised.pop("student")
     return {
-        "stages": [outcome.row() for each in (teacher, student) for outcome in each.outcomes.values()],
-        "answers": {name: value for name, value in answers.facts.items() if name not in ("verdicts", "beyond_range")},
-        "scores": [read_score(evaluation) for evaluation in evaluations],
+        "stages": [stage.row() for stage in run.stages],
+        "answers": answers.facts["answers"],
+        "scores": [evaluation.score for evaluation in run.evaluations],
         "model": model,
     } | ledger(
-        ("teacher's training", training, first.spent["profile"] + first.spent["train"]),
-        ("teacher's samples", [samples], first.spent["distill"]),
-        ("student's training", student.supervised.values(), spent["train"]),
-        ("evaluate", [each.stage.samples for each in evaluations], first.spent["evaluate"] + spent["evaluate"]),
+        ("teacher's training", [*run.profile_samples, *run.phases, *run.supervised.values()], on_the_teacher),
+        ("teacher's samples", run.of("distill", "samples"), spent["distill"]),
+        ("student's training", [taught], spent["train"]),
+        ("evaluate", run.of("evaluate", "samples"), spent["evaluate"]),
     )
 
 
-def _student_settings(settings: Settings, files: UserFiles) -> Settings:
+def _student_settings(teacher: Setup) -> Settings:
     """Without what belongs to the teacher: its training, its server, and stop tokens that the student lacks."""
-    teachers = files.model(settings).stop_tokens(settings.sampling.stop)
+    settings = teacher.settings
+    teachers = teacher.model.stop_tokens(settings.sampling.stop)
     settings = settings.model_copy(update={"model": settings.distill.student or settings.model})
-    lacking = teachers.keys() - files.model(settings).stop_tokens(settings.sampling.stop).keys()
+    lacking = teachers.keys() - Setup(settings, teacher.files).model.stop_tokens(settings.sampling.stop).keys()
     stop = [text for text in settings.sampling.stop if text not in lacking]
     own = {
         "sampling": settings.sampling.model_copy(update={"stop": tuple(stop)}),

@@ -1,44 +1,65 @@
-"""Estimates a run on this machine or a named cluster, after the checks that the run itself would make."""
+"""`sgpo estimate`: what a run costs on this machine or a named cluster, after the checks that a run would make."""
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from math import inf
 from typing import Any
 
-from sgpo_core.commands.evidence import ModelOutline, look_up_stored
+from sgpo_core.commands.arguments import Output, add_recipe, count
+from sgpo_core.commands.session import Session
 from sgpo_core.config.architectures import packing_obstacle
+from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.engines.hardware import Demands, choose_layout
 from sgpo_core.engines.host import require_host
 from sgpo_core.errors import DownloadError, InputError, SgpoError
 from sgpo_core.estimate.cluster import Cluster, find_cluster, local_gpus
 from sgpo_core.estimate.configs import find_architecture
+from sgpo_core.estimate.display import estimate_tables, recommendation
 from sgpo_core.estimate.estimate import Question, answer, assumptions
 from sgpo_core.estimate.evidence import expected_answers, gather_evidence
 from sgpo_core.estimate.layout import recipe_layout
 from sgpo_core.estimate.workload import Models
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.preflight import check_before_loading, check_before_training
-from sgpo_core.stages.stage import look_up
-from sgpo_core.stages.user_files import UserFiles
+from sgpo_core.pipeline.evidence import ModelOutline, look_up_stored
+from sgpo_core.pipeline.preflight import check_before_loading, check_before_training
+from sgpo_core.pipeline.setup import Setup, UserFiles
+from sgpo_core.stages.cache import Cache
+from sgpo_core.stages.log import Silent
 from sgpo_core.store.store import Store
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--cluster", metavar="NAME", help="h100, h200, a100, or local for this machine")
+    parser.add_argument("--gpus", type=count, metavar="N", help="GPUs in all")
+    parser.add_argument("--nodes", type=count, metavar="N", help="the nodes that they are in")
+    parser.add_argument("--answer-tokens", type=count, metavar="N", help="an answer's mean length, if you know it")
+    parser.add_argument("--price", type=float, help="what you pay for one GPU for an hour, to get the run's cost")
+
+
+def main(arguments: Namespace) -> Output:
+    settings, store = load_settings(arguments.recipe, arguments.overrides), Session.in_terminal(arguments).store
+    hardware = arguments.cluster, arguments.gpus, arguments.nodes
+    result = full_estimate(settings, store, *hardware, arguments.answer_tokens, arguments.price)
+    return result, [*estimate_tables(result), "", *recommendation(result)]
 
 
 def brief_estimate(
     settings: Settings, store: Store, files: UserFiles | None = None, answer_tokens: float | None = None
 ) -> dict[str, Any]:
     """For the recipe's own layout. It imports torch only for an uncommon model family."""
-    pipeline = Pipeline(settings, store, Silent(), look_up, files)
-    return _estimate(pipeline, *find_cluster(settings.resources), answer_tokens, price=None, thorough=False)
+    setup = Setup(settings, files or UserFiles())
+    return _estimate(setup, store, *find_cluster(settings.resources), answer_tokens, price=None, thorough=False)
 
 
-def estimate_if_possible(pipeline: Pipeline) -> dict[str, Any] | None:
+def estimate_if_possible(setup: Setup, cache: Cache) -> dict[str, Any] | None:
     """For commands that are about something else, and should not fail for want of an estimate."""
     try:
-        return brief_estimate(pipeline.settings, pipeline.workspace.store, pipeline.workspace.files)
+        return brief_estimate(setup.settings, cache.shelf.store, setup.files)
     except SgpoError as error:
-        pipeline.workspace.events.say(f"There is no estimate: {error}")
+        cache.events.say(f"There is no estimate: {error}")
         return None
 
 
@@ -59,13 +80,12 @@ def full_estimate(
         raise InputError("--price is that of a GPU-hour, and this estimate is for a CPU. Name GPUs with --cluster.")
     if gpus and is_local:
         settings = settings.model_copy(update={"resources": settings.resources.model_copy(update={"gpus": gpus})})
-    pipeline = Pipeline(settings, store, Silent(), look_up)
-    return _estimate(pipeline, hardware, is_local, answer_tokens, price, thorough=True)
+    return _estimate(Setup(settings), store, hardware, is_local, answer_tokens, price, thorough=True)
 
 
-def require_runnable(pipeline: Pipeline, cluster: Cluster, is_local: bool, notes: list[str]) -> ModelOutline:
+def require_runnable(setup: Setup, cluster: Cluster, is_local: bool, notes: list[str]) -> ModelOutline:
     """A run's checks, as far as they need no weights. What is installed counts only for a run on this machine."""
-    settings, find = pipeline.settings, cache(ModelOutline.find)
+    settings, find = setup.settings, cache(ModelOutline.find)
     model = find(settings.model, settings.trust_remote_code)
     model.room_for(settings, benchmark=False)
     model.room_for(settings, benchmark=bool(settings.data.eval))
@@ -74,32 +94,34 @@ def require_runnable(pipeline: Pipeline, cluster: Cluster, is_local: bool, notes
     if is_local and not settings.resources.cluster:
         demands = Demands.of(settings.train)
         require_host(choose_layout(settings.resources, len(local_gpus()), False, 1, demands, has_vllm=cluster.has_vllm))
-    specs = pipeline.specs
     for source in (*settings.data.train_sources(), *settings.data.eval_sources()):
-        specs.verifier(source)
+        setup.verifier(source)
     # To look these up is to find the user's files.
-    _ = specs.added_functions, specs.users_strategy
+    _ = setup.added_functions, setup.users_strategy
     return model
 
 
 def _require_models(
     settings: Settings, find: Callable[[str, bool], ModelOutline], is_local: bool, notes: list[str]
 ) -> None:
-    files = UserFiles(find)
+    outlined = Setup(settings, UserFiles(find))
     no_adapters = {name: getattr(settings, name).model_copy(update={"lora_rank": None}) for name in ("train", "sft")}
     try:
-        check_before_training(settings if is_local else settings.model_copy(update=no_adapters), files)
+        check_before_training(
+            outlined if is_local else replace(outlined, settings=settings.model_copy(update=no_adapters))
+        )
     except DownloadError as error:
         notes.append(f"reward.model was not checked. {error}")
     names = filter(None, (settings.model, settings.train.critic))
     if all(find(name, settings.trust_remote_code).has_tokenizer for name in names):
-        check_before_loading(settings, files, Silent().say)
-    elif (critic := files.critic(settings)) and (obstacle := packing_obstacle(critic.config)):
+        check_before_loading(outlined, Silent().say)
+    elif (critic := outlined.other_model(settings.train.critic)) and (obstacle := packing_obstacle(critic.config)):
         raise InputError(f"train.critic = {critic.name} cannot be a critic: {obstacle}.")
 
 
 def _estimate(
-    pipeline: Pipeline,
+    setup: Setup,
+    store: Store,
     cluster: Cluster,
     is_local: bool,
     answer_tokens: float | None,
@@ -107,15 +129,15 @@ def _estimate(
     thorough: bool,
 ) -> dict[str, Any]:
     notes: list[str] = []
-    settings, critic = pipeline.settings, pipeline.settings.train.critic
+    settings, critic = setup.settings, setup.settings.train.critic
     find = partial(find_architecture, trust_remote_code=settings.trust_remote_code, assumptions=notes)
     models = Models.of(settings, find(settings.model), find(critic) if critic else None)
     if thorough:
-        model = require_runnable(pipeline, cluster, is_local, notes)
+        model = require_runnable(setup, cluster, is_local, notes)
     else:
         # A tokenizer takes seconds to load.
         model = replace(ModelOutline.find(settings.model, settings.trust_remote_code), has_tokenizer=False)
-    stored = look_up_stored(pipeline)
+    stored = look_up_stored(setup, store)
     answers = expected_answers(settings, stored, answer_tokens)
     evidence = gather_evidence(settings, stored, model.prompt_tokens, answers, notes)
     result = answer(Question(settings, models, evidence, cluster, price), search=thorough)
@@ -123,11 +145,3 @@ def _estimate(
         "profile_cached": stored.samples is not None,
         "assumptions": [*notes, *assumptions(settings, cluster)],
     }
-
-
-class Silent:
-    """Events that go nowhere."""
-
-    def say(self, message: str) -> None: ...
-
-    def progress(self, stage: str, done: int, total: int, note: str = "") -> None: ...

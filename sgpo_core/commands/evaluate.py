@@ -1,80 +1,104 @@
-"""Scores a model that this command did not train: any model as it is, or an earlier run's."""
+"""`sgpo evaluate`: score a recipe's base and final models, a finished run's, or any model as it is."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from typing import Any
 
+import polars as pl
+
+from sgpo_core.commands.arguments import Launch, add_recipe, launch, require_recipe_or_run
 from sgpo_core.commands.checks import check_before_work
-from sgpo_core.commands.runs import Run
-from sgpo_core.commands.summary import summary_of
+from sgpo_core.commands.run import summarise
+from sgpo_core.commands.session import Session
+from sgpo_core.config.load import load_settings
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.policy import Policy
-from sgpo_core.stages.results import Results, Stored
-from sgpo_core.stages.saved_models import whole_model
-from sgpo_core.training.options import ADAPTER
+from sgpo_core.pipeline.reading import Benchmarks, read_benchmarks
+from sgpo_core.pipeline.run import up_to_scores
+from sgpo_core.pipeline.scoring import score
+from sgpo_core.pipeline.setup import Setup
+from sgpo_core.problems import find_overlap
+from sgpo_core.results.results import Results
+from sgpo_core.results.runs import Run, find_run
+from sgpo_core.results.summary import summary_of
+from sgpo_core.stages.cache import Cache
+from sgpo_core.stages.subset import Subset
+from sgpo_core.stages.weights import Weights
 
 
-@dataclass(frozen=True, eq=False)
-class StoredWeights(Policy):
-    """They have the key that they had in their run, so its samples are found again."""
-
-    stage: Stored
-    under_adapter: Policy
-
-    @property
-    def key(self) -> str:
-        return self.stage.key
-
-    def folder(self) -> str:
-        if not (weights := self.workspace.find("weights", self.key)):
-            raise InputError(f"The store no longer has the weights of {self.stage.name}, weights/{self.key}.")
-        return str(whole_model(self.workspace, weights))
-
-    def files(self) -> tuple[str, str | None]:
-        adapter = Path(self.folder(), ADAPTER)
-        if adapter.is_dir() and type(self.under_adapter) is Policy:
-            return self.under_adapter.files()[0], str(adapter)
-        return self.folder(), None
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser, or_run=True)
+    parser.add_argument("--model", help="score this folder or hub model as it is, with no profile and no training")
 
 
-def evaluate_model(pipeline: Pipeline) -> dict[str, Any]:
-    with pipeline.workspace.opened("evaluate"):
-        _prepare(pipeline)
-        benchmarks = ", ".join(pipeline.benchmarks)
-        pipeline.workspace.events.say(f"Scoring on {benchmarks}, with the prompt and the limits of the recipe.")
-        pipeline.score("base", 0, pipeline.specs.base())
-        return summary_of(pipeline.results()) | {"stages": [own.row() for own in pipeline.outcomes.values()]}
+def main(arguments: Namespace) -> Launch:
+    require_recipe_or_run(arguments)
+    if arguments.run and arguments.model:
+        raise InputError("Give either --run or --model.")
+    if arguments.run:
+        # Bad settings fail here, before Prefect saves them.
+        load_settings(find_run(Session.in_terminal(arguments).store, arguments.run).settings, arguments.overrides)
+        return Launch("evaluate", {"run": arguments.run})
+    return launch(arguments, "evaluate", model=arguments.model, untrained=bool(arguments.model))
 
 
-def evaluate_run(pipeline: Pipeline, run: Run) -> dict[str, Any]:
-    """The pipeline has the run's settings, with any changes. Its verifier and benchmarks are read as they are now."""
-    workspace = pipeline.workspace
+def evaluate(session: Session, settings: Settings) -> dict[str, Any]:
+    with session.opened(settings, "evaluate", only="evaluate") as (setup, cache):
+        check_before_work(setup, cache, trains=False)
+        up_to_scores(setup, cache)
+        return summarise(session, setup, cache)
+
+
+def evaluate_model(session: Session, settings: Settings) -> dict[str, Any]:
+    with session.opened(settings, "evaluate", only="evaluate") as (setup, cache):
+        benchmarks = _benchmarks(setup, cache)
+        session.events.say(f"Scoring on {', '.join(benchmarks)}, with the prompt and the limits of the recipe.")
+        score(setup, cache, benchmarks, setup.base, "base", 0)
+        return summarise(session, setup, cache)
+
+
+def evaluate_run(session: Session, settings: Settings, run: Run) -> dict[str, Any]:
+    """`settings` are the run's, with any changes. Its verifier and benchmarks are read as they are now."""
     for section in ("seed", "profile", "plan", "train", "sft"):
-        if getattr(pipeline.settings, section) != getattr(run.settings, section):
+        if getattr(settings, section) != getattr(run.settings, section):
             raise InputError(f"The run {run.title} is trained already, so its `{section}` cannot be changed.")
-    with run.opened("check", workspace.events) as trained, workspace.opened("evaluate"):
-        _prepare(pipeline)
-        start = base = pipeline.specs.base()
-        if next(iter(trained.sources.values())).artifact.manifest.inputs["model"] != base.key:
-            raise InputError(f"The model {base.model.name} is not the one that the run {run.title} began with.")
-        if warm := trained.supervised.get("before"):
-            start = StoredWeights(workspace, base.model, warm, base)
-        final = StoredWeights(workspace, base.model, trained.last, start)
-        final = replace(final, under_adapter=final) if "after" in trained.supervised else final
-        model = final.folder()
-        pipeline.score("base", 0, start)
-        pipeline.score("final", trained.phases[-1].facts["last_step"], final)
-        earlier = {
-            name: own for name, own in run.artifacts.items() if not name.startswith(("evaluate", "problems-eval"))
-        }
-        scored = {name: own.artifact for name, own in pipeline.outcomes.items()}
-        result = summary_of(Results(run.settings, workspace, earlier | scored))
-        return result | {"stages": [own.row() for own in pipeline.outcomes.values()], "model": model}
+    with session.opened(settings, "evaluate", only="evaluate") as (setup, cache):
+        trained, benchmarks = run.hold(cache.shelf), _benchmarks(setup, cache)
+        if trained.base_identity != setup.model.identity:
+            raise InputError(f"The model {setup.model.name} is not the one that the run {run.title} began with.")
+        if not settings.data.keep_overlap:
+            benchmarks = {name: _unseen(name, problems, trained, cache) for name, problems in benchmarks.items()}
+        base = Weights(setup.model, trained.supervised.get("before"), start=setup.base)
+        final = Weights(setup.model, trained.phases[-1], start=base)
+        final = Weights(setup.model, trained.last, start=final) if "after" in trained.supervised else final
+        model = final.folder(cache.shelf)
+        score(setup, cache, benchmarks, base, "base", 0)
+        score(setup, cache, benchmarks, final, "final", trained.phases[-1].facts["last_step"])
+        earlier = [own for own in trained.stages if not own.role.benchmark]
+        result = summary_of(Results(run.settings, [*earlier, *cache.made.values()], cache.shelf, spent=cache.spent))
+        return result | {"stages": [own.row() for own in cache.made.values()], "model": model}
 
 
-def _prepare(pipeline: Pipeline) -> None:
-    if not pipeline.settings.data.eval:
+def _benchmarks(setup: Setup, cache: Cache) -> Benchmarks:
+    if not setup.settings.data.eval:
         raise InputError("There is no benchmark to score on. Set data.eval.")
-    check_before_work(pipeline, trains=False)
-    pipeline.read_benchmarks()
+    check_before_work(setup, cache, trains=False)
+    return read_benchmarks(setup, cache)
+
+
+def _unseen(name: str, problems: Subset, run: Results, cache: Cache) -> Subset:
+    """Without the problems that the run really trained on, whatever its files hold now."""
+    asked, trained = problems.whole, run.trained_on
+    seen = set(asked["problem_id"]).intersection(trained["problem_id"])
+    if not run.settings.environment.factory:
+        leaked = trained.filter(pl.col("problem_id").is_in(find_overlap(trained, asked["problem"].to_list())))
+        seen.update(find_overlap(asked, leaked["problem"].to_list()))
+    if len(seen) == len(asked):
+        raise InputError(
+            f"This run trained on every problem of {name}. data.keep_overlap=true scores them all the same."
+        )
+    if seen:
+        cache.events.say(
+            f"This run trained on {len(seen)} of the {len(asked)} problems of {name}, so those are left out."
+        )
+    return replace(problems, without=frozenset(seen))

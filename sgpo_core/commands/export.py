@@ -1,9 +1,9 @@
-"""Writes a finished run's model, adapter, difficulty table or plan for use elsewhere."""
+"""`sgpo export`: write a run's final model, LoRA adapter, difficulty table or plan for use elsewhere."""
 
 import shutil
-from collections import defaultdict
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,41 +11,68 @@ from uuid import uuid4
 
 import polars as pl
 
-from sgpo_core.commands.model_card import model_card
+from sgpo_core.commands.arguments import Output, add_recipe, require_recipe_or_run
+from sgpo_core.commands.session import Session, stored_run
+from sgpo_core.config.load import load_settings
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
-from sgpo_core.problems import messages_for, training_by_name
-from sgpo_core.stages.dag import Pipeline
+from sgpo_core.pipeline.run import up_to_plan, up_to_profile, up_to_scores, up_to_training
+from sgpo_core.problems import messages_for
+from sgpo_core.results.model_card import model_card
+from sgpo_core.results.results import Results
+from sgpo_core.stages.cache import NotCached
 from sgpo_core.stages.grades import read_difficulty
-from sgpo_core.stages.plan import read_plan
-from sgpo_core.stages.results import Results
-from sgpo_core.stages.saved_models import whole_model
-from sgpo_core.stages.states import step_key
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.plan import PLAN
 from sgpo_core.store.artifact import MANIFEST
 from sgpo_core.training.options import ADAPTER
 
 _WEIGHTS = ("model", "adapter")
+_OTHER_FORMATS = (".tsv", ".txt", ".json", ".xlsx", ".xls", ".arrow", ".feather", ".gz", ".zip")
 
 
-def export(pipeline: Pipeline, what: str, target: Path, best: bool = False) -> dict[str, Any]:
-    """For a pipeline whose executor builds nothing but problems and grades."""
-
-    @contextmanager
-    def opened() -> Iterator[Results]:
-        with pipeline.workspace.opened(f"export {what}"):
-            {"table": pipeline.table, "plan": pipeline.plan}.get(what, pipeline.final)()
-            with suppress(InputError):
-                if what in _WEIGHTS:
-                    pipeline.evaluate()
-            yield pipeline.results()
-
-    return export_results(opened(), what, target, best)
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser, or_run=True)
+    parser.add_argument("--what", choices=(*_WEIGHTS, "table", "plan"), default="model", help="what to write (model)")
+    parser.add_argument(
+        "--checkpoint", choices=("last", "best"), default="last", help="best is by held-out score (last)"
+    )
+    parser.add_argument(
+        "--to", type=Path, required=True, metavar="PATH", help="a new folder, or a .parquet, .jsonl or .csv file"
+    )
 
 
-def export_results(opened: AbstractContextManager[Results], what: str, target: Path, best: bool) -> dict[str, Any]:
+def main(arguments: Namespace) -> Output:
+    require_recipe_or_run(arguments)
+    what = arguments.what
+    if arguments.run:
+        opened = stored_run(arguments).opened("export")
+    else:
+        opened = cached_run(Session.in_terminal(arguments), load_settings(arguments.recipe, arguments.overrides), what)
+    result = export(opened, what, arguments.to, arguments.checkpoint == "best")
+    return result, [f"Wrote the {what}{f' of step {step}' if (step := result.get('step')) else ''} to {result['path']}"]
+
+
+@contextmanager
+def cached_run(session: Session, settings: Settings, what: str) -> Iterator[Results]:
+    """As far as this export needs it. A model is exported with whatever scores it has."""
+    with session.opened(settings, "export", only="report", resumable=False) as (setup, cache):
+        up_to_table = up_to_training if setup.strategy.profiles_as_it_trains else up_to_profile
+        try:
+            {"table": up_to_table, "plan": up_to_plan}.get(what, up_to_scores)(setup, cache)
+        except NotCached as lack:
+            if lack.missing.role.part != "evaluate":
+                raise
+        yield session.results(setup, cache)
+
+
+def export(opened: AbstractContextManager[Results], what: str, target: Path, best: bool = False) -> dict[str, Any]:
     """The target appears whole, or not at all."""
     if best and what not in _WEIGHTS:
         raise InputError("--checkpoint applies only to a model or an adapter.")
     is_folder = what in _WEIGHTS
+    if not is_folder and target.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"A {what} is written as .parquet, .jsonl or .csv, and not as {target.suffix}.")
     _require_free(target, is_folder)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid4().hex}")
     with opened as run:
@@ -57,7 +84,7 @@ def export_results(opened: AbstractContextManager[Results], what: str, target: P
             facts = (
                 _write_weights(run, what, draft / "export", best)
                 if is_folder
-                else _write_rows(run, what, draft / "export")
+                else _write_rows(run, what, draft / "export", target.suffix.lower())
             )
             # Copying a large model takes minutes.
             _require_free(target, is_folder)
@@ -73,57 +100,68 @@ def _require_free(target: Path, is_folder: bool) -> None:
 
 
 def _write_weights(run: Results, what: str, folder: Path, best: bool) -> dict[str, Any]:
-    step, key = _best_step(run) if best else (run.phases[-1].facts["last_step"], run.last.key)
-    if not (found := run.workspace.find("weights", key)):
-        why = (
-            " Only a run that trains with checkpoints.keep_best stores them, so train it again in another store."
-            if best
-            else ""
-        )
-        raise InputError(f"The store does not have the weights of step {step}.{why}")
-    if not (weights := found.path / ADAPTER if what == "adapter" else whole_model(run.workspace, found)).is_dir():
+    step, made = _best_step(run) if best else (run.phases[-1].facts["last_step"], run.last)
+    model = run.model(made)
+    if not (weights := model / ADAPTER if what == "adapter" else model).is_dir():
         raise InputError("This model has no adapter stored. Train with train.lora_rank, or export --what model.")
     if what == "adapter" and run.supervised:
         raise InputError("The adapter holds only the last stage of this training, so export --what model instead.")
     if not run.before_and_after:
-        run.workspace.events.say("The model card has no scores, since the run was not evaluated.")
-    shutil.copytree(weights, folder, ignore=shutil.ignore_patterns(MANIFEST, ADAPTER))
-    (folder / "README.md").write_text(model_card(run, what, step if key != run.last.key else None), encoding="utf-8")
+        run.shelf.store.say("The model card has no scores, since the run was not evaluated.")
+    folder.mkdir()
+    # New files get the user's usual permissions, whatever the store's have.
+    for file in (file for file in weights.iterdir() if file.is_file() and file.name != MANIFEST):
+        shutil.copyfile(file, folder / file.name)
+    (folder / "README.md").write_text(model_card(run, what, None if made is run.last else step), encoding="utf-8")
     return {"scored": bool(run.before_and_after), "step": step}
 
 
-def _best_step(run: Results) -> tuple[int, str]:
-    """With the key of its weights. Of equal scores the earliest wins, as it did in training."""
-    scores: dict[tuple[int, bool], list[float]] = defaultdict(list)
-    for own in (own for own in run.evaluations if own.policy != "base"):
-        scores[own.step or 0, own.policy == "step"].append(own.score["avg"])
-    if not any(is_along_the_way for _, is_along_the_way in scores):
+def _best_step(run: Results) -> tuple[int, Made]:
+    """Among those whose weights are stored. Of equal scores the earliest wins, as it did in training."""
+    say, last = run.shelf.store.say, run.phases[-1].facts["last_step"]
+    steps = sorted({own.scored.role.step or 0 for own in run.evaluations if own.policy == "step"})
+    if not steps:
         raise InputError("This run has no scores along the way to choose a best step by. Train with eval.every.")
-    step, is_along_the_way = max(sorted(scores), key=lambda place: fmean(scores[place]))
-    base = [own.score["avg"] for own in run.evaluations if own.policy == "base"]
-    if base and fmean(scores[step, is_along_the_way]) <= fmean(base):
-        run.workspace.events.say(
-            f"Even the best step, {step}, scores no higher than the base model's {fmean(base):.3f}."
+    candidates = [(step, run.weights_at(step), run.scored("step", step)) for step in steps]
+    candidates += [(last, run.last, final)] if (final := run.scored("final")) else []
+    means = [(fmean(own.score["avg"] for own in scored.values()), step, made) for step, made, scored in candidates]
+    ranked = sorted(means, key=lambda own: -own[0])
+    stored = (own for own in ranked if run.shelf.find("weights", own[2].identity()))
+    if not (best := next(stored, None)):
+        raise InputError("The store no longer has the weights of any step that this run scored.")
+    if best[0] < ranked[0][0]:
+        say(
+            f"Step {ranked[0][1]} scored higher, but its weights were not kept. `sgpo run --redo train` with "
+            "checkpoints.keep_best keeps them."
         )
-    phase = next(phase for phase in run.phases if step <= phase.facts["last_step"])
-    is_final = not is_along_the_way or (phase is run.last and step == phase.facts["last_step"])
-    return step, run.last.key if is_final else step_key(phase.key, step)
+    if (base := [own.score["avg"] for own in run.scored("base").values()]) and best[0] <= fmean(base):
+        say(f"Even the best step, {best[1]}, scores no higher than the base model's {fmean(base):.3f}.")
+    return best[1], best[2]
 
 
-def _write_rows(run: Results, what: str, file: Path) -> dict[str, Any]:
+def _write_rows(run: Results, what: str, file: Path, suffix: str) -> dict[str, Any]:
     """TRL reads `prompt` and hands the other columns to a reward function. verl reads the nested ones."""
     if what == "table" and not run.table:
         raise InputError(f"This run has no difficulty table, since {run.settings.plan.name} does not profile.")
-    rows = read_difficulty(run.table) if what == "table" and run.table else read_plan(run.plans[0])
+    rows = read_difficulty(run.table) if what == "table" and run.table else run.plans[0].table(PLAN)
     problems = run.problems.join(rows, on="problem_id", how="semi")
-    prompts = {name: run.settings.prompt_for(source) for name, source in training_by_name(run.settings.data).items()}
+    sources = zip(run.sources, run.settings.data.train_sources(), strict=True)
+    prompts = {made.role.source: run.settings.prompt_for(source) for made, source in sources}
     asked = problems.select("problem", "history", "source").rows()
     chats = [messages_for(problem, history, prompts[source]) for problem, history, source in asked]
     problems = problems.select(
         "problem_id", "problem", "answer", "columns", prompt=pl.Series(chats), data_source="source"
     )
-    rows.join(problems, on="problem_id", maintain_order="left").with_columns(
+    whole = rows.join(problems, on="problem_id", maintain_order="left").with_columns(
         reward_model=pl.struct(style=pl.lit("rule"), ground_truth="answer"),
         extra_info=pl.struct("problem_id", index=pl.int_range(pl.len())),
-    ).write_parquet(file)
+    )
+    if suffix == ".csv":
+        # A spreadsheet would run a text that begins like a formula.
+        texts = pl.col("problem", "answer", "data_source").str.replace(r"^(\s*[=@+]|\s*-[\d.]*[^\d.]|[\t\r])", "'$1")
+        whole.select(*rows.columns, texts).write_csv(file, include_bom=True)
+    elif suffix == ".jsonl":
+        whole.write_ndjson(file)
+    else:
+        whole.write_parquet(file)
     return {"rows": len(rows)}

@@ -1,31 +1,32 @@
-"""Writes a first recipe, from what a problem file holds and what hardware there is."""
+"""`sgpo init`: write a first recipe, from what a problem file holds and what hardware there is."""
 
 import json
 import re
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from sgpo_core.commands.estimate import Silent, find_cluster, require_runnable
-from sgpo_core.commands.evidence import ModelOutline
+from sgpo_core.commands.arguments import Output
+from sgpo_core.commands.estimate import require_runnable
 from sgpo_core.config.load import builtin_recipes, merged, settings_from, with_overrides
 from sgpo_core.config.recipe_text import recipe_text
 from sgpo_core.config.settings import Settings
+from sgpo_core.engines.host import installed
 from sgpo_core.errors import InputError
-from sgpo_core.estimate.cluster import GIB, Cluster
+from sgpo_core.estimate.cluster import GIB, Cluster, find_cluster
 from sgpo_core.estimate.configs import find_architecture
 from sgpo_core.estimate.sizing import CPU_MODEL, GPU_MODELS, first_sizes, fits, ways_to_train
+from sgpo_core.pipeline.evidence import ModelOutline
+from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import Needs, ProblemSet, load_problems
 from sgpo_core.problems.cells import plain_name
-from sgpo_core.problems.cleaning.holdout import held_out
+from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 from sgpo_core.problems.cleaning.suites import Suite, suite_of
 from sgpo_core.problems.problem_set import Unusable
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import look_up
-from sgpo_core.store.store import Store
+from sgpo_core.rewards.grader import Grader
 
 _LETTERS = re.compile(r"\(?[A-J]\)?\.?|(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
 _OPTIONS = re.compile(r"(?is)(?<!\w)A ?[).:}].*(?<!\w)B ?[).:}]")
@@ -76,9 +77,19 @@ class Draft:
         return settings_from(self.values())
 
 
-def write_recipe(
-    file: str, target: Path, store: Store, model: str | None = None, overrides: Sequence[str] = ()
-) -> dict[str, Any]:
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("file")
+    parser.add_argument("--model", help="a folder or a hub name (one that suits this machine)")
+    parser.add_argument("--to", type=Path, default=Path("recipe.toml"), metavar="FILE", help="(recipe.toml)")
+
+
+def main(arguments: Namespace) -> Output:
+    result = write_recipe(arguments.file, arguments.to, arguments.model, arguments.overrides)
+    notes, steps = [f"Note: {note}" for note in result["notes"]], [f"  {command}" for command in result["next"]]
+    return result, [result["text"], *notes, f"Wrote {result['recipe']}. To check it, see its cost and train:", *steps]
+
+
+def write_recipe(file: str, target: Path, model: str | None = None, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """It downloads no weights and stores nothing. The recipe is written only once a run's checks have passed."""
     target = target.expanduser()
     if target.exists() or target.is_symlink():
@@ -88,13 +99,13 @@ def write_recipe(
     if not (draft.is_given("reward.verifier") or draft.settings().environment.factory):
         _choose_verifier(draft)
     _choose_prompt(draft, cluster)
-    read = _read_as_a_run(draft, store)
+    read = _read_as_a_run(draft)
     problems = _choose_benchmark(draft, read, cluster)
     _choose_sizes(draft, cluster, problems)
     draft = _with_a_model(draft, cluster, is_local, read)
 
     settings = draft.settings()
-    outline = require_runnable(Pipeline(settings, store, Silent(), look_up), cluster, is_local, draft.notes)
+    outline = require_runnable(Setup(settings), cluster, is_local, draft.notes)
     if too_long := len(read.problems) - len(outline.prompt_tokens(settings, settings.data.train_sources()[0], read)):
         draft.notes.append(f"{too_long:,} prompts leave an answer too little room, so a run drops them.")
 
@@ -133,14 +144,14 @@ def _start(file: str, model: str | None, overrides: Sequence[str], elsewhere: bo
 
 
 def _choose_hardware(draft: Draft) -> tuple[Cluster, bool]:
-    cluster, is_local = find_cluster(draft.settings())
+    cluster, is_local = find_cluster(draft.settings().resources)
     if not is_local:
         draft.notes.append("resources.gpus asks for more GPUs than there are here, so the sizes are for H100s.")
     elif cluster.device.is_gpu:
-        if cluster.devices > 1 and not find_spec("deepspeed"):
+        if cluster.devices > 1 and not installed("deepspeed"):
             draft.choose("resources.gpus", 1, f"To use all {cluster.devices} GPUs, install sgpo[gpu] and remove this.")
-            cluster, is_local = find_cluster(draft.settings())
-        if not find_spec("vllm"):
+            cluster, is_local = find_cluster(draft.settings().resources)
+        if not installed("vllm"):
             draft.notes.append("vLLM is not installed, so sampling will be slow. The extra sgpo[gpu] brings it.")
     return cluster, is_local
 
@@ -255,21 +266,20 @@ def _quote_their_tests(suites: list[tuple[str, Suite]]) -> bool:
     return 2 * sum(bool(calls) and all(bare(call) in text for call in calls) for text, calls in tested) > len(suites)
 
 
-def _read_as_a_run(draft: Draft, store: Store) -> ProblemSet:
+def _read_as_a_run(draft: Draft) -> ProblemSet:
     """With the real verifier, and before anything is held out."""
     settings = draft.settings()
-    pipeline = Pipeline(settings, store, Silent(), look_up)
+    setup = Setup(settings)
     source = settings.data.train_sources()[0].model_copy(update={"holdout": 0.0})
-    with pipeline.workspace.opened(None):
-        grader = pipeline.workspace.grader(pipeline.specs.verifier(source))
+    with Grader(setup.verifier(source)) as grader:
         try:
-            draft.notes += filter(None, [grader.verify_setup()])
+            grader.verify_setup()
         except InputError as error:
             if grader.verifier.function:
                 raise
             # A missing sandbox or key is no fault of the recipe.
             draft.notes.append(f"Before a run: {error}")
-        needs = pipeline.specs.needs(source)
+        needs = setup.needs(source, grader)
         read = load_problems(source, settings.data.seed, grader.accepts_golds, grader.equal_golds, needs)
     draft.notes += [*read.warnings, *read.notes]
     if reasons := "; ".join(f"{reason}: {count:,}" for reason, count in read.reasons.items()):
@@ -284,17 +294,21 @@ def _choose_benchmark(draft: Draft, read: ProblemSet, cluster: Cluster) -> int:
     settings, count = draft.settings(), len(read.problems)
     limit, by_text = first_sizes(cluster).eval_limit, not settings.environment.factory
     own = 'To see what training gains, name a file of other problems: eval = ["test.jsonl"].'
-    share, held = 0.2 if count < 1000 else 0.1 if count < 10_000 else 0.05, 0
+    share, held, left = 0.2 if count < 1000 else 0.1 if count < 10_000 else 0.05, 0, count
+
+    def split(share: float) -> tuple[int, int]:
+        """How many are held out, and how many are left once their twins are gone too."""
+        chosen = held_out(read.problems, share, settings.data.seed, by_text)
+        return int(chosen.sum()), int(trained_on(read.problems, chosen, by_text).sum())
+
     if draft.is_given("data.eval"):
         draft.choose("eval.limit", limit, "At most so many problems of each benchmark are scored.")
-        if share := settings.data.train_sources()[0].holdout:
-            held = int(held_out(read.problems, share, settings.data.seed, by_text).sum())
-        return count - held
+        return split(share)[1] if (share := settings.data.train_sources()[0].holdout) else count
     why = "There are too few problems to hold some out."
     if share * count >= _LEAST_HELD_OUT:
         why = "These problems are so alike that any held-out one would have its twins in training."
         with suppress(InputError):
-            held = int(held_out(read.problems, share, settings.data.seed, by_text).sum())
+            held, left = split(share)
     if not held:
         draft.choose("data.eval", [], f"{why} {own}")
         draft.notes.append(f"The recipe has no benchmark. {why} Set data.eval to a file of other problems.")
@@ -302,7 +316,7 @@ def _choose_benchmark(draft: Draft, read: ProblemSet, cluster: Cluster) -> int:
     draft.choose("data.eval", [f"holdout:{share}"], f"{held:,} problems are kept out of training, as the benchmark.")
     if held > limit:
         draft.choose("eval.limit", limit, "Only so many of them are scored. More give a narrower interval.")
-    return count - held
+    return left
 
 
 def _choose_sizes(draft: Draft, cluster: Cluster, problems: int) -> None:
@@ -327,7 +341,7 @@ def _with_a_model(draft: Draft, cluster: Cluster, is_local: bool, read: ProblemS
         else "It is small enough for a CPU, so it solves only easy problems."
     )
     longest = max(read.problems["problem"].str.len_chars()) / 3
-    adapters = not draft.is_given("train.lora_rank") and (not is_local or find_spec("peft") is not None)
+    adapters = not draft.is_given("train.lora_rank") and (not is_local or installed("peft"))
     for name in names:
         outline = ModelOutline.find(name, settings.trust_remote_code)
         policy, wanted = find_architecture(name, settings.trust_remote_code, []), first_sizes(cluster).max_tokens
@@ -344,7 +358,7 @@ def _with_a_model(draft: Draft, cluster: Cluster, is_local: bool, read: ProblemS
     raise InputError(
         f"Training {names[-1]} is estimated not to fit on {_described(cluster)}. Name a smaller --model, lower "
         "sampling.max_tokens or data.max_prompt_tokens, or --set resources.gpus=N for a machine with N H100s."
-        + ("" if find_spec("peft") else " LoRA needs less memory, and the extra sgpo[lora] brings it.")
+        + ("" if installed("peft") else " LoRA needs less memory, and the extra sgpo[lora] brings it.")
     )
 
 

@@ -1,125 +1,50 @@
-"""Gathers a run's report from its stages."""
+"""`sgpo report`: write the HTML report of a finished run."""
 
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, Namespace
 from dataclasses import replace
-from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import polars as pl
-
-from sgpo_core.commands.estimate import estimate_if_possible
-from sgpo_core.commands.summary import summary_of
+from sgpo_core.commands.arguments import Output, add_recipe, require_recipe_or_run
+from sgpo_core.commands.run import summarise, write_report
+from sgpo_core.commands.session import Session, stored_run
+from sgpo_core.commands.terminal import shown_result
+from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
-from sgpo_core.cost.ledger import MEASURES
-from sgpo_core.estimate.display import estimate_tables
-from sgpo_core.evaluation.scores import judged, pass_rates
-from sgpo_core.report.record import FinishedRun, ShownProblem
-from sgpo_core.report.tables import Table
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.grades import read_grades
-from sgpo_core.stages.report import REPORT, ReportStage
-from sgpo_core.stages.results import Results
-from sgpo_core.stages.stage import NotMadeYet
-from sgpo_core.stages.workspace import Workspace
-from sgpo_core.store.upkeep import dotted
-
-_ANSWERS_SHOWN = 3
+from sgpo_core.config.titles import title_of
+from sgpo_core.errors import InputError
+from sgpo_core.pipeline import run as pipeline
+from sgpo_core.results.report import REPORT_ROLE, report_stage
+from sgpo_core.results.runs import Run
+from sgpo_core.results.summary import summary_of
+from sgpo_core.stages.report import REPORT
 
 
-def write_report(pipeline: Pipeline) -> str | None:
-    """For a pipeline that has run everything. Returns the file, or None in a dry run that does not find it."""
-
-    def estimate() -> Sequence[Table]:
-        return estimate_tables(found) if (found := estimate_if_possible(pipeline)) else ()
-
-    def results() -> Results:
-        if not all(outcome.found for outcome in pipeline.outcomes.values()):
-            raise NotMadeYet
-        return pipeline.results()
-
-    shown = (*pipeline.profiles, pipeline.visits, *pipeline.plans, *pipeline.phases, *pipeline.supervised.values())
-    stage = report_stage(pipeline.settings, pipeline.workspace, results, estimate)
-    found = pipeline.execute(replace(stage, earlier=[*filter(None, shown), *pipeline.evaluations])).found
-    return str(found.path / REPORT) if found else None
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser, or_run=True)
 
 
-def report_stage(
-    settings: Settings,
-    workspace: Workspace,
-    run: Callable[[], Results],
-    estimate: Callable[[], Sequence[Table]] = tuple,
-) -> ReportStage:
-    def page() -> str:
-        from sgpo_core.report.page import run_page
-
-        return run_page(replace(record_of(run()), estimate=estimate()))
-
-    labels = {"plan": {"strategy": settings.plan.name}} | ({"name": settings.name} if settings.name else {})
-    return ReportStage(workspace, "report", lambda: {own.name: own.artifact.name for own in run().shown}, labels, page)
+def main(arguments: Namespace) -> Output:
+    require_recipe_or_run(arguments)
+    session, named = Session.in_terminal(arguments), (arguments.recipe, arguments.overrides)
+    if arguments.run:
+        result = report_run(session, stored_run(arguments))
+    else:
+        result = report(replace(session, title=title_of(*named)), load_settings(*named))
+    return result, shown_result(result)
 
 
-def record_of(run: Results) -> FinishedRun:
-    settings, steps = run.settings, _steps(run)
-    read: dict[str, Any] = {}
-    for stage in (own.artifact.manifest for own in run.stages.values() if own.name != "report"):
-        read |= dotted(stage.settings)
-    model = Path(settings.model).name if Path(settings.model).is_absolute() else settings.model
-    examples = [example for benchmark in run.before_and_after for example in _examples(run, benchmark)]
-    facts = read, summary_of(run), steps, _curve(run, steps), examples, f"weights/{run.last.key}", run.workspace.title
-    return FinishedRun(model, settings.plan.name, settings.seed, *facts)
+def report(session: Session, settings: Settings) -> dict[str, Any]:
+    with session.opened(settings, "report", only="report", resumable=False) as (setup, cache):
+        pipeline.run(setup, cache)
+        file = write_report(session, setup, cache)
+        return summarise(session, setup, cache) | {"report": file}
 
 
-def _steps(run: Results) -> pl.DataFrame:
-    """A profile is charged before the first step that was planned from it."""
-    if (steps := run.steps).is_empty():
-        return steps
-    paid = [*run.profile_samples, *filter(None, [run.supervised.get("before")])]
-    for measure in MEASURES:
-        costs = {
-            phase.name: float(sum(getattr(own.cost, measure) for own in paid if own.epoch <= phase.epoch))
-            for phase in run.phases
-        }
-        spent = pl.col("phase").replace_strict(costs) + pl.col(f"flops_{measure}").cum_sum()
-        steps = steps.with_columns(spent.alias(f"spent_{measure}"))
-    return steps
-
-
-def _curve(run: Results, steps: pl.DataFrame) -> list[dict[str, Any]]:
-    spent = {row["step"]: {name: int(row[f"spent_{name}"]) for name in MEASURES} for row in steps.to_dicts()}
-    spent[0] = dict.fromkeys(MEASURES, 0)
-    # The base has had the warm start, and the final model the instruction tuning.
-    for when, outcome in run.supervised.items():
-        step, cost = 0 if when == "before" else max(spent), outcome.cost
-        spent[step] = {name: spent[step][name] + int(getattr(cost, name)) for name in MEASURES}
-    scores: dict[int, dict[str, Any]] = {}
-    # The last step may be evaluated twice. The final score is the one that tables show.
-    for score in sorted((own.score for own in run.evaluations), key=lambda score: score["policy"] == "step"):
-        scores.setdefault(score["step"] or 0, {}).setdefault(score["benchmark"], score)
-    return [
-        {"step": step, "avg": fmean(score["avg"] for score in own.values()), "flops": spent[step], "scores": own}
-        for step, own in sorted(scores.items())
-    ]
-
-
-def _examples(run: Results, benchmark: str) -> list[ShownProblem]:
-    """The problems that training helped most, typically and least, so that the choice flatters nothing."""
-    evaluations = run.before_and_after[benchmark]
-    base, final = (pass_rates(read_grades(evaluation)) for evaluation in evaluations)
-    ranked = sorted(base.keys() & final.keys(), key=lambda problem: (base[problem] - final[problem], problem))
-    picked: dict[str, str] = {}
-    for why, place in (("best change", 0), ("median change", len(ranked) // 2), ("worst change", -1)) if ranked else ():
-        picked.setdefault(ranked[place], why)
-    problems = run.benchmark(benchmark).filter(pl.col("problem_id").is_in(picked))
-    completions: dict[str, list[dict[str, Any]]] = {problem: [] for problem in picked}
-    for evaluation in evaluations if picked else ():
-        samples = judged(read_grades(evaluation)).join(run.texts(evaluation, problems), on=["problem_id", "index"])
-        for (problem,), own in samples.sort("index").group_by("problem_id"):
-            counts = {"successes": (own["verdict"] == "right").sum(), "samples": len(own)}
-            answers = own.select("text", "verdict").head(_ANSWERS_SHOWN).to_dicts()
-            completions[problem].append({"policy": evaluation.policy, "answers": answers} | counts)
-    rows = {row["problem_id"]: row for row in problems.to_dicts()}
-    return [
-        ShownProblem(benchmark, rows[own]["problem"], rows[own]["answer"], why, completions[own])
-        for own, why in picked.items()
-    ]
+def report_run(session: Session, run: Run) -> dict[str, Any]:
+    with session.opened(run.settings, "report", resumable=False) as (_, cache):
+        results = run.hold(cache.shelf)
+        if run.settings.data.eval and not results.before_and_after:
+            raise InputError(f"This run has not been scored. Run `sgpo evaluate --run {run.record.id}` first.")
+        made, result = cache.get(report_stage(results, results.stages), REPORT_ROLE), summary_of(results)
+        model = str(results.model(results.last)) if cache.shelf.find("weights", results.last.identity()) else None
+    return result | {"model": model, "report": str(made.path / REPORT), "stages": [*result["stages"], made.row()]}

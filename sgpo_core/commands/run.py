@@ -1,79 +1,87 @@
-"""The commands that run stages: all of them, one of them, or none."""
+"""`sgpo run`: profile, plan, train and evaluate, reusing what is cached."""
 
-from pathlib import Path
-from shlex import quote
-from typing import Any
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, get_args
 
+from sgpo_core.commands.arguments import Launch, Output, add_recipe, launch
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.estimate import estimate_if_possible
-from sgpo_core.commands.report import report_stage, write_report
-from sgpo_core.commands.runs import Run
-from sgpo_core.commands.summary import summarise, summary_of
+from sgpo_core.commands.session import Session
+from sgpo_core.commands.terminal import shown_result
+from sgpo_core.config.load import load_settings
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
-from sgpo_core.stages.dag import Pipeline
+from sgpo_core.estimate.display import estimate_tables
+from sgpo_core.pipeline import run as pipeline
+from sgpo_core.pipeline.setup import Setup
+from sgpo_core.report.tables import Table
+from sgpo_core.results.report import REPORT_ROLE, report_stage
+from sgpo_core.results.summary import summary_of
+from sgpo_core.stages.cache import Cache
+from sgpo_core.stages.log import Silent
 from sgpo_core.stages.report import REPORT
-from sgpo_core.stages.saved_models import whole_model
-from sgpo_core.stages.stage import Executor, Outcome, SomeStage, Stage, look_up
-from sgpo_core.stages.workspace import Events
-
-_MOST_NAMED = 6
+from sgpo_core.store.records import Part
 
 
-def run_command(pipeline: Pipeline, command: str, table: str | Path | None = None) -> dict[str, Any]:
-    """`command` is run, profile, plan, train, evaluate or report."""
-    whole = command in ("run", "report")
-    with pipeline.workspace.opened(command):
-        if table:
-            pipeline.plan_from(Path(table))
-        else:
-            if command != "report":
-                check_before_work(pipeline, trains=command in ("run", "train"))
-            getattr(pipeline, "everything" if whole else "final" if command == "train" else command)()
-        report = {"report": write_report(pipeline)} if whole else {}
-        return summarise(pipeline) | report
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--dry-run", action="store_true", help="list the stages and whether each is cached")
+    parser.add_argument("--redo", metavar="STAGE", help="make this stage again, and what follows from it")
 
 
-def dry_run(pipeline: Pipeline) -> dict[str, Any]:
-    """For a pipeline whose executor is `look_up`."""
-    with pipeline.workspace.opened(None):
-        pipeline.everything()
-        write_report(pipeline)
-    stages = [outcome.row() for outcome in pipeline.outcomes.values()]
-    return {"stages": stages, "estimate": estimate_if_possible(pipeline)}
+def main(arguments: Namespace) -> Output | Launch:
+    if not arguments.dry_run:
+        return launch(arguments, "full-pipeline", redo=arguments.redo)
+    result = dry_run(
+        Session.in_terminal(arguments), load_settings(arguments.recipe, arguments.overrides), arguments.redo
+    )
+    return result, [*shown_result(result), *(estimate_tables(result["estimate"])[:1] if result["estimate"] else ())]
 
 
-def report_run(run: Run, events: Events) -> dict[str, Any]:
-    with run.opened("report", events) as results:
-        if run.settings.data.eval and not results.before_and_after:
-            raise InputError(f"This run has not been scored. Run `sgpo evaluate --run {run.record.id}` first.")
-        report, result = report_stage(run.settings, results.workspace, lambda: results).make(), summary_of(results)
-        weights = results.workspace.find("weights", results.last.key)
-        model = weights and str(whole_model(results.workspace, weights))
-    places = {"model": model, "report": str(report.artifact.path / REPORT)}
-    return result | places | {"stages": [*result["stages"], report.row()]}
+def run(session: Session, settings: Settings, redo: str | None = None) -> dict[str, Any]:
+    _require_stage(session, settings, redo)
+    with session.opened(settings, "run", trains=True, redo=redo) as (setup, cache):
+        check_before_work(setup, cache, trains=True)
+        pipeline.run(setup, cache)
+        report = write_report(session, setup, cache)
+        return summarise(session, setup, cache) | {"report": report}
 
 
-def only(command: str, recipe: str, execute: Executor, is_deployed: bool = False) -> Executor:
-    """Builds this command's stages, and requires the earlier ones to be cached."""
+def dry_run(session: Session, settings: Settings, redo: str | None = None) -> dict[str, Any]:
+    _require_stage(session, settings, redo)
+    with session.looking(settings, redo) as (setup, cache):
+        pipeline.run(setup, cache)
+        write_report(session, setup, cache)
+        return {"stages": [own.row() for own in cache.made.values()], "estimate": estimate_if_possible(setup, cache)}
 
-    def advice(stage: Stage) -> str:
-        first = stage.commands[0]
-        if is_deployed:
-            return (
-                f"Run the deployment sgpo/{first} with the same parameters first, or sgpo/full-pipeline for everything."
-            )
-        return (
-            f"Run `sgpo {first} {quote(recipe)}` with the same --set and --store first, or `sgpo run` for everything."
+
+def summarise(session: Session, setup: Setup, cache: Cache) -> dict[str, Any]:
+    results = session.results(setup, cache)
+    summary = summary_of(results)
+    if why := summary.get("no_signal"):
+        session.events.say(why)
+    return summary | ({"model": str(results.model(results.last))} if results.phases else {})
+
+
+def write_report(session: Session, setup: Setup, cache: Cache) -> str | None:
+    """Returns the file, which a dry run may not find."""
+
+    def estimate() -> Sequence[Table]:
+        return estimate_tables(found) if (found := estimate_if_possible(setup, cache)) else ()
+
+    made = cache.get(report_stage(session.results(setup, cache), list(cache.made.values()), estimate), REPORT_ROLE)
+    return str(made.path / REPORT) if made.found else None
+
+
+def _require_stage(session: Session, settings: Settings, redo: str | None) -> None:
+    if redo is None:
+        return
+    with replace(session, events=Silent()).looking(settings) as (setup, cache):
+        pipeline.run(setup, cache)
+    parts = [part for part in get_args(Part) if part in {"report", *(own.role.part for own in cache.made.values())}]
+    if redo not in (*parts, *cache.made):
+        raise InputError(
+            f"This run has no stage {redo!r} to redo. Give one of {', '.join(parts)}, or a name that --dry-run lists."
         )
-
-    def guarded(stage: SomeStage) -> Outcome[SomeStage]:
-        builds = not stage.commands or command in ("run", "distill", "merge", *stage.commands)
-        if not builds and (looked := look_up(stage)).found is None:
-            settings = stage.workspace.changed_settings(stage.kind)
-            why = f" The nearest finished run differs in {'; '.join(settings[:_MOST_NAMED])}." if settings else ""
-            why = why or (f" Since it last ran: {'; '.join(looked.why)}." if looked.why else "")
-            asked = f"sgpo/{command}" if is_deployed else f"`sgpo {command}`"
-            raise InputError(f"{asked} needs {stage.name}, which is not cached. {advice(stage)}{why}")
-        return execute(stage)
-
-    return guarded

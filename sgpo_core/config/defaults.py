@@ -10,10 +10,6 @@ MAX_SAMPLES = 256
 VLLM_GPU_SAMPLES = 512
 """The most samples in one of vLLM's passes on a GPU. It captures no CUDA graph for a larger batch."""
 
-SPARE_BRANCH_RATIO = 2
-"""Attention keeps a copy of a shared prefix for each sequence. Where sgpo turns checkpointing off by itself, the
-sequences of a micro-batch may therefore add up to only this many times its distinct tokens."""
-
 # The KV cache. On a CPU its size is fixed, which also keeps the batches, and so the results, repeatable.
 TORCH_CPU_CACHE_BYTES, VLLM_CPU_CACHE_BYTES = 4 * 2**30, 2**30
 TORCH_CACHE_SHARE = 0.7

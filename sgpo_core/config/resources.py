@@ -64,7 +64,7 @@ class ResourceSettings(Section):
     offload: bool = False
     """Keep DeepSpeed's optimizer state in host memory."""
     activation_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass. Unset: on CUDA, unless there is memory to spare."""
+    """Recompute each layer in the backward pass. Unset: on CUDA, in the layers that there is no room to keep."""
     compile: bool | None = None
     """Fuse the learner's norms, rotary embedding and gating with torch.compile. Unset: on CUDA with vLLM."""
     micro_batch_tokens: PositiveInt | None = None
@@ -76,7 +76,7 @@ class ResourceSettings(Section):
     grading_workers: PositiveInt | None = None
     """Grading processes. Unset: chosen from the cores."""
     check_memory: bool = True
-    """Refuse GPUs that training is estimated not to fit, and spend the memory that it is estimated to leave."""
+    """Refuse GPUs that training is estimated not to fit."""
 
     @property
     def degrees(self) -> Degrees:
@@ -146,7 +146,7 @@ class ResourceSettings(Section):
 class CheckpointSettings(Section):
     every_seconds: float = Field(default=900, ge=0)
     """Time between checkpoints within a phase, which is the most that a crash loses. 0 saves every step."""
-    keep: Literal["epochs", "all"] = "epochs"
-    """Keep each epoch's last weights and the newest optimizer state, or every phase's weights and state."""
+    keep: Literal["last", "epochs", "all"] = "last"
+    """Keep only the newest state, also each epoch's last weights, or every phase's weights and state."""
     keep_best: bool = True
     """With `eval.every`, also keep the weights of the step with the best held-out score."""

@@ -9,8 +9,6 @@ class Strategy:
     """The class that decides what each step samples and trains on, as `module:Class` within rl/strategies."""
     arguments: tuple[str, ...] = ()
     """The `plan` settings that the source is given. They are in each phase's key."""
-    name_in_key: bool = True
-    """Off only where stored keys lack it. A phase's rows and the arguments must then tell the strategy apart."""
     profiles: bool = False
     """Whether the plan is made from a difficulty table. Otherwise it has every problem, at one group size."""
     resamples: bool = False
@@ -28,9 +26,9 @@ class Strategy:
 
 
 STRATEGIES = {
-    "sgpo": Strategy("sources:FixedPlan", name_in_key=False, profiles=True),
-    "grpo": Strategy("sources:FixedPlan", name_in_key=False),
-    "dapo": Strategy("dapo:DynamicSampling", ("max_rounds",), name_in_key=False, resamples=True),
+    "sgpo": Strategy("sources:FixedPlan", profiles=True),
+    "grpo": Strategy("sources:FixedPlan"),
+    "dapo": Strategy("dapo:DynamicSampling", ("max_rounds",), resamples=True),
     "adaptive": Strategy("adaptive:AdaptiveSampling", tops_up=True, group_size=32),
     "frugal": Strategy("frugal:LikeliestRight", ("cooling",), group_size=4, imitates=True, profiles_as_it_trains=True),
     "knapsack": Strategy("knapsack:Knapsack"),

@@ -11,12 +11,13 @@ from sgpo_core.text import printable
 _LONGEST = 100
 
 
-def title_of(recipe: str, overrides: Sequence[str]) -> str:
+def title_of(recipe: str | None, overrides: Sequence[str]) -> str:
     """Its name, or else the recipe's with the overrides that change something."""
     settings = load_settings(recipe, overrides)
     if settings.name:
         return printable(settings.name)
-    parts = [PurePath(recipe).name.removesuffix(".toml")]
+    is_demo = recipe is None and settings.data.train == load_settings(None).data.train
+    parts = [PurePath(recipe or ("demo" if is_demo else "")).name.removesuffix(".toml")]
     for key, override in {override.partition("=")[0].strip(): override for override in overrides}.items():
         # One that cannot be left out does change something.
         with suppress(InputError):

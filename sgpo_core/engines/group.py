@@ -104,7 +104,7 @@ class WorkerGroup:
     def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
         self._trained = None
         update = self.engines.update(groups, step, progress)
-        self._trained = f"{self._phase}-{step}"
+        self._trained = f"{self._phase}-{step:08}"
         return update
 
     def sync(self, version: int) -> None:

@@ -67,7 +67,8 @@ class Episode:
         whole = reduce(Trajectory.with_context, written, Trajectory(self._problem))
         decode, tools = self._policy.chat.tokenizer.decode, self._toolbox
         messages = tuple(message for chat in self._chats for message in chat)
-        record = EpisodeRecord(decode(list(whole.tokens)), self._turns, tools.calls, tools.errors, outcome, messages)
+        transcript, plain = (decode(list(whole.tokens), skip_special_tokens=own) for own in (False, True))
+        record = EpisodeRecord(transcript, self._turns, tools.calls, tools.errors, outcome, messages, plain)
         return replace(whole, text=str(answer), finished=answer.finished, episode=record)
 
     async def _rest(self) -> None:

@@ -1,9 +1,11 @@
 """A user's function or class, as a run found it."""
 
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,13 @@ class UserFunction:
         others = sorted(f"{Path(path).name}={own}" for path, (_, own) in files.items() if path != str(file))
         digest = hashlib.sha256(repr([files[str(file)][1], *others]).encode()).hexdigest()
         return cls(name, str(file), str(root), module, digest, files, patterns)
+
+    @cached_property
+    def words(self) -> set[str]:
+        """Those of its modules' source, each also without a plural's s."""
+        sources = (Path(path).read_bytes() for path in self.files if path.endswith(".py"))
+        found = {word.decode() for source in sources for word in re.findall(rb"\w+", source)}
+        return found | {word.removesuffix("s") for word in found}
 
     def is_unchanged(self) -> bool:
         """A file is read again only if it has been written to."""

@@ -21,7 +21,7 @@ class Variant:
 
 
 def load_variants(
-    recipe: str, overrides: Sequence[str], strategies: str | None, sweeps: Sequence[str], seeds: int
+    recipe: str | None, overrides: Sequence[str], strategies: str | None, sweeps: Sequence[str], seeds: int
 ) -> list[Variant]:
     """Every strategy with every combination of swept values, all validated. The first is the baseline."""
     if seeds < 1:

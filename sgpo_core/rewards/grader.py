@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from sgpo_core.rewards.grade import Attempt, Failure, Grade, Score, Verdict, done
-from sgpo_core.rewards.scorer import Setup, voting_form
+from sgpo_core.rewards.scorer import ScorerOptions, voting_form
 from sgpo_core.rewards.verifier import Verifier
 
 
@@ -14,8 +14,10 @@ class Grader:
     def __init__(self, verifier: Verifier, workers: int | None = None, verdicts: Path | None = None) -> None:
         """`verdicts` is the folder that keeps a judge's."""
         self.verifier, self.settings = verifier, verifier.settings
-        setup = Setup(verifier.settings, verifier.function, verifier.is_added, verifier.setting, workers, verdicts)
-        self._scorer = verifier.kind(setup)
+        options = ScorerOptions(
+            verifier.settings, verifier.function, verifier.is_added, verifier.setting, workers, verdicts
+        )
+        self._scorer = verifier.kind(options)
 
     def __enter__(self) -> Self:
         return self

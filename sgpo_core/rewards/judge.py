@@ -18,8 +18,8 @@ from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.grade import Attempt, Failure, Score, done
 from sgpo_core.rewards.health import STRAY_FAILURES
 from sgpo_core.rewards.rubric import question_for, reply_format, score_in
-from sgpo_core.rewards.verdict_cache import VerdictCache
 from sgpo_core.store.digests import digest
+from sgpo_core.store.verdicts import VerdictCache
 
 # No other answer would fare better after one of these.
 _REFUSALS = (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError)

@@ -19,7 +19,7 @@ from sgpo_core.lifetime import END_TREE
 from sgpo_core.plugins.probe import LOAD_SECONDS
 from sgpo_core.rewards.grade import Failure, Score
 from sgpo_core.rewards.health import STRAY_FAILURES
-from sgpo_core.rewards.scorer import Setup
+from sgpo_core.rewards.scorer import ScorerOptions
 
 MAX_DEFAULT_WORKERS = 8
 _ONE_PROBLEMS_ANSWERS = 16
@@ -87,14 +87,14 @@ class _Call:
 class Pool:
     """Each thread starts a worker when it first needs one, and outlives it, as `die_with_parent` asks."""
 
-    def __init__(self, setup: Setup, loader: str | None) -> None:
-        self._setting, self._settings, function = setup.setting, setup.settings, setup.function
-        self._label = f"{setup.setting} = {setup.settings.verifier}"
-        size = setup.workers or min(usable_cores(), MAX_DEFAULT_WORKERS)
+    def __init__(self, options: ScorerOptions, loader: str | None) -> None:
+        self._setting, self._settings, function = options.setting, options.settings, options.function
+        self._label = f"{options.setting} = {options.settings.verifier}"
+        size = options.workers or min(usable_cores(), MAX_DEFAULT_WORKERS)
         self._setup = {
             "function": function,
             "built_in": loader,
-            "is_verifier": not setup.is_added,
+            "is_verifier": not options.is_added,
             "memory_mb": self._settings.memory_mb,
             "chat": self._settings.chat,
             "seconds": self._settings.timeout_seconds,

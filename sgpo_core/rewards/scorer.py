@@ -16,7 +16,7 @@ _LONGEST_VOTE = 200
 
 
 @dataclass(frozen=True)
-class Setup:
+class ScorerOptions:
     """What a scorer starts with."""
 
     settings: VerifierSettings
@@ -41,9 +41,9 @@ class Scorer(ABC):
     needs_an_episode: ClassVar[bool] = False
     """Whether it scores what happened in one, finished or not, rather than a text."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.settings = setup.settings
-        self.range = setup.settings.score_range if self.gives_numbers else (0.0, 1.0)
+    def __init__(self, options: ScorerOptions) -> None:
+        self.settings = options.settings
+        self.range = options.settings.score_range if self.gives_numbers else (0.0, 1.0)
         self.lowest = self.range[0]
 
     @classmethod

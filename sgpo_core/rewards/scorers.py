@@ -18,7 +18,7 @@ from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer, reply_of
 from sgpo_core.rewards.math.question import is_unworked
 from sgpo_core.rewards.pool import Pool
-from sgpo_core.rewards.scorer import Scorer, Setup, voting_form
+from sgpo_core.rewards.scorer import Scorer, ScorerOptions, voting_form
 
 REMEMBERED_ANSWERS = 2**16
 # Raising a limit must regrade the answers that ran into it.
@@ -31,9 +31,9 @@ class Pooled(Scorer):
     loader: str | None = None
     """The function that sets a worker up, unless that runs a user's."""
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._pool = Pool(setup, self.loader)
+    def __init__(self, options: ScorerOptions) -> None:
+        super().__init__(options)
+        self._pool = Pool(options, self.loader)
 
     def close(self) -> None:
         self._pool.close()
@@ -54,8 +54,8 @@ class Numeric(Scorer):
 class Math(Pooled):
     rules, has_rules, loader = 3, True, "sgpo_core.rewards.math.algebra:load"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+    def __init__(self, options: ScorerOptions) -> None:
+        super().__init__(options)
         # Remembering futures, not grades, also covers repeats that come while the first is still being judged.
         self._compare_once = lru_cache(REMEMBERED_ANSWERS)(self._compare)
 
@@ -104,9 +104,9 @@ class Gym(Pooled):
 class Code(Scorer):
     rules, runs_programs = 2, True
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._programs = CodeGrader(setup.settings, setup.workers or usable_cores())
+    def __init__(self, options: ScorerOptions) -> None:
+        super().__init__(options)
+        self._programs = CodeGrader(options.settings, options.workers or usable_cores())
         self.lowest = self._programs.lowest
 
     @classmethod
@@ -130,12 +130,12 @@ class Code(Scorer):
 class Judged(Numeric):
     rules = 2
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, options: ScorerOptions) -> None:
         # The client takes a second to import.
         from sgpo_core.rewards.judge import Judge
 
-        super().__init__(setup)
-        self._judge = Judge(setup.settings.judge, setup.verdicts, gives_up=setup.settings.max_failure_share < 1)
+        super().__init__(options)
+        self._judge = Judge(options.settings.judge, options.verdicts, gives_up=options.settings.max_failure_share < 1)
 
     @classmethod
     def identity(cls, settings: VerifierSettings) -> dict[str, Any]:
@@ -169,8 +169,8 @@ class Function(Pooled, Numeric):
 
     rules = 2
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+    def __init__(self, options: ScorerOptions) -> None:
+        super().__init__(options)
         self._right_scores: set[float] = set()
 
     @classmethod

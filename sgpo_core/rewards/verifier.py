@@ -59,6 +59,10 @@ class Verifier:
         shared = {"rules": self.rules, **settings.model_dump(include={"extract", "grade_cut_off"})}
         return name | shared | self.kind.identity(settings)
 
+    def reads(self, name: str) -> bool:
+        """Whether the user's code mentions this argument. Few do, and its value would be in the keys of all."""
+        return bool(self.function and name in self.function.words)
+
     def require_unchanged(self) -> None:
         if self.function and not self.function.is_unchanged():
             raise SgpoError(

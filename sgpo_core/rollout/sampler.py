@@ -1,7 +1,7 @@
 """The Sampler interface: prompts and group sizes in, rollouts out."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -105,5 +105,5 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def sample_seeds(seed: int, stage: str, step: int, problem_id: str, indices: range) -> list[int]:
+def sample_seeds(seed: int, stage: str, step: int, problem_id: str, indices: Iterable[int]) -> list[int]:
     return [derive_seed(seed, stage, step, problem_id, index) for index in indices]

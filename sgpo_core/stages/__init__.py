@@ -1,1 +1,1 @@
-"""The stages, one file for each kind of artifact, and the DAG that gives their order."""
+"""One file for each kind of artifact, and the cache that finds or makes them."""

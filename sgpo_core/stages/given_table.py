@@ -1,6 +1,6 @@
 """Reads a difficulty table that the user made or edited."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
@@ -12,13 +12,35 @@ from sgpo_core.problems.cells import plain_name
 from sgpo_core.problems.columns import Layout, layout_of
 from sgpo_core.problems.formats import read_rows, reading
 from sgpo_core.problems.formats.rows import Request
+from sgpo_core.stages.subset import Subset
+from sgpo_core.store.digests import file_digest
 
 _ROW_FORMATS = (".csv", ".tsv", ".xlsx", ".json", ".jsonl")
 
 
-def read_table(path: Path) -> pl.DataFrame:
-    if not path.is_file():
-        raise InputError(f"The table {path} does not exist.")
+@dataclass(frozen=True)
+class GivenTable:
+    path: Path
+
+    def __post_init__(self) -> None:
+        if not self.path.is_file():
+            raise InputError(f"The table {self.path} does not exist.")
+
+    def identity(self) -> str:
+        return file_digest(self.path)
+
+    def read(self, problems: Subset | None = None) -> pl.DataFrame:
+        """Its rows for these problems. It may also cover those that data.limit leaves out."""
+        table = _read_table(self.path)
+        if problems is None:
+            return table
+        _require_known(table, self.path, problems.whole["problem_id"])
+        if (table := table.join(problems.frame, on="problem_id", how="semi")).is_empty():
+            raise InputError(f"{self.path} has none of the {len(problems.frame):,} problems that data.limit leaves.")
+        return table
+
+
+def _read_table(path: Path) -> pl.DataFrame:
     if path.suffix.lower() in _ROW_FORMATS:
         return checked_table(_from_rows(path), path)
     try:
@@ -27,7 +49,7 @@ def read_table(path: Path) -> pl.DataFrame:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from None
 
 
-def require_known(table: pl.DataFrame, path: Path, problem_ids: pl.Series) -> None:
+def _require_known(table: pl.DataFrame, path: Path, problem_ids: pl.Series) -> None:
     if len(rows := (~table["problem_id"].is_in(problem_ids.implode())).arg_true()):
         raise InputError(
             f"{path}, row {rows[0] + 1}: no training problem has the id {table['problem_id'][rows[0]]!r} "

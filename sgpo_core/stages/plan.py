@@ -1,75 +1,100 @@
-"""The stages that make the plan."""
+"""The stage that makes the plan."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
 
 from sgpo_core.config.plan import PlanSettings
-from sgpo_core.curriculum.difficulty import REQUIRED, advice, histogram
+from sgpo_core.config.train import TrainSettings
+from sgpo_core.curriculum.difficulty import advice, histogram
 from sgpo_core.curriculum.plan import Plan, given_plan, make_plan, weighted, with_profiled_start
 from sgpo_core.errors import InputError
-from sgpo_core.evaluation.scores import PARTIAL
-from sgpo_core.stages.given_table import read_table, require_known
-from sgpo_core.stages.grades import ProfileStage, read_difficulty
-from sgpo_core.stages.stage import Made, Outcome, Stage
-from sgpo_core.stages.subset import OverlapStage, Problems, left_out
+from sgpo_core.stages.given_table import GivenTable
+from sgpo_core.stages.grades import read_difficulty
+from sgpo_core.stages.keys import KeyedBy
+from sgpo_core.stages.log import Log
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.overlap import left_out, left_out_digest
+from sgpo_core.stages.stage import Facts, Stage
+from sgpo_core.stages.subset import Subset
 from sgpo_core.stages.users_strategy import UsersStrategy
+from sgpo_core.stages.workers import Workers
 from sgpo_core.store.artifact import Artifact
-from sgpo_core.store.digests import file_digest, table_digest
+from sgpo_core.store.digests import digest, table_digest
 
 PLAN = "plan.parquet"
 
 
-@dataclass(frozen=True, eq=False)
-class Planning(Stage):
-    kind = "plan"
+def _weights(problems: Subset) -> dict[str, float]:
+    return {name: getattr(part.stage.data.source, "weight", 1.0) for name, part in problems.sources.items()}
 
-    plan: PlanSettings
+
+def _content(profile: Made) -> str:
+    table = read_difficulty(profile)
+    return table_digest(table, *table.columns)
+
+
+def _as_planned(problems: Subset) -> str:
+    return digest([problems.rows_digest("problem_id"), list(_weights(problems).values())])
+
+
+def _planning(plan: PlanSettings) -> dict[str, Any]:
+    """Without the names of files, and what only training reads."""
+    others = {"strategy", "table", "reprofile", "max_rounds", "cooling"}
+    return plan.model_dump(exclude=others, exclude_defaults=True) | {"profiles": plan.profiles}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlanStage(Stage):
+    kind, is_cheap = "plan", False
+
+    plan: Annotated[PlanSettings, KeyedBy(_planning)]
     seed: int
-    function: UsersStrategy | None = field(default=None, kw_only=True)
+    problems: Annotated[Subset | None, KeyedBy(_as_planned)] = None
+    """Without them, a given table may be of any problems."""
+    profile: Annotated[Made | None, KeyedBy(_content)] = None
+    table: GivenTable | None = None
+    overlap: Annotated[Made | None, KeyedBy(left_out_digest)] = None
+    function: UsersStrategy | None = None
     """The user's, which then makes the plan."""
-    least_size: int = field(default=2, kw_only=True)
-    """Of a group that the objective can learn from."""
-    profile_samples: int | None = field(default=None, kw_only=True)
+    least_size: int = 2
+    """Of a group that such a function may ask for."""
+    profile_samples: int | None = None
     """The group size of a first phase that trains on its profile, if there is one."""
 
-    def settings(self) -> dict[str, Any]:
-        if self.function:
-            own = {"strategy": self.function.identity(), "least_size": self.least_size}
-            return {"plan": self.plan.model_dump(include={"epochs", "threshold"}) | own}
-        read = {"epochs", *(["profiled"] if self.profile_samples else [])}
-        if self.plan.profiles:
-            read |= {"alpha", "threshold", "redraw_unsolved", "curriculum", "adaptive_groups", "filter"}
-        if not (self.plan.profiles and self.plan.adaptive_groups):
-            read.add("group_size")
-        profiled = {"profile": {"samples": self.profile_samples}} if self.profile_samples else {}
-        return {"seed": self.seed, "plan": self.plan.model_dump(include=read), **profiled}
-
-    def write(self, table: pl.DataFrame, folder: Path) -> dict[str, Any]:
-        plan, threshold = self._made_from(table), self.plan.threshold
-        if plan.rows.is_empty():
+    def build(self, folder: Path, workers: Workers, log: Log) -> Facts:
+        table, threshold = self._table(), self.plan.threshold
+        facts = {"left_out": len(left_out(self.overlap))}
+        if self.table and self.problems:
+            facts["not_in_table"] = len(self.problems.frame) - len(table)
+        if (table := table.filter(~pl.col("problem_id").is_in(left_out(self.overlap)))).is_empty():
+            raise InputError(
+                "Every training problem is also in a benchmark. Use other problems, or set data.keep_overlap=true."
+            )
+        if (plan := self._made_from(table)).rows.is_empty():
             raise InputError(f"There is nothing to learn from: {advice(table, threshold)}")
         plan.rows.write_parquet(folder / PLAN)
-        if not (self.plan.profiles or self.function):
-            return {"plan": plan.summary()}
-        return {"histogram": histogram(table, threshold), "empty_buckets": plan.empty_buckets, "plan": plan.summary()}
+        buckets = {"empty_buckets": plan.empty_buckets}
+        sorted_by = {"histogram": histogram(table, threshold), **buckets} if self.plan.profiles or self.function else {}
+        return {"plan": plan.summary(), **facts, **sorted_by}
 
-    def weights(self) -> pl.DataFrame | None:
-        """Each problem_id's source and weight, unless all weights are 1."""
-        return None
-
-    def answer_lengths(self) -> dict[str, float]:
-        """The mean tokens of each problem's answers, where a profile tells."""
-        return {}
-
-    def notes(self, artifact: Artifact) -> Iterator[str]:
+    def notes(self, artifact: Artifact, name: str) -> Iterator[str]:
         for size in artifact.facts.get("empty_buckets", ()):
             yield f"The G = {size} bucket is empty, so that phase is skipped."
         if lacking := artifact.facts.get("not_in_table"):
             yield f"{lacking:,} training problems are not in plan.table, and stay out of the plan."
+
+    def _table(self) -> pl.DataFrame:
+        if self.profile:
+            return read_difficulty(self.profile)
+        if self.table:
+            return self.table.read(self.problems)
+        assert self.problems, "a plan is made of a table or of problems"
+        return self.problems.frame
 
     def _made_from(self, table: pl.DataFrame) -> Plan:
         if self.function:
@@ -78,82 +103,46 @@ class Planning(Stage):
             plan = given_plan(rows, table, self.plan.epochs)
         else:
             plan = make_plan(table, self.plan, self.seed)
-        if (weights := self.weights()) is not None:
-            plan = weighted(plan, weights, self.seed)
+        if self.problems and set((weights := _weights(self.problems)).values()) != {1}:
+            weight = pl.col("source").replace_strict(weights)
+            plan = weighted(plan, self.problems.frame.select("problem_id", "source", weight=weight), self.seed)
         return with_profiled_start(plan, self.plan.profiled, self.profile_samples) if self.profile_samples else plan
 
 
 @dataclass(frozen=True, eq=False)
-class PlanStage(Planning):
-    problems: Problems
-    profile: Outcome[ProfileStage] | None
-    overlap: Outcome[OverlapStage] | None
+class Rows:
+    """One phase of a plan."""
+
+    plan: Made
+    name: str
+    planned: pl.DataFrame | None
+    """problem_id and group_size, in order. A dry run has none while there is no plan."""
 
     @property
-    def after(self) -> Sequence[Outcome[Stage]]:
-        return [*([self.profile] if self.profile else self.problems.parts), *filter(None, [self.overlap])]
+    def frame(self) -> pl.DataFrame:
+        return self.plan.table(PLAN) if self.planned is None else self.planned
 
-    def inputs(self) -> dict[str, Any]:
-        if self.profile:
-            table = read_difficulty(self.profile)
-            read = table.columns if self.function else [name for name in (*REQUIRED, PARTIAL) if name in table.columns]
-            own = {"table": table_digest(table, *read)}
-        else:
-            own = {"problems": table_digest(self.problems.frame, "problem_id")}
-            own |= {"file": _table_file(Path(self.plan.table).expanduser())} if self.plan.table else {}
-        if (weights := self.weights()) is not None:
-            own["weights"] = f"{self.seed}-{table_digest(weights, *weights.columns)}"
-        return {**own, "left_out": left_out(self.overlap)}
+    def problem_ids(self) -> pl.Series:
+        return self.frame["problem_id"]
 
-    def weights(self) -> pl.DataFrame | None:
-        weights = {name: getattr(stage.source, "weight", 1.0) for name, stage in self.problems.sources.items()}
-        if set(weights.values()) == {1}:
-            return None
-        return self.problems.frame.select("problem_id", "source", weight=pl.col("source").replace_strict(weights))
-
-    def answer_lengths(self) -> dict[str, float]:
-        if not self.profile:
-            return {}
-        return dict(read_difficulty(self.profile).select("problem_id", pl.col("tokens") / pl.col("samples")).rows())
-
-    def build(self, folder: Path) -> dict[str, Any]:
-        table, facts = read_difficulty(self.profile) if self.profile else self.problems.frame, {}
-        if self.plan.table:
-            table = self._given_table(Path(self.plan.table).expanduser())
-            facts = {"not_in_table": len(self.problems.frame) - len(table)}
-        table = table.filter(~pl.col("problem_id").is_in(left_out(self.overlap)))
-        if table.is_empty():
-            raise InputError(
-                "Every training problem is also in a benchmark. Use other problems, or set data.keep_overlap=true."
-            )
-        return self.write(table, folder) | facts | {"left_out": len(left_out(self.overlap))}
-
-    def _given_table(self, path: Path) -> pl.DataFrame:
-        """It may also cover the problems that data.limit leaves out."""
-        require_known(table := read_table(path), path, self.problems.whole["problem_id"])
-        if (table := table.join(self.problems.frame, on="problem_id", how="semi")).is_empty():
-            raise InputError(f"{path} has none of the {len(self.problems.frame):,} problems that data.limit leaves.")
-        return table
+    def identity(self) -> str:
+        return table_digest(self.frame, "problem_id", "group_size")
 
 
-@dataclass(frozen=True, eq=False)
-class TablePlanStage(Planning):
-    """From a table that the user brings."""
-
-    table: Path
-
-    def inputs(self) -> dict[str, Any]:
-        return {"file": _table_file(self.table)}
-
-    def build(self, folder: Path) -> dict[str, Any]:
-        return self.write(read_table(self.table), folder)
+def planned_steps(plan: Made, train: TrainSettings) -> int:
+    """The most that the run takes. A strategy that resamples or skips takes fewer."""
+    phases = plan.facts["plan"]["phases"]
+    steps = sum(ceil((phase["learnable"] + phase["unsolved"]) / train.batch_prompts) for phase in phases)
+    return min(steps, train.max_steps or steps)
 
 
-def _table_file(path: Path) -> str:
-    if not path.is_file():
-        raise InputError(f"The table {path} does not exist.")
-    return file_digest(path)
-
-
-def read_plan(plan: Made) -> pl.DataFrame:
-    return pl.read_parquet(plan.artifact.path / PLAN, glob=False)
+def phases_of(plan: Made, epoch: int) -> list[Rows]:
+    if plan.found is None:
+        return [Rows(plan, "train", None)]
+    parts = plan.table(PLAN).filter(epoch=epoch).partition_by("phase")
+    names = [f"g{rows['group_size'][0]}" if rows["group_size"].n_unique() == 1 else "mixed" for rows in parts]
+    phases = []
+    for name, rows in zip(names, parts, strict=True):
+        part = f"-part{rows['phase'][0]}" if names.count(name) > 1 else ""
+        phases.append(Rows(plan, f"train-epoch{epoch}-{name}{part}", rows.select("problem_id", "group_size")))
+    return phases

@@ -8,12 +8,11 @@ from typing import Any, Self
 import polars as pl
 
 from sgpo_core.rl.step import Step
-from sgpo_core.stages.step_log import ROLLOUTS
-from sgpo_core.stages.workspace import Workspace
+from sgpo_core.stages.shelf import Shelf
 from sgpo_core.store.artifact import Manifest
 from sgpo_core.store.store import Store
 
-KIND = "rollouts"
+KIND, ROLLOUTS = "rollouts", "rollouts.parquet"
 SCHEMA = pl.Schema(
     {
         "step": pl.Int64,
@@ -33,18 +32,15 @@ _SECONDS_BETWEEN_PARTS = 5.0
 class RolloutWriter:
     """Compresses and publishes on a thread of its own."""
 
-    def __init__(self, workspace: Workspace, phase: Manifest, after_step: int) -> None:
-        self._workspace, self._phase, self._groups = workspace, phase, workspace.rollout_groups
+    def __init__(self, shelf: Shelf, phase: Manifest, groups: int | None, recorded: int) -> None:
+        """The steps up to `recorded` have their rollouts already. Any later ones are left from a lost attempt."""
+        self._shelf, self._phase, self._groups, self._recorded = shelf, phase, groups, recorded
         self._rows: list[tuple[Any, ...]] = []
         self._thread, self._flushed = ThreadPoolExecutor(1, "rollouts"), -_SECONDS_BETWEEN_PARTS
         self._writing: list[Future[None]] = []
-        if workspace.find(phase.kind, phase.key):
-            # It only runs again for its state, and its record keeps the first run's steps.
-            self._groups = 0
-            return
-        for key in workspace.store.keys(KIND, f"{phase.key}-"):
-            if _first_step(key) > after_step:
-                workspace.store.remove(KIND, key)
+        for key in shelf.store.keys(KIND, f"{phase.key}-"):
+            if _first_step(key) > recorded:
+                shelf.store.remove(KIND, key)
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +49,8 @@ class RolloutWriter:
         self._thread.shutdown()
 
     def add(self, step: Step) -> None:
-        for each in (each for group in step.sampled[: self._groups] for each in group):
+        groups = step.sampled[: self._groups] if step.number > self._recorded else []
+        for each in (each for group in groups for each in group):
             text, reward = (
                 each.episode.transcript if each.episode else each.text,
                 each.reward if each.rewarded else None,
@@ -77,20 +74,20 @@ class RolloutWriter:
             self._writing.pop(0).result()
 
     def _write(self, rows: list[tuple[Any, ...]]) -> None:
-        draft, phase = self._workspace.lease.draft(), self._phase
+        draft, phase = self._shelf.draft(), self._phase
         pl.DataFrame(rows, SCHEMA, orient="row").write_parquet(draft / ROLLOUTS, compression="zstd")
         key, facts = f"{phase.key}-{rows[0][0]:08}", {"last_step": rows[-1][0]}
         own = Manifest(kind=KIND, key=key, stage=phase.stage, parents=[f"phase/{phase.key}"], facts=facts)
-        self._workspace.store.publish(draft, own)
+        self._shelf.store.publish(draft, own)
 
 
 def read_rollouts(store: Store, phase: str, step: int | None = None) -> Iterator[pl.DataFrame]:
-    """In order. With a step, only the part that may hold it. Without any parts, the few that the phase's record has."""
-    keys = store.keys(KIND, f"{phase}-")
+    """In order. With a step, only the part that may hold it. A longer run may have added to them."""
+    keys = store.keys(KIND, f"{phase.partition('-')[0]}-")
     wanted = keys if step is None else [key for key in keys if _first_step(key) <= step][-1:]
-    for part in filter(None, [store.find("phase", phase)] if not keys else (store.find(KIND, key) for key in wanted)):
-        rows = pl.read_parquet(part.path / ROLLOUTS, glob=False)
-        yield pl.concat([pl.DataFrame(schema=SCHEMA), rows], how="diagonal_relaxed")
+    last = pl.col("step") <= int(phase.partition("-")[2] or 2**62)
+    for part in filter(None, (store.find(KIND, key) for key in wanted)):
+        yield pl.read_parquet(part.path / ROLLOUTS, columns=list(SCHEMA), glob=False).filter(last)
 
 
 def _first_step(key: str) -> int:

@@ -17,7 +17,7 @@ from sgpo_core.rl.step import Step
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.stages.added_functions import AddedFunctions
 from sgpo_core.stages.model_source import ModelSource
-from sgpo_core.stages.subset import Problems
+from sgpo_core.stages.subset import Subset
 
 _BARE = PromptSettings(template="{problem}")
 # A function's health is judged on this many of the latest answers, since one step may have only a few.
@@ -48,7 +48,7 @@ def rewards_of(
 class Shaper:
     settings: RewardSettings
     max_tokens: int
-    problems: Problems
+    problems: Subset
     functions: AddedFunctions
     reward_model: ModelSource | None
     score: Callable[[str, Sequence[dict[str, list[int]]]], tuple[list[float], int]]
@@ -58,9 +58,9 @@ class Shaper:
     def __call__(self, groups: list[list[Trajectory]], step: Step) -> list[list[Trajectory]]:
         groups = self.functions.scored([_with_floor(group) for group in groups], step.number - 1)
         drawn = [each for group in groups for each in group]
-        for source, stage in self.problems.sources.items():
+        for source, part in self.problems.sources.items():
             grades = [each.grade for each in drawn if each.problem.origin.source == source]
-            self._check_health(stage.name, stage.verifier.settings, grades)
+            self._check_health(source, part.stage.verifier.settings, grades)
         for added in self.settings.functions:
             grades = [_as_grade(each.scores[added.label]) for each in drawn]
             self._check_health(f"reward/{added.label}", self.settings, grades)

@@ -1,7 +1,9 @@
-"""A shard of samples: its files, its writer, and how it is found again."""
+"""Shards of samples: their files, their writer, and how they are found again."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
 from math import fsum
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,12 @@ import pyarrow.parquet as pq
 
 from sgpo_core.rewards.grade import Failure, Grade, Verdict
 from sgpo_core.rl.trajectory import EpisodeRecord, Problem, Trajectory
-from sgpo_core.stages.subset import Problems
-from sgpo_core.stages.workspace import Workspace
-from sgpo_core.store.artifact import Artifact, Manifest
-from sgpo_core.store.digests import digest
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.subset import Subset
+from sgpo_core.store.artifact import Artifact
 
 SAMPLES, ROW_GROUP = "samples.parquet", 512
-# Raise it together with that of the samples' stage.
-_VERSION = 1
 _SCHEMA = pa.schema(
     {
         "prompt_key": pa.string(),
@@ -29,8 +29,6 @@ _SCHEMA = pa.schema(
         "finished": pa.bool_(),
         "tokens": pa.int64(),
         "prompt_tokens": pa.int64(),
-        "flops": pa.int64(),
-        # Shards of the first release lack these.
         "token_ids": pa.list_(pa.int32()),
         "logprob": pa.float64(),
         # Only episodes fill these.
@@ -39,82 +37,151 @@ _SCHEMA = pa.schema(
         "episode": pa.string(),
     }
 )
-TRAJECTORY, EPISODE = ("index", "text", "finished", "token_ids", "logprob"), ("mask", "starts", "episode")
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Each wanted prompt's samples are those of the first shard that has any."""
+
+    shards: Sequence[Artifact]
+    wanted: set[str]
+
+    @classmethod
+    def covering(cls, shelf: Shelf, family: str, prompt_keys: Iterable[str], with_tokens: bool) -> "Shards":
+        """A shard that mends others comes before them, and otherwise the oldest comes first."""
+        stored = [own for own in shelf.store.listing("shard", prefix=family) if own.facts["logprobs"] >= with_tokens]
+        stored.sort(key=lambda own: -own.manifest.created if own.facts["mends"] else own.manifest.created)
+        wanted, used = set(prompt_keys), []
+        left = set(wanted)
+        for shard in stored:
+            if not left.isdisjoint(shard.facts["prompt_keys"]) and shelf.find("shard", shard.key):
+                used.append(shard)
+                left.difference_update(shard.facts["prompt_keys"])
+        return cls(used, wanted)
+
+    @classmethod
+    def of(cls, samples: Made, prompt_keys: Iterable[str]) -> "Shards":
+        """Those that a stage of samples names, which were checked when it was found."""
+        folder = samples.path.parents[1] / "shard"
+        return cls([Artifact.read(folder / key) for key in samples.facts["shards"]], set(prompt_keys))
+
+    @property
+    def keys(self) -> list[str]:
+        return [shard.key for shard in self.shards]
+
+    @cached_property
+    def missing(self) -> set[str]:
+        return self.wanted.difference(*(shard.facts["prompt_keys"] for shard in self.shards))
+
+    @cached_property
+    def failed(self) -> dict[str, list[int]]:
+        """The indices of the episodes that failed, by their prompts' keys."""
+        return {key: own for shard, keys in self._shares() for key, own in shard.facts["failed"].items() if key in keys}
+
+    @property
+    def failures(self) -> int:
+        return sum(map(len, self.failed.values()))
+
+    def read(self, *columns: str) -> Iterator[tuple[Artifact, pl.DataFrame]]:
+        """A few hundred samples at a time and in no order, each part with its shard."""
+        read = list({"prompt_key", *columns})
+        for shard, keys in self._shares():
+            with pq.ParquetFile(shard.path / SAMPLES) as file:
+                for batch in file.iter_batches(ROW_GROUP, columns=read, use_threads=False):
+                    # Built straight from a batch, each column would keep the whole batch's text alive.
+                    part = pl.DataFrame(pl.from_arrow(batch))
+                    yield shard, part.filter(pl.col("prompt_key").is_in(keys)).select(columns)
+
+    def trajectories(self, problems: Subset) -> dict[str, list[Trajectory]]:
+        """By their problem's id, and ungraded."""
+        columns = ["problem_id", "index", "text", "finished", "token_ids", "logprob"]
+        columns += ["mask", "starts", "episode"] if problems.episodes else []
+        groups = pl.concat(part for _, part in self.read(*columns)).sort("index").partition_by("problem_id")
+        asked = (problems.problem(group["problem_id"][0]) for group in groups)
+        return {
+            problem.id: [_trajectory(problem, row) for row in group.to_dicts()]
+            for problem, group in zip(asked, groups, strict=True)
+        }
+
+    def _shares(self) -> Iterator[tuple[Artifact, set[str]]]:
+        left = set(self.wanted)
+        for shard in self.shards:
+            if keys := left.intersection(shard.facts["prompt_keys"]):
+                left -= keys
+                yield shard, keys
 
 
 class ShardWriter:
     """It writes trajectories as they come, so that memory does not grow with them."""
 
-    def __init__(self, problems: Problems, rows: pl.DataFrame, samples: int, folder: Path) -> None:
-        self.problems, self.rows, self.folder, self._expected = problems, rows, folder, len(rows) * samples
-        self.prompt_keys: dict[str, str] = dict(rows.select("problem_id", "prompt_key").rows())
+    def __init__(
+        self, problems: Subset, rows: pl.DataFrame, samples: int, draft: Callable[[], Path], earlier: Shards | None
+    ) -> None:
+        """With `earlier` shards, it draws only their failed episodes again, and copies the rest."""
+        self.problems, self._samples, self._draft, self._earlier = problems, samples, draft, earlier
+        self._keys: dict[str, str] = dict(rows.select("problem_id", "prompt_key").rows())
+        self.indices = {own: earlier.failed[key] if earlier else range(samples) for own, key in self._keys.items()}
+        self.lacking, self.seconds = sum(map(len, self.indices.values())), 0.0
         self.grades: dict[tuple[str, int], Grade] = {}
-        self.seconds, self.has_failed_episodes = 0.0, False
+        self._failed: dict[str, list[int]] = defaultdict(list)
         self._unwritten: list[dict[str, Any]] = []
-        self._file = pq.ParquetWriter(folder / SAMPLES, _SCHEMA, compression="zstd")
 
-    @property
-    def complete(self) -> bool:
-        return len(self.grades) == self._expected
+    def __len__(self) -> int:
+        return len(self._keys)
 
-    def add(self, trajectory: Trajectory, flops: int, seconds: float) -> None:
-        problem, self.seconds = trajectory.problem, self.seconds + seconds
-        self.grades[problem.id, trajectory.index] = trajectory.grade
-        self._unwritten.append(
-            {
-                "prompt_key": self.prompt_keys[problem.id],
-                "problem_id": problem.id,
-                "index": trajectory.index,
-                "text": trajectory.text,
-                "finished": trajectory.finished,
-                "tokens": trajectory.length,
-                "prompt_tokens": len(problem.prompt),
-                "flops": flops,
-                "token_ids": trajectory.tokens,
-                "logprob": fsum(trajectory.logprobs),
-            }
-        )
+    @cached_property
+    def folder(self) -> Path:
+        return self._draft()
+
+    def add(self, trajectory: Trajectory, seconds: float) -> None:
+        problem = trajectory.problem
+        key, index = self._keys[problem.id], self.indices[problem.id][trajectory.index]
+        self.grades[problem.id, index] = trajectory.grade
+        self.lacking, self.seconds = self.lacking - 1, self.seconds + seconds
+        row = {"prompt_key": key, "problem_id": problem.id, "index": index, "prompt_tokens": len(problem.prompt)}
+        row |= {"text": trajectory.text, "finished": trajectory.finished, "tokens": trajectory.length}
+        self._unwritten.append(row | {"token_ids": trajectory.tokens, "logprob": fsum(trajectory.logprobs)})
         if episode := trajectory.episode:
             self._unwritten[-1] |= {"mask": trajectory.mask, "starts": trajectory.starts, "episode": episode.dump()}
-            self.has_failed_episodes |= isinstance(episode.outcome, Failure)
-        if self.complete or len(self._unwritten) == ROW_GROUP:
+            if isinstance(episode.outcome, Failure):
+                self._failed[key].append(index)
+        if not self.lacking:
+            self._unwritten += self._copied()
+        if not self.lacking or len(self._unwritten) == ROW_GROUP:
             self._file.write_table(pa.Table.from_pylist(self._unwritten, _SCHEMA))
             self._unwritten = []
-        if self.complete:
+        if not self.lacking:
             self._file.close()
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "prompt_keys": list(self._keys.values()),
+            "samples": len(self) * self._samples,
+            "failed": {key: sorted(indices) for key, indices in self._failed.items()},
+            "mends": self._earlier is not None,
+            "logprobs": True,
+        }
 
     def write_grades(self, file: Path) -> None:
         graded = [(*sample, *astuple(grade)) for sample, grade in self.grades.items()]
         pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(file)
 
+    @cached_property
+    def _file(self) -> pq.ParquetWriter:
+        return pq.ParquetWriter(self.folder / SAMPLES, _SCHEMA, compression="zstd")
 
-def pool_of(samples: Manifest) -> str:
-    """Starts the key of every shard that was drawn this way, for whatever problems."""
-    return digest(["shard", _VERSION, samples.settings, samples.inputs["policy"]])
-
-
-def shards_of(workspace: Workspace, samples: Manifest, needs_tokens: bool) -> list[Artifact]:
-    found = (workspace.find("shard", key) for key in workspace.store.keys("shard", pool_of(samples)))
-    shards = [shard for shard in found if shard and (shard.facts.get("logprobs") or not needs_tokens)]
-    # A problem may have been drawn again for its log-probs, and stored grades are those of the first draw.
-    return sorted(shards, key=lambda shard: bool(shard.facts.get("logprobs")))
+    def _copied(self) -> Iterator[dict[str, Any]]:
+        parts = Shards(self._earlier.shards, set(self._keys.values())).read(*_SCHEMA.names) if self._earlier else ()
+        rows = (row for _, part in parts for row in part.to_dicts())
+        return (row for row in rows if row["index"] not in self.indices[row["problem_id"]])
 
 
-def read_samples(
-    shards: Iterable[Artifact], prompt_keys: Iterable[str], columns: Sequence[str]
-) -> Iterator[tuple[Artifact, pl.DataFrame]]:
-    wanted = set(prompt_keys)
-    for shard in shards:
-        if own := wanted.intersection(shard.facts["prompt_keys"]):
-            wanted -= own
-            with pq.ParquetFile(shard.path / SAMPLES) as file:
-                for batch in file.iter_batches(ROW_GROUP, columns=["prompt_key", *columns], use_threads=False):
-                    # Built straight from a batch, each column would keep the whole batch's text alive.
-                    part = pl.DataFrame(pl.from_arrow(batch))
-                    yield shard, part.filter(pl.col("prompt_key").is_in(own)).select(columns)
+def read_shard_grades(file: Path) -> dict[tuple[str, int], Grade]:
+    rows = pl.read_parquet(file, glob=False).rows()
+    return {(problem_id, index): Grade(Verdict(verdict), *rest) for problem_id, index, verdict, *rest in rows}
 
 
-def stored_trajectory(problem: Problem, row: dict[str, Any]) -> Trajectory:
+def _trajectory(problem: Problem, row: dict[str, Any]) -> Trajectory:
     """Only the sum of a sample's log-probs is stored, so its tokens share that evenly."""
     tokens = tuple(row["token_ids"])
     mask = tuple(row.get("mask") or [True] * len(tokens))
@@ -131,8 +198,3 @@ def stored_trajectory(problem: Problem, row: dict[str, Any]) -> Trajectory:
         finished=row["finished"],
         episode=episode,
     )
-
-
-def read_shard_grades(file: Path) -> dict[tuple[str, int], Grade]:
-    rows = pl.read_parquet(file, glob=False).rows()
-    return {(problem_id, index): Grade(Verdict(verdict), *rest) for problem_id, index, verdict, *rest in rows}

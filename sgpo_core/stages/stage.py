@@ -1,154 +1,117 @@
-"""A stage makes one artifact. Its fields are all that it can read, and its key is a hash of them."""
+"""A stage is a frozen value that makes one artifact. Its fields are all that it reads, and its key is their hash."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import ABC
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar
 
-from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import SgpoError
-from sgpo_core.stages.workspace import Workspace
+from sgpo_core.stages.keys import Unkeyed, describe, within
+from sgpo_core.stages.log import Log
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.workers import Workers
 from sgpo_core.store.artifact import Artifact, Manifest
 from sgpo_core.store.digests import digest
-from sgpo_core.store.upkeep import differences
+from sgpo_core.store.records import Role
 
-AnyStage = TypeVar("AnyStage", bound="Stage", covariant=True)
-SomeStage = TypeVar("SomeStage", bound="Stage")
+Facts = dict[str, Any]
 
-
-class NotMadeYet(Exception):
-    """A dry run asked for the content of an artifact that does not exist."""
-
-
-@dataclass(frozen=True, eq=False)
-class Outcome(Generic[AnyStage]):
-    stage: AnyStage
-    key: str | None
-    found: Artifact | None
-    cached: bool
-    seconds: float = 0.0
-    why: list[str] = field(default_factory=list)
-    """What changed since the stage last ran, when a dry run misses the cache."""
-
-    @property
-    def artifact(self) -> Artifact:
-        if self.found is None:
-            raise NotMadeYet
-        return self.found
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        return self.artifact.facts
-
-    @property
-    def cost(self) -> Cost:
-        return Cost(**self.facts["cost"])
-
-    def row(self) -> dict[str, Any]:
-        path = str(self.found.path) if self.found else None
-        row = {"name": self.stage.name, "key": self.key, "cached": self.cached, "path": path, "seconds": self.seconds}
-        return row | ({"why": self.why} if self.why else {})
-
-
-class Made(Protocol):
-    """A stage's outcome in this run, or in an earlier one."""
-
-    @property
-    def artifact(self) -> Artifact: ...
-
-
-class Executor(Protocol):
-    """Makes a stage, perhaps within a Prefect task, or only looks it up."""
-
-    def __call__(self, stage: SomeStage, /) -> Outcome[SomeStage]: ...
+FAILURES = "failures"
+"""The fact that counts what failed in a way that may pass. An artifact with any is not complete."""
 
 
 @dataclass(frozen=True, eq=False)
 class Stage(ABC):
     kind: ClassVar[str]
-    version: ClassVar[int] = 1
-    """Raise it when the same settings and inputs must give another result."""
+    version: ClassVar[int] = 2
+    """Raise it when the same fields must give another result."""
+    is_cheap: ClassVar[bool] = True
+    """Then any command may make it on its way."""
 
-    workspace: Workspace
-    name: str
-    commands: tuple[str, ...] = field(default=(), kw_only=True)
-    """Those that may build it, beside `run`, `distill` and `merge`. With none, every command may."""
+    _: KW_ONLY
+    redone: int = 0
+    """How often `--redo` asked for it, so that the runs which used an earlier artifact keep theirs."""
+    incomplete: Unkeyed[Artifact | None] = None
+    """Its own earlier artifact, of which only the failures are tried again."""
 
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """Its own settings, as the key holds them."""
+    def build(self, folder: Path, workers: Workers, log: Log) -> Facts:
+        """Writes the artifact's files, and returns its facts. A stage that stores as it goes has a `store` instead."""
+        return {}
 
-    @abstractmethod
-    def inputs(self) -> dict[str, Any]:
-        """Digests of what it reads."""
-
-    @abstractmethod
-    def build(self, folder: Path) -> dict[str, Any]:
-        """Writes the artifact's files, and returns its facts."""
-
-    @property
-    def after(self) -> Sequence["Outcome[Stage]"]:
-        return ()
-
-    def notes(self, artifact: Artifact) -> Iterator[str]:
+    def notes(self, artifact: Artifact, name: str) -> Iterator[str]:
         """What the user should hear of the result, whether it was cached or not."""
         return iter(())
 
     @cached_property
-    def manifest(self) -> Manifest:
-        settings, inputs = self.settings(), self.inputs()
-        key = digest([self.kind, self.version, settings, inputs])
-        parents = [outcome.found.name for outcome in self.after if outcome.found]
-        return Manifest(kind=self.kind, key=key, stage=self.name, settings=settings, inputs=inputs, parents=parents)
+    def described(self) -> dict[str, Any]:
+        return dict(describe(self))
+
+    @cached_property
+    def key(self) -> str:
+        return digest([self.kind, self.version, self.described])
 
     @property
-    def key(self) -> str:
-        return self.manifest.key
+    def family(self) -> str:
+        """The key under which it is locked and redone. Stages that share their pieces have the same."""
+        return self.key
 
-    def find(self) -> Artifact | None:
-        return self.workspace.find(self.kind, self.key)
+    @property
+    def expected_key(self) -> str:
+        """Of the artifact that it would make."""
+        return self.key
 
-    def lock_name(self) -> str:
-        return f"{self.kind}-{self.key}"
+    @property
+    def parents(self) -> list[Made]:
+        return list({own.role.name: own for own in within(self) if isinstance(own, Made)}.values())
 
-    def prepare(self) -> None:  # noqa: B027
-        """Runs after a cache miss. Devices are reserved here, before locks, or two runs could wait for each other."""
+    def manifest(self, name: str, **own: Any) -> Manifest:
+        # Digests mean nothing to a reader, who only wants to know that they changed.
+        inputs = {field: value for field, value in self.described.items() if _is_digest(value)}
+        settings = {field: value for field, value in self.described.items() if field not in inputs}
+        parents = [parent.found.name for parent in self.parents if parent.found]
+        described = {"kind": self.kind, "key": self.key, "settings": settings, "inputs": inputs, "parents": parents}
+        return Manifest(stage=name, **described | own)
 
-    def publish(self, lock: ExitStack) -> Artifact:
-        started, draft = perf_counter(), self.workspace.lease.draft()
-        facts = self.build(draft)
-        if changed := [name for name, value in self.inputs().items() if value != self.manifest.inputs[name]]:
-            raise SgpoError(f"The {changed[0]} of {self.name} changed while it was read. Run the same command again.")
-        return self.workspace.publish(
-            draft, self.manifest.model_copy(update={"facts": facts, "seconds": perf_counter() - started})
-        )
+    def find(self, shelf: Shelf) -> Artifact | None:
+        """The newest revision. Each one after the first has mended something."""
+        return shelf.find(self.kind, max(shelf.store.keys(self.kind, self.key), default=self.key))
 
-    def make(self) -> Outcome[Self]:
-        """Finds the artifact, or else builds it, once among all the runs that share the store."""
-        started = perf_counter()
-        artifact, cached = self.find(), True
-        if artifact is None:
-            self.prepare()
-            with ExitStack() as lock:
-                lock.callback(self.workspace.store.acquire(self.lock_name(), self.name).release)
-                if (artifact := self.find()) is None:
-                    artifact, cached = self.publish(lock), False
-        return Outcome(self, self.key, artifact, cached, perf_counter() - started)
+    def lacking(self, shelf: Shelf, workers: Workers) -> list[tuple["Stage", Role]]:
+        """The earlier stages that must run again first, since a state that it needs was evicted."""
+        return []
+
+    def needs_devices(self, shelf: Shelf) -> bool:
+        return False
+
+    def make(self, shelf: Shelf, workers: Workers, log: Log) -> tuple[Artifact, bool]:
+        """Once among all the runs that share the store. It also returns whether nothing new was stored."""
+        if self.needs_devices(shelf):
+            workers.reserve()
+        with shelf.locked(f"{self.kind}-{self.family}", log.name) as lock:
+            if (found := self.find(shelf)) and found != self.incomplete:
+                return found, True
+            artifact = self.store(shelf, workers, log, lock)
+            return artifact, artifact == self.incomplete
+
+    def store(self, shelf: Shelf, workers: Workers, log: Log, lock: ExitStack) -> Artifact:
+        started, draft = perf_counter(), shelf.draft()
+        return self.publish(shelf, draft, self.build(draft, workers, log), log.name, perf_counter() - started)
+
+    def publish(self, shelf: Shelf, draft: Path, facts: Facts, name: str, seconds: float) -> Artifact:
+        if changed := [field for field, value in replace(self).described.items() if value != self.described[field]]:
+            raise SgpoError(f"The {changed[0]} of {name} changed while it was read. Run the same command again.")
+        if self.incomplete and facts[FAILURES] >= self.incomplete.facts[FAILURES]:
+            return self.incomplete
+        key = max(shelf.store.keys(self.kind, self.key), default=self.key)
+        if shelf.store.find(self.kind, key):
+            key = f"{self.key}-{int(key.partition('-')[2] or 0) + 1:08}"
+        return shelf.publish(draft, self.manifest(name, key=key, facts=facts, seconds=seconds))
 
 
-def make(stage: SomeStage) -> Outcome[SomeStage]:
-    return stage.make()
-
-
-def look_up(stage: SomeStage) -> Outcome[SomeStage]:
-    """Builds nothing."""
-    try:
-        found = stage.find()
-    except NotMadeYet:
-        return Outcome(stage, None, None, cached=False)
-    why = [] if found else differences(stage.workspace.store, stage.manifest)
-    return Outcome(stage, stage.key, found, cached=found is not None, why=why)
+def _is_digest(value: Any) -> bool:
+    return isinstance(value, str) and len(value) >= 24 and not value.strip("0123456789abcdef-")

@@ -1,4 +1,4 @@
-"""A phase's record: one row for each step, and a few rollouts for reading."""
+"""A phase's record, with one row for each step."""
 
 import json
 from collections.abc import Iterable
@@ -20,12 +20,11 @@ from sgpo_core.rl.step import Step
 from sgpo_core.rl.trajectory import Trajectory, group_of
 from sgpo_core.stages.grades import GRADES
 
-STEPS, ROLLOUTS, _STATE = "steps.parquet", "rollouts.parquet", "state.json"
+STEPS, _STATE = "steps.parquet", "state.json"
 
 # Null on a step with no signal, which runs no forward pass.
 _LEARNER_COLUMNS = ("entropy", "grad_norm", "clip_fraction", "logprob_gap", "effective_sample_size", "loss", "lr")
 _FLOAT_COLUMNS = (*_LEARNER_COLUMNS, "step", "seconds", "reward")
-_KEPT_ROLLOUTS = 8
 
 
 @dataclass
@@ -34,30 +33,27 @@ class StepLog:
     """The last step taken, counted over the whole run."""
     source: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
-    rollouts: list[dict[str, Any]] = field(default_factory=list)
     grades: list[dict[str, Any]] = field(default_factory=list)
     """Of every rollout, where the strategy makes its difficulty table from them."""
 
     @classmethod
     def read(cls, folder: Path) -> "StepLog":
-        steps, rollouts = (pl.read_parquet(folder / name, glob=False).to_dicts() for name in (STEPS, ROLLOUTS))
+        steps = pl.read_parquet(folder / STEPS, glob=False).to_dicts()
         grades = pl.read_parquet(folder / GRADES, glob=False).to_dicts() if (folder / GRADES).exists() else []
-        return cls(steps=steps, rollouts=rollouts, grades=grades, **json.loads((folder / _STATE).read_bytes()))
+        return cls(steps=steps, grades=grades, **json.loads((folder / _STATE).read_bytes()))
 
     def write(self, folder: Path) -> None:
         types = dict.fromkeys(_FLOAT_COLUMNS, pl.Float64) | {"step": pl.Int64}
         steps = pl.DataFrame(self.steps, infer_schema_length=None) if self.steps else pl.DataFrame(schema=types)
-        # A server does not count its passes, and steps that an earlier release saved lack the column.
+        # A server does not count its passes.
         steps = steps.cast(pl.Schema(types)).cast({cs.by_name("decode_passes", require_all=False): pl.Int64})
         steps.cast({cs.starts_with("reward/", "accuracy"): pl.Float64}).write_parquet(folder / STEPS)
-        pl.DataFrame(self.rollouts or {"step": []}).write_parquet(folder / ROLLOUTS)
         if self.grades:
             pl.DataFrame(self.grades, infer_schema_length=None).write_parquet(folder / GRADES)
         (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
 
     def add(self, step: Step, cost: Cost) -> None:
         groups, drawn = step.sampled, step.trajectories
-        mixed = [group_of(group).mixed for group in groups]
         # An episode that failed as it began has no tokens.
         versions = [version for each in drawn for version in compress(each.versions, each.mask)]
         row = {
@@ -66,7 +62,7 @@ class StepLog:
             "reward": _mean(each.reward for each in drawn if each.rewarded),
             "accuracy": _mean(each.grade.credit for each in drawn if each.judged),
             **{f"reward/{name}": _mean(each.scores[name] for each in drawn) for name in drawn[0].scores},
-            "mixed_groups": fmean(mixed),
+            "mixed_groups": fmean(group_of(group).mixed for group in groups),
             "length": cost.tokens / cost.rollouts,
             "cut_offs": fmean(not each.finished for each in drawn),
             "grading_failures": sum(map(_has_failure, drawn)),
@@ -84,11 +80,6 @@ class StepLog:
             "flops_executed": float(cost.executed),
             "device_seconds": cost.device_seconds,
         }
-        self.rollouts += [
-            {"step": step.number, "problem_id": each.problem.id, "reward": each.reward, "finished": each.finished}
-            | {"text": each.episode.transcript if each.episode else each.text}
-            for each in groups[mixed.index(max(mixed))][:_KEPT_ROLLOUTS]
-        ]
         self.step, self.source = step.number, step.source_state
         self.steps.append(row)
 
@@ -120,7 +111,8 @@ class StepLog:
         )
 
     def facts(self) -> dict[str, Any]:
-        return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, "cost": asdict(self.cost)}
+        spent = {"cost": asdict(self.cost), "seconds": sum(row["seconds"] for row in self.steps)}
+        return {"first_step": self.step - len(self.steps) + 1, "last_step": self.step, **spent}
 
 
 def _mean(values: Iterable[object]) -> float | None:

@@ -1,9 +1,8 @@
 """Supervised fine-tuning on the one loop: each given answer is a trajectory that succeeded."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
 
@@ -16,38 +15,38 @@ from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
 from sgpo_core.rollout.sampler import Rollout
-from sgpo_core.stages.pairs import PAIRS, PairsStage
-from sgpo_core.stages.stage import Outcome, Stage
-from sgpo_core.stages.states import States
+from sgpo_core.stages.keys import KeyedBy, but_for
+from sgpo_core.stages.log import Log
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.pairs import PAIRS
 from sgpo_core.stages.step_log import StepLog, step_cost
 from sgpo_core.stages.training import TrainingStage
+from sgpo_core.stages.workers import Workers
 from sgpo_core.training.options import UpdateOptions
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SupervisedStage(TrainingStage):
-    pairs: Outcome[PairsStage]
-    sft: SupervisedSettings
-    stop: tuple[str, ...]
-    needs: tuple[str, ...] = ("weights",)
+    pairs: Annotated[Made, KeyedBy(lambda pairs: pairs.facts["pairs"])]
+    sft: Annotated[SupervisedSettings, KeyedBy(lambda sft: but_for(sft, "before", "after"))]
 
     @property
-    def after(self) -> Sequence[Outcome[Stage]]:
-        return [self.pairs, *self.start.after]
+    def lora(self) -> bool:
+        return bool(self.sft.lora_rank)
 
-    def settings(self) -> dict[str, Any]:
-        own = self.sft.model_dump(exclude={"before", "after"}, exclude_none=True)
-        return {"seed": self.seed, "sft": own, "stop": sorted(self.stop), **self.numerics}
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(sync_last_only=True)
 
-    def inputs(self) -> dict[str, Any]:
-        return {"parent": self.start.key, "pairs": self.pairs.facts["pairs"]}
+    def parts_at(self, is_end: bool) -> tuple[str, ...]:
+        """Whatever follows it starts a new optimizer."""
+        return () if is_end else self.parts
 
-    def options(self) -> UpdateOptions:
-        sft = self.sft
-        return UpdateOptions(sft.lr, 0, self.start.folder(), self.seed, objective="rft", lora_rank=sft.lora_rank)
+    def options(self, start: str) -> UpdateOptions:
+        return UpdateOptions(self.sft.lr, 0, start, self.seed, objective="rft", lora_rank=self.sft.lora_rank)
 
-    def steps(self, state: dict[str, Any], numbers: range) -> Steps:
-        sft, pairs = self.sft, pl.read_parquet(self.pairs.artifact.path / PAIRS, glob=False)
+    def steps(self, state: dict[str, Any], numbers: range, workers: Workers) -> Steps:
+        sft, pairs = self.sft, self.pairs.table(PAIRS)
         places = pairs.select(pl.int_range(pl.len()).cast(pl.String))
         rows = [(place, 1) for epoch in range(sft.epochs) for place in shuffled(places, self.seed, epoch).to_series()]
 
@@ -58,25 +57,16 @@ class SupervisedStage(TrainingStage):
 
         return Steps(given(FixedPlan(rows, sft.batch_pairs, **state)))
 
-    def schedule(self) -> Schedule:
-        return Schedule(sync_last_only=True)
+    def cost(self, step: Step, devices: int) -> Cost:
+        return step_cost(step, self.start.model.shape, None, devices, PAPER_UPDATE)
 
-    def cost(self, step: Step) -> Cost:
-        return step_cost(step, self.start.model.shape, None, self.workspace.workers.reserve().ranks, PAPER_UPDATE)
+    def done(self, record: StepLog) -> tuple[int, int]:
+        return record.source["position"], self.sft.epochs * self.pairs.facts["problems"]
 
-    def show(self, log: StepLog) -> None:
-        row = log.steps[-1]
-        note = f"step {row['step']}: loss {row['loss']:.3f}, {row['seconds']:.1f} s"
-        rows = self.sft.epochs * self.pairs.facts["problems"]
-        self.workspace.events.progress(self.name, log.source["position"], rows, note)
-
-    @cached_property
-    def states(self) -> States:
-        return States(self.workspace, self.manifest, self.start.model, self.stop, bool(self.sft.lora_rank))
-
-    def evict_unneeded(self) -> None:
-        """Whatever follows starts a new optimizer."""
-        self.states.evict("optimizer")
+    def show(self, record: StepLog, step: Step, log: Log) -> None:
+        log.progress(
+            *self.done(record), f"step {step.number}: loss {record.steps[-1]['loss']:.3f}, {step.elapsed:.1f} s"
+        )
 
     def _trajectory(self, pair: dict[str, Any], version: int) -> Trajectory:
         tokens = pair["answer_ids"]

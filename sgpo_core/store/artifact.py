@@ -12,8 +12,9 @@ from pydantic import BaseModel, Field
 
 from sgpo_core.errors import InputError
 from sgpo_core.store.digests import digest, file_digest
+from sgpo_core.store.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 _LIBRARIES = ("sgpo", "torch", "transformers", "math-verify", "polars", "pyarrow", "vllm", "deepspeed", "peft")
@@ -47,7 +48,7 @@ class Manifest(BaseModel):
 
     def write(self, folder: Path) -> None:
         content = self.model_dump(mode="json")
-        (folder / MANIFEST).write_text(json.dumps(content | {"digest": digest(content)}, indent=1))
+        write_atomically(folder / MANIFEST, json.dumps(content | {"digest": digest(content)}, indent=1))
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ class Artifact:
     @property
     def name(self) -> str:
         return f"{self.manifest.kind}/{self.manifest.key}"
+
+    @property
+    def key(self) -> str:
+        return self.manifest.key
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -21,5 +21,5 @@ def file_digest(path: Path) -> str:
 
 
 def table_digest(table: pl.DataFrame, *columns: str) -> str:
-    """Of the values in text and integer columns, whatever file they were stored in."""
+    """Of the values in these columns, whatever file they were stored in."""
     return digest([table[column].to_list() for column in columns])

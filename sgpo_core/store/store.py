@@ -13,8 +13,18 @@ from uuid import uuid4
 from filelock import BaseFileLock, FileLock, Timeout
 
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.store.artifact import FORMAT, Artifact, Damaged, FileRecord, Manifest, library_versions, refuse_newer
+from sgpo_core.store.artifact import (
+    FORMAT,
+    MANIFEST,
+    Artifact,
+    Damaged,
+    FileRecord,
+    Manifest,
+    library_versions,
+    refuse_newer,
+)
 from sgpo_core.store.digests import file_digest
+from sgpo_core.store.files import flush, write_atomically
 from sgpo_core.store.ownership import KEY, why_spared
 
 KINDS = (
@@ -43,14 +53,15 @@ _CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EE
 class Store:
     def __init__(self, root: Path, say: Callable[[str], None] = lambda _: None) -> None:
         """Writes nothing until `create`."""
-        self.root, self._say = root.expanduser().absolute(), say
+        self.root, self.say = root.expanduser().absolute(), say
         self._sound: dict[tuple[Path, float | None], bool] = {}
         """By path and time of creation, since an artifact may be made again."""
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {self.root} is not a folder.")
-        marker = self.root / _MARKER
+        marker, self.format = self.root / _MARKER, FORMAT
         try:
-            refuse_newer(json.loads(marker.read_bytes())["format"], self.root)
+            self.format = json.loads(marker.read_bytes())["format"]
+            refuse_newer(self.format, self.root)
         except (FileNotFoundError, NotADirectoryError):
             pass
         except (ValueError, KeyError, TypeError, IsADirectoryError):
@@ -63,11 +74,19 @@ class Store:
     def exists(self) -> bool:
         return os.path.lexists(self.root / _MARKER)
 
+    def require_existing(self) -> None:
+        if not self.exists:
+            raise InputError(f"There is no store in {self.root}. A run makes one; --store names another.")
+
     def create(self) -> None:
         for folder in ("locks", "runs", "scratch"):
             (self.root / folder).mkdir(parents=True, exist_ok=True)
         if not self.exists:
-            write_atomically(self.root / _MARKER, json.dumps({"format": FORMAT}))
+            self.mark_up_to_date()
+
+    def mark_up_to_date(self) -> None:
+        write_atomically(self.root / _MARKER, json.dumps({"format": FORMAT}))
+        self.format = FORMAT
 
     def path(self, kind: str, key: str) -> Path:
         return self.root / kind / key
@@ -89,14 +108,14 @@ class Store:
             return artifact if self._sound.setdefault(copy, True) else None
         except (Damaged, FileNotFoundError) as damage:
             if path.is_dir() and copy not in self._sound:
-                self._say(f"Damaged artifact: {damage}. It is not used, and is rebuilt if a stage needs it.")
+                self.say(f"Damaged artifact: {damage}. It is not used, and is rebuilt if a stage needs it.")
             self._sound[copy] = False
             return None
 
-    def listing(self, *kinds: str) -> Iterator[Artifact]:
+    def listing(self, *kinds: str, prefix: str = "") -> Iterator[Artifact]:
         """Every artifact whose manifest is sound. Their files are not checked."""
         for kind in kinds or KINDS:
-            for key in self.keys(kind):
+            for key in self.keys(kind, prefix):
                 with suppress(Damaged):
                     yield Artifact.read(self.path(kind, key))
 
@@ -112,15 +131,18 @@ class Store:
         }
         stamps = {"files": files, "created": time.time(), "libraries": library_versions()}
         manifest.model_copy(update=stamps).write(draft)
+        for name in files:
+            # safetensors makes files that only their owner can read.
+            shutil.copymode(draft / MANIFEST, draft / name)
         for written in (*draft.rglob("*"), draft):
-            _flush(written)
+            flush(written)
         path = self.path(manifest.kind, manifest.key)
         if reason := self.remove(manifest.kind, manifest.key):
             aside = path.rename(path.with_name(f"{path.name}.kept-{uuid4().hex[:6]}"))
-            self._say(f"{path} is in the way, and {reason}. It is now {aside}.")
+            self.say(f"{path} is in the way, and {reason}. It is now {aside}.")
         path.parent.mkdir(exist_ok=True)
         draft.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
         artifact = Artifact.read(path)
         self._sound[path, artifact.manifest.created] = True
         return artifact
@@ -135,6 +157,14 @@ class Store:
         shutil.rmtree(doomed, ignore_errors=True)
         return None
 
+    def redone(self, key: str) -> int:
+        """How often the stage with this key was asked for anew, with `--redo`."""
+        return sum(1 for _ in (self.root / "redone").glob(f"{key}-*"))
+
+    def redo(self, key: str) -> None:
+        (self.root / "redone").mkdir(exist_ok=True)
+        (self.root / "redone" / f"{key}-{uuid4().hex[:8]}").touch()
+
     def lock(self, name: str) -> BaseFileLock:
         """The kernel releases it when its holder dies. Any thread may release it."""
         return FileLock(self.root / "locks" / f"{name}.lock", thread_local=False)
@@ -144,12 +174,16 @@ class Store:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            self._say(f"Waiting for another run, which is making {waiting_for}.")
+            self.say(f"Waiting for another run, which is making {waiting_for}.")
             lock.acquire(poll_interval=0.2)
         return lock
 
+    @property
+    def free_space(self) -> int:
+        return shutil.disk_usage(next(folder for folder in (self.root, *self.root.parents) if folder.exists())).free
+
     def require_space(self, needed: int, purpose: str) -> None:
-        if (free := shutil.disk_usage(self.root).free) < needed:
+        if (free := self.free_space) < needed:
             raise SgpoError(
                 f"{purpose} needs about {needed / 1e9:.3g} GB of disk space in {self.root}, and {free / 1e9:.3g} GB "
                 "is free. Run `sgpo artifacts gc`, or choose another --store."
@@ -171,21 +205,3 @@ class Store:
             if code in _CANNOT_WRITE and (path.is_relative_to(self.root) or self.root.is_relative_to(path)):
                 raise InputError(f"Cannot write to the store {self.root}: {error}") from error
             raise
-
-
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{uuid4().hex}")
-    try:
-        draft.write_text(text)
-        _flush(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

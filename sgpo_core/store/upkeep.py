@@ -1,18 +1,18 @@
-"""Looking after a store: what is in it, why it was made, whether it is sound, and what can go."""
+"""Looking into a store: what is in it, why it was made, and whether it is sound."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
-from sgpo_core.store import runs
 from sgpo_core.store.artifact import Artifact, Damaged, Manifest
-from sgpo_core.store.ownership import is_artifact, why_spared
+from sgpo_core.store.migrations import open_store
+from sgpo_core.store.ownership import entries, is_artifact
+from sgpo_core.store.records import read_records, work_of
 from sgpo_core.store.store import KINDS, Store
-
-# A distillation counts once, by the older of its two records.
-_TRAINING = ("run", "train", "compare", "distill-student")
-_NOTHING_TO_RESUME = ("export", "report", "check", "compare-report")
+from sgpo_core.store.verdicts import VERDICTS, damaged_lines, judges
 
 
 def differences(store: Store, wanted: Manifest) -> list[str]:
@@ -25,11 +25,9 @@ def differences(store: Store, wanted: Manifest) -> list[str]:
 
 def changed_settings(store: Store, kind: str, settings: Mapping[str, Any]) -> list[str]:
     """From those of the nearest finished run that has an artifact of this kind."""
-    ours, found = dotted(runs.work_of(dict(settings))), []
-    for record in runs.run_records(store):
-        if record.status == "finished" and any(claim.startswith(f"{kind}/") for claim in record.claims):
-            found.append(_changes(dotted(runs.work_of(record.settings)), ours))
-    return min(found, key=len, default=[])
+    ours = dotted(work_of(dict(settings)))
+    records = (record for record in read_records(store)[0] if record.finished and record.artifacts(kind))
+    return min((_changes(dotted(work_of(record.settings)), ours) for record in records), key=len, default=[])
 
 
 def locate(store: Store, name: str) -> Artifact:
@@ -56,65 +54,43 @@ def lineage(store: Store, artifact: Artifact) -> list[Artifact]:
 
 
 def damage(store: Store) -> Iterator[tuple[str, str | None]]:
-    """Each artifact's name, and what is wrong with it, if anything."""
-    for kind, key in _all(store):
+    """The name of everything that it holds, and what is wrong with it, if anything."""
+    for kind, key in all_artifacts(store):
         try:
             Artifact.read(store.path(kind, key)).verify()
-        except Damaged as fault:
-            yield f"{kind}/{key}", str(fault)
+        except Damaged as error:
+            yield f"{kind}/{key}", str(error)
         else:
             yield f"{kind}/{key}", None
+    records, damaged = read_records(store)
+    yield from ((f"runs/{record.id}.json", None) for record in records)
+    yield from ((f"runs/{file.name}", f"{file} is unreadable, so `gc` removes nothing") for file in damaged)
+    for file in (file for judge in judges(store.root) for file in entries(judge, VERDICTS)):
+        lines = damaged_lines(file)
+        fault = f"{lines} lines of {file} are unreadable, so the judge is asked again" if lines else None
+        yield file.relative_to(store.root).as_posix(), fault
+    for folder, inner in stores_within(store).items():
+        yield from ((f"{folder}/{name}", fault) for name, fault in damage(inner))
 
 
-def collect_garbage(store: Store, keep_runs: int | None, dry_run: bool) -> dict[str, Any]:
-    """Removes what no kept run needs. All runs are kept, or the unfinished and the newest `keep_runs` finished."""
-    with store.lock(runs.CLAIMS_LOCK):
-        records = list(runs.run_records(store))
-        old = [record.id for record in records if keep_runs is not None and _is_old(record, records, keep_runs)]
-        forgotten = [run_id for run_id in reversed(old) if not runs.is_running(store, run_id)]
-        kept = [record for record in records if record.id not in forgotten]
-        claims = {claim for record in kept for claim in record.claims}
-        removed, spared = [], []
-        for kind, key in _all(store):
-            name, path = f"{kind}/{key}", store.path(kind, key)
-            if runs.is_claimed(name, claims):
-                continue
-            size = runs.folder_size(path)
-            if reason := why_spared(path) if dry_run else store.remove(kind, key):
-                spared.append({"name": name, "reason": reason})
-            else:
-                removed.append({"name": name, "bytes": size})
-        for folder, size in runs.clear_abandoned_scratch(store, dry_run).items():
-            removed.append({"name": f"scratch/{folder.name}", "bytes": size})
-        for run_id in () if dry_run else forgotten:
-            runs.forget(store, run_id)
-    return {
-        "dry_run": dry_run,
-        "removed": removed,
-        "spared": spared,
-        "forgotten_runs": forgotten,
-        "unfinished_runs": [record.id for record in kept if record.status == "unfinished"],
-    }
-
-
-def _is_old(record: runs.RunRecord, records: list[runs.RunRecord], keep_runs: int) -> bool:
-    """Only training, or more of the same command, pushes a run out. So an export never costs anyone a model."""
-    if record.status == "unfinished" and not record.command.startswith(_NOTHING_TO_RESUME):
-        return False
-    later = [other.command for other in records if other.status == "finished" and other.started > record.started]
-    return max(later.count(record.command), sum(command in _TRAINING for command in later)) >= keep_runs
-
-
-def _all(store: Store) -> list[tuple[str, str]]:
+def all_artifacts(store: Store) -> list[tuple[str, str]]:
+    """Their kinds and keys, whether they are sound or not."""
     return [(kind, key) for kind in KINDS for key in store.keys(kind) if is_artifact(store.path(kind, key))]
 
 
+def stores_within(store: Store) -> dict[str, Store]:
+    """A comparison of `resources` keeps one for each variant."""
+    found = map(open_store, filter(Path.is_dir, entries(store.root / "resources", re.compile("[0-9a-f]{8}"))))
+    return {f"resources/{inner.root.name}": inner for inner in found if inner.exists}
+
+
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{name}: {before.get(name, 'default')!r} → {after.get(name, 'default')!r}"
-        for name in sorted({*before, *after})
-        if before.get(name) != after.get(name)
-    ]
+    """A key leaves out what is at its default."""
+    defaults = dotted(Settings().model_dump(mode="json"))
+    values = {
+        name: [own.get(name, defaults.get(name, "default")) for own in (before, after)] for name in {*before, *after}
+    }
+    return [f"{name}: {old!r} → {new!r}" for name, (old, new) in sorted(values.items()) if old != new]
 
 
 def _compare(old: Manifest, new: Manifest) -> list[str]:

@@ -21,7 +21,7 @@ from sgpo_core.problems.cleaning.programs import with_named_tests, with_starter
 from sgpo_core.problems.cleaning.questions import Question
 from sgpo_core.problems.cleaning.readings import with_decimal_points, with_one_kind_of_option
 from sgpo_core.problems.cleaning.selection import Selection
-from sgpo_core.problems.cleaning.suites import ENTRY_POINTS, REFERENCES, TESTS, require_suite
+from sgpo_core.problems.cleaning.suites import ENTRY_POINTS, HOLDERS, REFERENCES, TESTS, require_suite
 from sgpo_core.problems.cleaning.templates import layout_for, question_for, with_template
 from sgpo_core.problems.cleaning.unused import is_picture, points_to, require_whole_problems, unused_parts
 from sgpo_core.problems.columns import Layout, holds_working, layout_of, top_columns
@@ -225,7 +225,7 @@ class Collector:
         for role, names in (("problem", asked), ("answer", filter(None, [answer])), ("choices", choices)):
             self.columns[role] |= dict.fromkeys(names)
         used = {*asked, *layout.problem, *layout.answer, *choices, *self.source.where}
-        used |= {*REFERENCES, *TESTS, *ENTRY_POINTS, "metadata"} if self.needs.tests else set()
+        used |= {*REFERENCES, *TESTS, *ENTRY_POINTS, *HOLDERS} if self.needs.tests else set()
         said = "\n".join([*(message["content"] for message in question.chat.before), question.text])
         if not self.needs.is_the_row:
             for name in unused_parts(values, set(map(plain_name, used)), said):

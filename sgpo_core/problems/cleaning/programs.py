@@ -4,7 +4,8 @@ import ast
 import re
 
 from sgpo_core.problems.cells import as_text, lookup, plain_name
-from sgpo_core.problems.cleaning.suites import ENTRY_POINTS, TESTS, parsed
+from sgpo_core.problems.cleaning.assertions import parsed
+from sgpo_core.problems.cleaning.suites import ENTRY_POINTS, TESTS
 from sgpo_core.problems.columns import Layout
 from sgpo_core.problems.formats.rows import Malformed, Values
 

@@ -1,0 +1,118 @@
+"""Opens what a command's stages work with: its record in the store, its workers and its cache."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from shlex import quote
+from typing import Self
+
+from sgpo_core.commands.terminal import TerminalEvents
+from sgpo_core.config.settings import Settings
+from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.errors import InputError
+from sgpo_core.pipeline.engines import working
+from sgpo_core.pipeline.setup import Setup, UserFiles
+from sgpo_core.results.results import Results
+from sgpo_core.results.runs import Run, find_run
+from sgpo_core.stages.cache import Cache, NotCached, Runner, directly
+from sgpo_core.stages.log import Events
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.shelf import Shelf
+from sgpo_core.store.lease import Lease, leased
+from sgpo_core.store.migrations import open_store
+from sgpo_core.store.records import Part
+from sgpo_core.store.store import KINDS, Store
+from sgpo_core.store.upkeep import changed_settings
+
+_MOST_NAMED = 6
+
+
+@dataclass(frozen=True)
+class Session:
+    store: Store
+    events: Events
+    runner: Runner = directly
+    files: UserFiles = field(default_factory=UserFiles)
+    title: str = ""
+    recipe: str | None = None
+    is_deployed: bool = False
+    """With the recipe, it decides how a message says what to run next."""
+
+    @classmethod
+    def in_terminal(cls, arguments: Namespace) -> Self:
+        events = TerminalEvents()
+        return cls(open_store(arguments.store, events.say), events, recipe=getattr(arguments, "recipe", None))
+
+    @contextmanager
+    def opened(
+        self,
+        settings: Settings,
+        command: str,
+        *,
+        only: Part | None = None,
+        redo: str | None = None,
+        trains: bool = False,
+        resumable: bool = True,
+        group: WorkerGroup | None = None,
+    ) -> Iterator[tuple[Setup, Cache]]:
+        """A command that `trains` is listed as a run. One that is not `resumable` only reads, or checks."""
+        setup, values = Setup(settings, self.files), settings.model_dump(mode="json")
+        described = {"title": self.title or settings.name or "", "trains": trains, "resumable": resumable}
+        with leased(self.store, command, values, **described) as lease, ExitStack() as stack:
+            _claim_stored_models(settings, self.store, lease)
+            shelf = Shelf(self.store, lease, self.files.require_unchanged)
+            workers = stack.enter_context(working(setup, shelf, self.events, group))
+            stack.enter_context(closing(shelf))
+            cache = Cache(shelf, workers, self.events, self.runner, only, redo)
+            if resumable and only not in ("profile", "plan"):
+                stack.enter_context(cache.trackers.opened(settings.log, values, self.store.root))
+            try:
+                yield setup, cache
+            except NotCached as lack:
+                raise InputError(self._advice(command, lack.missing, settings)) from None
+
+    @contextmanager
+    def looking(self, settings: Settings, redo: str | None = None) -> Iterator[tuple[Setup, Cache]]:
+        """For a dry run, which writes nothing."""
+        setup, shelf = Setup(settings, self.files), Shelf(self.store)
+        with self.store.explaining_disk_errors(), working(setup, shelf, self.events) as workers:
+            yield setup, Cache(shelf, workers, self.events, redo=redo)
+
+    def results(self, setup: Setup, cache: Cache) -> Results:
+        """So far."""
+        title = self.title or setup.settings.name or ""
+        return Results(setup.settings, cache.made.values(), cache.shelf, title, cache.spent)
+
+    def _advice(self, command: str, missing: Made, settings: Settings) -> str:
+        changed = changed_settings(self.store, missing.kind, settings.model_dump(mode="json"))
+        why = f" The nearest finished run differs in {'; '.join(changed[:_MOST_NAMED])}." if changed else ""
+        why = why or (f" Since it last ran: {'; '.join(missing.why)}." if missing.why else "")
+        lacks, first = f"needs {missing.role.name}, which is not cached", missing.role.also_by or missing.role.part
+        if self.is_deployed:
+            return (
+                f"sgpo/{command} {lacks}. Run the deployment sgpo/{first} with the same parameters first, or "
+                f"sgpo/full-pipeline for everything.{why}"
+            )
+        line = " ".join(["sgpo", first, *map(quote, filter(None, [self.recipe]))])
+        return (
+            f"`sgpo {command}` {lacks}. Run `{line}` with the same --set and --store first, or `sgpo run` for "
+            f"everything.{why}"
+        )
+
+
+def stored_run(arguments: Namespace) -> Run:
+    """For the commands that only read it."""
+    if arguments.overrides:
+        raise InputError(f"`sgpo {arguments.command}` reads a run as it was, so --set does not apply.")
+    return find_run(Session.in_terminal(arguments).store, arguments.run)
+
+
+def _claim_stored_models(settings: Settings, store: Store, lease: Lease) -> None:
+    """A run may start from the weights of an earlier one, which `gc` must then keep."""
+    for name in filter(None, (settings.model, settings.train.critic, settings.reward.model, settings.merge.tuned)):
+        folder = Path(name).expanduser().resolve()
+        for kind in KINDS:
+            if folder.is_relative_to(within := (store.root / kind).resolve()) and folder != within:
+                lease.claim(kind, folder.relative_to(within).parts[0])

@@ -1,0 +1,172 @@
+"""Trains on the plan phase by phase, and fine-tunes on pairs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from math import inf
+
+from sgpo_core.pipeline.disk import peak_disk
+from sgpo_core.pipeline.profiling import Planned, make_plan, training_samples
+from sgpo_core.pipeline.reading import Inputs
+from sgpo_core.pipeline.scoring import benchmark_samples
+from sgpo_core.pipeline.setup import Setup
+from sgpo_core.stages.cache import Cache
+from sgpo_core.stages.held_out import HeldOut
+from sgpo_core.stages.limits import Limits
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.phase import AddedRewards, Drawing, PhaseStage
+from sgpo_core.stages.plan import Rows, phases_of, planned_steps
+from sgpo_core.stages.step_log import STEPS
+from sgpo_core.stages.subset import Subset
+from sgpo_core.stages.supervised import SupervisedStage
+from sgpo_core.stages.training import Saving, evict_beaten
+from sgpo_core.stages.visits import VisitsStage
+from sgpo_core.stages.weights import Weights
+from sgpo_core.store.records import Role
+
+IsDue = Callable[[int], bool]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a phase stands in the plan."""
+
+    rows: Rows
+    span: tuple[float, float] = (0.0, 1.0)
+    ends_epoch: bool = True
+    follows_epoch: bool = False
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights
+    step: int | None
+    """A dry run may not know it."""
+    held_out: HeldOut | None
+
+
+def fine_tune(setup: Setup, cache: Cache, pairs: Made | None, start: Weights) -> Weights:
+    """Without pairs, the weights stay as they are."""
+    if pairs is None:
+        return start
+    settings, when = setup.settings, pairs.role.policy
+    stage = SupervisedStage(
+        start=start,
+        pairs=pairs,
+        sft=settings.sft,
+        seed=settings.seed,
+        resources=setup.precision,
+        stop=settings.sampling.stop,
+        saving=Saving(settings.checkpoints, partial(peak_disk, setup)),
+    )
+    role = Role(part="train", name=f"train-sft-{when}", policy=when, also_by="profile" if when == "before" else None)
+    cache.restore(weights := Weights(start.model, cache.get(stage, role), start=start, stage=stage))
+    return weights
+
+
+def train(
+    setup: Setup, cache: Cache, inputs: Inputs, planned: Planned, start: Weights, is_due: IsDue | None = None
+) -> Trained:
+    """The steps that are due get a held-out score, even if they must be taken again. Otherwise eval.every decides."""
+    plan, held_out = setup.settings.plan, _held_out(setup, cache, inputs, start, is_due)
+    paid, phases, ended = [*filter(None, (start.made, planned.samples))], list[tuple[PhaseStage, Made]](), False
+    weights = start
+    for epoch in range(1, plan.epochs + 1):
+        if epoch > 1 and plan.reprofile:
+            planned = make_plan(setup, cache, inputs, weights, epoch)
+            paid += filter(None, [planned.samples])
+        for place in _places(planned.plan, epoch, plan.epochs):
+            problems = inputs.problems.among(place.rows.problem_ids)
+            replayed = None if phases else _profile_to_train_on(setup, cache, problems, start)
+            paid += filter(None, [replayed])
+            stage = replace(
+                phase(setup, problems, place, start, tuple(paid)),
+                parent=weights if phases else None,
+                replayed=replayed,
+                held_out=held_out,
+                profile=planned.table,
+                earlier=tuple(made for _, made in phases),
+                steps_before=phases[-1][0].most_steps if phases else 0,
+            )
+            made = cache.get(stage, Role(part="train", name=place.rows.name, epoch=epoch))
+            weights = Weights(start.model, made, start=start, stage=stage)
+            phases.append((stage, made))
+            paid.append(made)
+            if ended := _after_phase(cache, stage, made):
+                break
+        if ended:
+            break
+    cache.restore(weights)
+    if setup.strategy.profiles_as_it_trains:
+        visited = tuple(made for _, made in phases if made.role.epoch == 1)
+        cache.get(VisitsStage(visited), Role(part="profile", name="profile-table"))
+    return Trained(weights, made.facts["last_step"] if made.found else None, held_out)
+
+
+def phase(setup: Setup, problems: Subset, place: Place, start: Weights, paid: tuple[Made, ...] = ()) -> PhaseStage:
+    """As the first of a run."""
+    settings, own, strategy = setup.settings, setup.settings.train, setup.strategy
+    limits = Limits(
+        own.max_steps, own.max_flops, own.max_hours, paid if own.max_flops or own.max_hours else (), place.span
+    )
+    # A step that draws until its batch is full takes the problems that were sampled ahead, up to the limit.
+    is_cut = own.max_steps and own.max_staleness and strategy.resamples
+    arguments, users = settings.plan.model_dump(include={*strategy.arguments}), setup.users_strategy
+    saving = settings.checkpoints, partial(peak_disk, setup), settings.log.rollout_groups
+    return PhaseStage(
+        start=start,
+        rows=place.rows,
+        problems=problems,
+        seed=settings.seed,
+        drawing=Drawing(strategy, arguments, None if strategy.profiles else users),
+        train=own,
+        sampling=settings.sampling,
+        stop=settings.sampling.stop,
+        reward=settings.reward,
+        added=AddedRewards(setup.added_functions, problems, partial(planned_steps, place.rows.plan, own)),
+        critic=setup.other_model(own.critic),
+        reward_model=setup.other_model(settings.reward.model),
+        resources=setup.numerics,
+        overlapped=setup.overlaps,
+        limits=limits,
+        pace=limits if own.lr_schedule != "constant" else Limits(own.max_steps) if is_cut else None,
+        saving=Saving(*saving, place.ends_epoch, place.follows_epoch),
+    )
+
+
+def _places(plan: Made, epoch: int, epochs: int) -> Iterator[Place]:
+    phases = phases_of(plan, epoch)
+    ends = list(accumulate((len(rows.frame) if plan.found else 1 for rows in phases), initial=0))
+    for number, rows in enumerate(phases):
+        first, last = ((epoch - 1 + end / ends[-1]) / epochs for end in ends[number : number + 2])
+        yield Place(rows, (first, last), rows is phases[-1], number == 0)
+
+
+def _after_phase(cache: Cache, stage: PhaseStage, made: Made) -> bool:
+    """Tells of its steps, if it has not done so itself. Returns whether training ends here."""
+    if not made.found:
+        return not stage.rows.plan.found or stage.most_steps >= (stage.limits.max_steps or inf)
+    cache.trackers.steps(made.path / STEPS)
+    steps = range(made.facts["first_step"], made.facts["last_step"] + 1)
+    for _, beaten in stage.held_out.catch_up(made.identity().partition("-")[0], steps) if stage.held_out else ():
+        evict_beaten(cache.shelf, beaten)
+    return stage.ends_training(made.artifact)
+
+
+def _profile_to_train_on(setup: Setup, cache: Cache, problems: Subset, start: Weights) -> Made | None:
+    settings = setup.settings
+    if not (setup.strategy.profiles_as_it_trains and settings.plan.profiled):
+        return None
+    stage = training_samples(setup, start, problems, "profile", settings.profile.samples, settings.profile.seed)
+    return cache.get(replace(stage, with_tokens=True), Role(part="profile", name="profile-samples", also_by="train"))
+
+
+def _held_out(setup: Setup, cache: Cache, inputs: Inputs, start: Weights, is_due: IsDue | None) -> HeldOut | None:
+    own, every = setup.settings.eval, setup.settings.eval.every
+    if not (inputs.benchmarks and (is_due or every)):
+        return None
+    benchmarks = benchmark_samples(setup, inputs.benchmarks, start)
+    keeps_best = bool(every) and setup.settings.checkpoints.keep_best
+    due = is_due or (lambda step: step % (every or 1) == 0)
+    return HeldOut(cache, benchmarks, due, own.patience, keeps_best, insists=is_due is not None)

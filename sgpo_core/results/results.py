@@ -1,0 +1,153 @@
+"""A run's stages, sorted by what they were for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from sgpo_core.config.settings import Settings
+from sgpo_core.cost.ledger import Cost
+from sgpo_core.stages.grades import GRADES, read_score
+from sgpo_core.stages.made import Made
+from sgpo_core.stages.model_source import find_model
+from sgpo_core.stages.no_signal import why_no_signal
+from sgpo_core.stages.pairs import PAIRS
+from sgpo_core.stages.plan import PLAN
+from sgpo_core.stages.shards import Shards
+from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.states import step_key
+from sgpo_core.stages.step_log import STEPS
+from sgpo_core.stages.subset import all_problems
+from sgpo_core.stages.weights import stored_model
+from sgpo_core.store.records import Part
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    scored: Made
+    samples: Made
+
+    @property
+    def policy(self) -> str:
+        return str(self.scored.role.policy)
+
+    @property
+    def grades(self) -> pl.DataFrame:
+        return self.scored.table(GRADES)
+
+    @cached_property
+    def score(self) -> dict[str, Any]:
+        return read_score(self.scored)
+
+
+class Results:
+    def __init__(
+        self, settings: Settings, stages: Iterable[Made], shelf: Shelf, title: str = "", spent: Mapping[str, Cost] = {}
+    ) -> None:
+        """`spent` is what this command computed itself, by part."""
+        self.settings, self.shelf, self.title, self.spent = settings, shelf, title, spent
+        self.stages = [stage for stage in stages if stage.found]
+        self.table = next(iter(self.of("profile", "profile")), None)
+        self.profile_samples, self.plans = self.of("profile", "samples"), self.of("plan", "plan")
+        self.phases = [own for own in self.of("train", "phase") if not own.role.policy]
+        self.supervised = {own.role.policy: own for own in self.of("train", "phase") if own.role.policy}
+        """By before, after or student."""
+
+    def of(self, part: Part, kind: str) -> list[Made]:
+        """In the order of the run."""
+        return [own for own in self.stages if (own.role.part, own.kind) == (part, kind)]
+
+    @cached_property
+    def evaluations(self) -> list[Evaluation]:
+        def place(stage: Made) -> tuple[object, ...]:
+            return stage.role.benchmark, stage.role.policy, stage.role.step
+
+        samples = {place(own): own for own in self.of("evaluate", "samples")}
+        return [
+            Evaluation(own, samples[place(own)]) for own in self.of("evaluate", "evaluation") if place(own) in samples
+        ]
+
+    def scored(self, policy: str, step: int | None = None) -> dict[str, Evaluation]:
+        """By benchmark."""
+        own = (own for own in self.evaluations if own.policy == policy and step in (None, own.scored.role.step))
+        return {str(each.scored.role.benchmark): each for each in own}
+
+    @cached_property
+    def before_and_after(self) -> dict[str, tuple[Evaluation, Evaluation]]:
+        """For each benchmark on which both the base and the final model were scored."""
+        final = self.scored("final")
+        return {name: (own, final[name]) for name, own in self.scored("base").items() if name in final}
+
+    @cached_property
+    def steps(self) -> pl.DataFrame:
+        logs = (phase.table(STEPS).with_columns(phase=pl.lit(phase.role.name)) for phase in self.phases)
+        return pl.concat(logs, how="diagonal_relaxed")
+
+    @property
+    def no_signal(self) -> str | None:
+        why = why_no_signal(self.steps, self.settings.train, self.settings.reward)
+        return why and f"No group had a learning signal, so the model has learned nothing: {why}"
+
+    @property
+    def last(self) -> Made:
+        """The stage that gave the final weights."""
+        return self.supervised.get("after") or self.phases[-1]
+
+    @property
+    def sources(self) -> list[Made]:
+        """The stages that read the training problems."""
+        return [own for own in self.of("problems", "problems") if not own.role.benchmark]
+
+    @property
+    def base_identity(self) -> str:
+        return str(self.sources[0].artifact.manifest.inputs["model"])
+
+    @property
+    def files(self) -> dict[str, str]:
+        """Digests of the user's files, which may have been edited between two runs with the same settings."""
+        verifiers = self.phases[-1].artifact.manifest.settings["problems"]["verifier"]
+        code = (own.get("source", "") for own in (verifiers if isinstance(verifiers, list) else [verifiers]))
+        data = (own.artifact.manifest.inputs["data"] for own in self.sources)
+        named = {"the verifier's source": code, "the training data": data}
+        return {name: " ".join(own[:8] for own in digests) for name, digests in named.items()}
+
+    def model(self, made: Made) -> Path:
+        """The folder of the weights that this stage gave."""
+        trusted = self.settings.trust_remote_code
+        return stored_model(self.shelf, made, lambda: find_model(self.settings.model, trusted), trusted)
+
+    def weights_at(self, step: int) -> Made:
+        phase = next(phase for phase in self.phases if step <= phase.facts["last_step"])
+        if phase is self.last and step == phase.facts["last_step"]:
+            return phase
+        return replace(phase, key=step_key(phase.identity().partition("-")[0], step))
+
+    @cached_property
+    def trained_on(self) -> pl.DataFrame:
+        """The `problem_id` and `problem` of all that its plans and its pairs hold."""
+        planned = pl.concat(plan.table(PLAN).select("problem_id") for plan in self.plans)
+        parts = [self.problems.join(planned, on="problem_id", how="semi")]
+        parts += [pairs.table(PAIRS) for pairs in self.of("problems", "pairs")]
+        return pl.concat(part.select("problem_id", "problem") for part in parts)
+
+    @cached_property
+    def problems(self) -> pl.DataFrame:
+        """All that were read for training, whatever the limit."""
+        return all_problems(self.sources)
+
+    def benchmark(self, evaluation: Evaluation) -> pl.DataFrame:
+        files = (own for own in self.of("problems", "problems") if own.role.benchmark)
+        return all_problems([next(own for own in files if own.role.source == evaluation.scored.role.source)])
+
+    def texts(self, evaluation: Evaluation, problems: pl.DataFrame) -> pl.DataFrame:
+        """The `problem_id`, `index` and `text` of their samples. An episode's text is its transcript."""
+        found = (self.shelf.find("shard", key) for key in evaluation.samples.facts["shards"])
+        shards = Shards([*filter(None, found)], set(problems["prompt_key"]))
+        episodes = ["episode"] if self.settings.environment.has_episodes else []
+        empty = pl.DataFrame(schema={"problem_id": pl.String, "index": pl.Int32, "text": pl.String})
+        parts = (part for _, part in shards.read(*empty.columns, *episodes))
+        text = pl.coalesce(*(pl.col(own).str.json_path_match("$.transcript") for own in episodes), "text")
+        return pl.concat([empty, *(part.select("problem_id", "index", text=text) for part in parts)])

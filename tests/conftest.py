@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -27,6 +28,11 @@ def pytest_configure(config):
             isolate()
 
 
+def pytest_collection_finish():
+    """The engines collect garbage for each learner that they drop, which would walk all that the tests imported."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def isolated():
     from support.network import is_isolated
@@ -38,7 +44,7 @@ def isolated():
 @pytest.fixture(scope="session")
 def ray(isolated):
     """One private Ray for all the tests of a process, since it takes seconds to start."""
-    from sgpo_core.engines.ray.ray_session import ray_session
+    from sgpo_core.engines.ray.session import ray_session
 
     with ray_session(None):
         yield

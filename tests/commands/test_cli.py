@@ -46,7 +46,7 @@ def test_single_stages_as_json(recipe, finished, prefect_api):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from sgpo.flows.cli import build_parser; build_parser(); print(*sys.modules)"
+    code = "import sys; from sgpo.flows.cli import main\ntry: main(['--help'])\nfinally: print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "argparse" in modules
     assert not {"prefect", "polars", "pydantic", "torch"} & set(modules)
@@ -134,12 +134,12 @@ def test_export_merges_lora_and_trl_trains_on_the_plan(cli, recipe, finished, tm
 def test_doctor(cli, recipe, tmp_path):
     result = cli("doctor", recipe, "--smoke", "--store", tmp_path / "store", "--json")
     assert [check["check"] for check in result["checks"] if check["ok"]] == [
-        "versions", "devices", "model", "verifier", "data", "memory", "disk", "smoke",
+        "versions", "devices", "model", "verifier", "disk", "data", "memory", "weights", "smoke",
     ]  # fmt: skip
     assert not list(tmp_path.iterdir())
     bad = ["--set", "data.train=nowhere.csv", "--set", "resources.gpus=99"]
     result = cli("doctor", recipe, *bad, "--store", tmp_path, "--json", status=1)
-    assert {check["check"] for check in result["checks"] if not check["ok"]} == {"devices", "data", "memory"}
+    assert {check["check"] for check in result["checks"] if not check["ok"]} == {"devices", "data", "memory", "weights"}
 
 
 def test_text_stays_text_in_markdown():

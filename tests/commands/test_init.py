@@ -15,8 +15,9 @@ from sgpo.flows.cli import main
 from sgpo_core.commands import estimate, init
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.recipe_text import recipe_text
-from sgpo_core.engines import hardware
+from sgpo_core.engines import host
 from sgpo_core.errors import InputError
+from sgpo_core.estimate import cluster
 from sgpo_core.estimate.cluster import GIB, PRESETS
 from sgpo_core.estimate.published import MODELS
 from sgpo_core.store.store import Store
@@ -30,12 +31,13 @@ def machine(tmp_path, monkeypatch):
     """An empty working folder on a machine that has no GPUs, until a test gives it some."""
 
     def have(count, gib=80, missing=()):
-        monkeypatch.setattr(estimate, "local_gpus", lambda: [replace(PRESETS["h100"], memory=gib * GIB)] * count)
-        for module in (hardware, init):
-            monkeypatch.setattr(module, "find_spec", lambda name: None if name in missing else True)
+        for module in (cluster, estimate):
+            monkeypatch.setattr(module, "local_gpus", lambda: [replace(PRESETS["h100"], memory=gib * GIB)] * count)
+        monkeypatch.setattr(host, "find_spec", lambda name: None if name in missing else True)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hardware, "require_driver", lambda: None)
+    for faults in ("_driver_faults", "_memory_faults"):
+        monkeypatch.setattr(host, faults, lambda layout: ())
     monkeypatch.setattr(init, "CPU_MODEL", SMALL)
     have(0)
     return have
@@ -52,7 +54,7 @@ def sums(n):
 
 def written(row, *overrides, count=40, file="rows.jsonl", model=None, to="recipe.toml"):
     Path(file).write_text("\n".join(json.dumps(row(n)) for n in range(count)))
-    result = init.write_recipe(file, Path(to), Store(Path("store")), model, overrides)
+    result = init.write_recipe(file, Path(to), model, overrides)
     return load_settings(to), " ".join(result["notes"])
 
 

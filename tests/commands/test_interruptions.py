@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sgpo_core.stages.workspace import TRAINING
+from sgpo_core.stages.log import TRAINING
 from support.network import LOOPBACKS
 from support.runs import SGPO, Heard, alive, all_steps, made, run, wait_until
 

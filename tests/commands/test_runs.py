@@ -11,15 +11,14 @@ from transformers import AutoModelForCausalLM
 
 from sgpo.flows.cli import main
 from sgpo_core.commands.evaluate import evaluate_model, evaluate_run
-from sgpo_core.commands.runs import all_runs, find_run
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.titles import title_of
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.evaluation.moves import moves
-from sgpo_core.stages.dag import Pipeline
+from sgpo_core.results.runs import all_runs, find_run
 from sgpo_core.store.store import Store
-from support.runs import Heard, all_steps, final_weights, made, run, scores, sgpo_json
+from support.runs import Heard, all_steps, final_weights, made, run, scores, session, sgpo_json, stage_path
 from support.tiny import save_problems, tokenizer
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4")
@@ -79,7 +78,7 @@ def test_a_name_changes_no_result_and_a_repeat_is_no_new_run(recipe, finished, s
     run(recipe, finished)
     assert [(own["name"], own["id"] == first["id"]) for own in sgpo("runs")["runs"]] == [(None, True), ("a", False)]
     assert "Did you mean 'a'?" in sgpo("rollouts", "aa", status=2)
-    assert "3 runs have an id" in sgpo("rollouts", first["id"][:2], status=2)
+    assert "2 runs have an id" in sgpo("rollouts", first["id"][:2], status=2)
     assert "either a recipe or --run" in sgpo("report", recipe, "--run", "a", status=2)
     assert "--set does not apply" in sgpo("report", "--run", "a", "--set", "seed=1", status=2)
 
@@ -91,7 +90,7 @@ def test_a_failed_run_hides_no_finished_one_and_slips_are_named(recipe, finished
     assert sgpo("report", "--run", "a")["scores"] and "after --run" in sgpo("report", "a", status=2)
     found = find_run(Store(finished), "a")
     with pytest.raises(InputError, match="`train` cannot be changed"):
-        evaluate_run(Pipeline(load_settings(found.settings, ["train.lr=1"]), Store(finished), Heard()), found)
+        evaluate_run(session(finished), load_settings(found.settings, ["train.lr=1"]), found)
     run(recipe, finished, "name=b", "eval.temperature=0.3")
     assert "scored with different eval.temperature" in sgpo("compare", "a", "b", status=0)
 
@@ -121,7 +120,7 @@ def test_every_rollout_is_kept_and_can_be_filtered(recipe, finished, sgpo):
 
 
 def test_rollouts_are_read_during_a_run_and_a_resume_repeats_none(recipe, finished, sgpo, monkeypatch):
-    own, update, seen = [*GRPO, "name=long", "train.max_steps=5"], Engines.update, []
+    own, update, seen = [*GRPO, "name=long", "train.max_steps=5"], LocalEngines.update, []
     monkeypatch.setattr("sgpo_core.stages.rollouts._SECONDS_BETWEEN_PARTS", 0)
 
     def failing(self, groups, step, *more):
@@ -130,7 +129,7 @@ def test_rollouts_are_read_during_a_run_and_a_resume_repeats_none(recipe, finish
             raise SgpoError("broken")
         return update(self, groups, step, *more)
 
-    monkeypatch.setattr(Engines, "update", failing)
+    monkeypatch.setattr(LocalEngines, "update", failing)
     with pytest.raises(SgpoError, match="broken"):
         run(recipe, finished, *own)
     broken = sgpo("runs")["runs"][-1]
@@ -165,6 +164,10 @@ def test_scores_are_told_as_they_come_and_the_best_step_is_exported(recipe, fini
     exported = sgpo("export", "--run", "up", "--checkpoint", "best", "--to", tmp_path / "best")
     stopped = run(recipe, finished, *own, f"train.max_steps={best['step']}", "name=short")
     assert exported["step"] == best["step"] and final_weights({"model": exported["path"]}) == final_weights(stopped)
+    card = (tmp_path / "best/README.md").read_text()
+    assert f"| final | {best['avg']:.3f}" in card and f"| final | {scores(result)['final']:.3f}" not in card
+    run(recipe, finished, *own, f"eval.every={best['step'] + 1}", "name=up")
+    assert sgpo("export", "--run", "up", "--checkpoint", "best", "--to", tmp_path / "again")["step"] == best["step"]
     assert "Train with eval.every" in sgpo(
         "export", "--run", "short", "--checkpoint", "best", "--to", tmp_path / "a", status=2
     )
@@ -172,7 +175,7 @@ def test_scores_are_told_as_they_come_and_the_best_step_is_exported(recipe, fini
 
 def test_finished_runs_are_compared_without_training(recipe, finished, sgpo, monkeypatch):
     results = [run(recipe, finished, f"name={name}", f"plan.alpha={alpha}") for name, alpha in (("a", 0.1), ("b", 0.9))]
-    monkeypatch.setattr(Engines, "__init__", None)
+    monkeypatch.setattr(LocalEngines, "__init__", None)
     compared = sgpo("compare", "a", "b")
     assert compared["settings"] == {"plan.alpha": [0.1, 0.9]} and made(compared) == {"report-comparison"}
     [difference] = compared["differences"]
@@ -184,17 +187,16 @@ def test_finished_runs_are_compared_without_training(recipe, finished, sgpo, mon
 
 
 def test_any_model_and_any_run_can_be_scored(recipe, finished, tmp_path, prefect_api):
-    def pipeline(settings):
-        return Pipeline(settings, Store(finished), Heard())
-
     result = run(recipe, finished, "name=a")
     alone = sgpo_json("evaluate", recipe, "--model", result["model"], "--store", tmp_path / "empty", env=prefect_api)
     assert made(alone) == {"problems-eval-test", "evaluate-base-test-samples", "evaluate-base-test"}
     assert [score["avg"] for score in alone["scores"]] == [scores(result)["final"]]
-    assert scores(evaluate_model(pipeline(load_settings(str(recipe))))) == {"base": scores(result)["base"]}
+    assert scores(evaluate_model(session(finished), load_settings(str(recipe)))) == {"base": scores(result)["base"]}
 
     found = find_run(Store(finished), "a")
-    assert not made(same := evaluate_run(pipeline(found.settings), found)) and same["scores"] == result["scores"]
+    assert (
+        not made(same := evaluate_run(session(finished), found.settings, found)) and same["scores"] == result["scores"]
+    )
     other = f"data.eval={save_problems(tmp_path / 'other.jsonl', range(107, 400, 33))}"
     elsewhere = sgpo_json("evaluate", "--run", "a", "--set", other, "--store", finished, env=prefect_api)
     assert [(score["benchmark"], score["policy"]) for score in elsewhere["scores"]] == [
@@ -208,9 +210,9 @@ def test_a_later_evaluation_gives_a_trained_run_its_scores(recipe, finished):
     for command in ("plan", "train"):
         run(recipe, finished, *own, command=command)
     found = find_run(Store(finished), "later")
-    assert found.row(Heard())["scores"] == []
-    result = evaluate_run(Pipeline(found.settings, Store(finished), Heard()), found)
-    assert all_runs(Store(finished))[-1].row(Heard())["scores"] == result["scores"] != []
+    assert found.row()["scores"] == []
+    result = evaluate_run(session(finished), found.settings, found)
+    assert all_runs(Store(finished))[-1].row()["scores"] == result["scores"] != []
 
 
 def test_evaluating_too_early_names_the_setting_that_differs(recipe, finished):
@@ -248,3 +250,48 @@ def test_the_parts_of_the_gain_add_up():
     assert [(row["problems"], *row["now"].values(), row["gain"]) for row in rows] == [
         (2, 1, 0, 1, 0.25), (1, 0, 0, 1, 0.125), (1, 0, 1, 0, -0.125),
     ]  # fmt: skip
+
+
+def test_what_a_run_trained_on_is_never_scored_as_held_out(recipe, finished, tmp_path):
+    def scored(*overrides):
+        result = evaluate_run(session(finished, heard := Heard()), load_settings(found.settings, overrides), found)
+        return set(pl.read_parquet(stage_path(result, "evaluate-final-mixed") / "grades.parquet")["problem_id"]), heard
+
+    result = run(recipe, finished, *GRPO, "data.limit=16", "train.max_steps=2", "name=a")
+    found, planned = find_run(Store(finished), "a"), pl.read_parquet(stage_path(result, "plan") / "plan.parquet")
+    mixed = f"data.eval={shutil.copy(recipe.with_name('train.jsonl'), tmp_path / 'mixed.jsonl')}"
+    # Another seed and another file would have trained on other problems.
+    ids, heard = scored(mixed, "data.seed=1", f"data.train={recipe.with_name('test.jsonl')}", "eval.samples=2")
+    assert len(ids) == 82 - 16 and not ids & set(planned["problem_id"])
+    assert any("trained on 16 of the 82" in message for message in heard.messages)
+    assert len(scored(mixed, "data.keep_overlap=true", "eval.samples=2")[0]) == 82
+
+
+def test_rows_are_exported_in_the_format_that_the_name_asks_for(recipe, finished, sgpo, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text('{"problem": "=1+1", "answer": "-2"}\n{"problem": "?1", "answer": 1}')
+    own = [recipe, "--set", f"data.train={file}", "--what", "table", "--to"]
+    run(recipe, finished, f"data.train={file}", command="profile")
+    sgpo("export", *own, tmp_path / "table.csv")
+    assert sorted(pl.read_csv(tmp_path / "table.csv")["problem", "answer"].rows()) == [("'=1+1", -2), ("?1", 1)]
+    sgpo("export", *own, tmp_path / "table.jsonl")
+    assert sorted(pl.read_ndjson(tmp_path / "table.jsonl")["problem"]) == ["=1+1", "?1"]
+    assert "not as .xlsx" in sgpo("export", *own, tmp_path / "table.xlsx", status=2)
+    sgpo("export", recipe, "--what", "table", "--to", tmp_path / "whole.csv")
+    assert made(run(recipe, finished, f"plan.table={tmp_path / 'whole.csv'}")) == {"plan", "report"}
+
+
+def test_an_exported_model_has_the_users_usual_permissions(recipe, finished, sgpo, tmp_path):
+    for file in finished.glob("weights/*/*"):
+        file.chmod(0o600)
+    sgpo("export", recipe, "--to", tmp_path / "model")
+    (usual := tmp_path / "usual").mkdir()
+    (usual / "file").touch()
+    assert {file.stat().st_mode for file in (tmp_path / "model").iterdir()} == {(usual / "file").stat().st_mode}
+    assert (tmp_path / "model").stat().st_mode == usual.stat().st_mode
+
+
+def test_a_password_for_a_stored_run_is_refused_before_prefect_sees_it(recipe, finished, sgpo, monkeypatch):
+    monkeypatch.setattr("sgpo.flows.launch.run_flow", None)
+    [own] = sgpo("runs")["runs"]
+    said = sgpo("evaluate", "--run", own["id"], "--set", "resources.server=http://me:hunter2@127.0.0.1:9", status=2)
+    assert "VLLM_API_KEY" in said and "hunter2" not in said

@@ -78,7 +78,7 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
     }
     assert list(states.values()) == ["Cached", "Cached", "Completed", "Completed"]
     upstream = {edge["id"] for edge in tasks["train-epoch1-g4"]["task_inputs"]["wait_for"]}
-    assert upstream == {tasks["plan"]["id"], tasks["train-epoch1-g2"]["id"]}
+    assert upstream == {tasks[name]["id"] for name in ("problems-train", "plan", "train-epoch1-g2")}
     artifacts = api("/artifacts/filter")
     assert {"difficulty", "plan", "scores-base", "scores-final", "summary"} <= {a["key"] for a in artifacts}
     assert {a["data"] for a in artifacts if a["type"] == "progress"} == {100}
@@ -102,7 +102,7 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
     wait_until(
         lambda: api("/flow_runs/filter", {"flow_runs": {"state": {"type": {"any_": ["CANCELLED"]}}}}), "its state"
     )
-    assert len(list((finished / "checkpoint").iterdir())) == 1, log.read_text()
+    assert len(list(finished.glob("optimizer/*-*"))) == 1, log.read_text()
     its = {"flow_runs": {"id": {"any_": [running["id"]]}}}
     wait_until(
         lambda: "CANCELLED" in {task["state_type"] for task in api("/task_runs/filter", its)}, "its task's state", 30
@@ -110,11 +110,18 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
     lines = api("/logs/filter", {"logs": {"flow_run_id": {"any_": [running["id"]]}, "level": {"ge_": 40}}})
     assert [line["message"] for line in lines] == []
 
+    secret = {"parameters": {"overrides": ["reward.judge.options={api_key='hunter2'}"]}}
+    its = {
+        "flow_runs": {"id": {"any_": [api(f"/deployments/{running['deployment_id']}/create_flow_run", secret)["id"]]}}
+    }
+    wait_until(lambda: api("/flow_runs/filter", its)[0]["state_type"] == "FAILED", "the refusal", pause=0.3)
+    assert "hunter2" not in json.dumps([api("/flow_runs/filter"), api("/logs/filter"), log.read_text()])
+
     # The UI sends its form once, and takes a 503 for an answer.
     form = f"/deployments/{running['deployment_id']}/create_flow_run", {"state": {"type": "PENDING"}}
     with ThreadPoolExecutor(8) as threads:
         assert len({run["id"] for run in threads.map(lambda _: api(*form), range(40))}) == 40
-    assert post(env, "/flow_runs/count") == 2 + 40
+    assert post(env, "/flow_runs/count") == 3 + 40
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium is on PATH")

@@ -1,11 +1,4 @@
-import gc
-
 import pytest
-
-
-def pytest_collection_finish():
-    """The engines collect garbage for each learner that they drop, which would walk all that the tests imported."""
-    gc.freeze()
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from time import sleep
 
 import pytest
 
-from sgpo_core.episodes.threads import event_loop
+from sgpo_core.episodes.threads import portal
 from sgpo_core.modeling.model import ModelSpec, load_model
 from sgpo_core.rollout.sample_queue import LocalQueue
 from sgpo_core.rollout.torch_sampler import TorchSampler
@@ -71,4 +71,4 @@ def test_the_samplers_failure_is_raised_and_never_scored(queue, monkeypatch):
     monkeypatch.setattr(TorchSampler, "step", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         list(playing(queue, chat_tokenizer(), ["?417"], controllers="vote"))
-    wait_until(lambda: not asyncio.all_tasks(event_loop()), "the episodes to end", 30)
+    wait_until(lambda: len(portal().call(asyncio.all_tasks)) == 2, "the episodes to end", 30)  # Its own, and this call.

@@ -6,8 +6,8 @@ import json
 import pytest
 from rich.console import Console
 
-from sgpo.flows.subcommands.data import inspect, shown
-from sgpo.flows.terminal import print_all
+from sgpo_core.commands.data import inspect, shown
+from sgpo_core.commands.terminal import print_all
 from sgpo_core.config.data import DataSettings
 from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError

@@ -7,18 +7,17 @@ from sgpo_core.commands.compare import Comparison
 from sgpo_core.errors import InputError
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import load_variants
-from sgpo_core.stages.stage import make
-from sgpo_core.store.store import Store
-from support.runs import Heard, made
+from sgpo_core.stages.cache import directly
+from support.runs import Heard, made, session
 
 SMALL = ["data.limit=40", "eval.limit=8", "eval.samples=4", "train.max_steps=2"]
 
 
 def compare(recipe, store, strategies=None, sweeps=(), seeds=1, target=None, heard=None, overrides=()):
     heard, variants = heard or Heard(), load_variants(str(recipe), [*SMALL, *overrides], strategies, sweeps, seeds)
-    with Comparison(variants, Store(store), heard, target) as comparison:
-        ran = [comparison.run(name, settings, heard, make) for name, settings in comparison.schedule()]
-        return comparison.finish(make), ran
+    with Comparison(session(store, heard), variants, target) as comparison:
+        ran = [comparison.run(name, settings, heard, directly) for name, settings in comparison.schedule()]
+        return comparison.finish(), ran
 
 
 def test_runs_share_workers_a_profile_and_base_scores(recipe, tmp_path):

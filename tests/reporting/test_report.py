@@ -12,32 +12,25 @@ from xml.etree import ElementTree
 import polars as pl
 import pytest
 
-from sgpo_core.commands.report import record_of, write_report
-from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.evaluation.gain import gain
 from sgpo_core.report.page import run_page
 from sgpo_core.report.record import ShownProblem
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import look_up
+from sgpo_core.results.report import record_of
+from sgpo_core.results.runs import all_runs
 from sgpo_core.store.store import Store
-from support.runs import Heard
+from support.runs import dry, run
 
 MARKUP = '\n</pre><script>document.title = "ran"</script><img src="x.png"> &amp; {{ 7 * 7 }} $\\frac{1$ 数'
 NAME = "_$\\nope{$ <b>数\x1b"
 
 
 def report(recipe, store):
-    from sgpo.flows.subcommands.recipes import without_a_flow
-
-    return without_a_flow(SimpleNamespace(command="report", recipe=str(recipe), store=store, overrides=[]))[0]
+    return run(recipe, store, command="report")
 
 
-def looked_up(recipe, store):
-    pipeline = Pipeline(load_settings(str(recipe)), Store(store), Heard(), look_up)
-    with pipeline.workspace.opened(None):
-        pipeline.everything()
-    return pipeline
+def record_in(store):
+    return record_of(all_runs(Store(store))[0].results())
 
 
 def test_a_cached_report_imports_neither_matplotlib_nor_torch(recipe, finished):
@@ -47,12 +40,12 @@ def test_a_cached_report_imports_neither_matplotlib_nor_torch(recipe, finished):
     code = "import sys; from sgpo.flows.cli import main; main(); assert not {'torch', 'matplotlib'} & set(sys.modules)"
     command = [sys.executable, "-c", code, "report", recipe, "--store", finished, "--json"]
     again = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert again["report"] == result["report"] == write_report(looked_up(recipe, finished))
+    assert again["report"] == result["report"] == dry(recipe, finished)["stages"][-1]["path"] + "/report.html"
     assert all(stage["cached"] for stage in again["stages"])
 
 
 def test_a_report_splits_the_gain_if_the_result_has_it(recipe, finished):
-    record = record_of(looked_up(recipe, finished).results())
+    record = record_in(finished)
     released = {name: value for name, value in record.result.items() if name != "gains"}
     assert "Gain from base" not in run_page(replace(record, result=released))
     base, final = (pl.DataFrame({"problem_id": "a", "verdict": ["right", other]}) for other in ("cut_off", "right"))
@@ -61,7 +54,7 @@ def test_a_report_splits_the_gain_if_the_result_has_it(recipe, finished):
 
 
 def test_an_unfinished_run_has_no_report(recipe, tmp_path):
-    assert write_report(looked_up(recipe, tmp_path)) is None
+    assert dry(recipe, tmp_path)["stages"][-1]["path"] is None
     with pytest.raises(InputError, match="sgpo profile"):
         report(recipe, tmp_path)
 
@@ -70,7 +63,7 @@ def test_an_unfinished_run_has_no_report(recipe, tmp_path):
 def test_a_browser_shows_markup_as_text_and_requests_nothing(recipe, finished, tmp_path):
     from playwright.sync_api import sync_playwright
 
-    record = record_of(looked_up(recipe, finished).results())
+    record = record_in(finished)
     completion = {"policy": "final", "answers": [{"text": MARKUP, "verdict": "right"}], "successes": 1, "samples": 2}
     example = ShownProblem(NAME, MARKUP, MARKUP, "best change", [completion])
     curve = [point | {"scores": {NAME: point["scores"]["test"]}} for point in record.curve]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sgpo.flows.subcommands.grade import grade_file
+from sgpo_core.commands.grade import grade_file
 from sgpo_core.config.data import Source
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.reward import RewardSettings

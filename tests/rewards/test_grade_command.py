@@ -5,8 +5,8 @@ import json
 import pytest
 from rich.console import Console
 
-from sgpo.flows.subcommands.grade import grade_file, shown
-from sgpo.flows.terminal import print_all
+from sgpo_core.commands.grade import grade_file, shown
+from sgpo_core.commands.terminal import print_all
 from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.errors import InputError

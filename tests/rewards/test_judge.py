@@ -12,8 +12,8 @@ from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rewards.grade import Attempt, Origin
 from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.judge import key_variable
-from sgpo_core.rewards.verdict_cache import damaged_lines
 from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.store.verdicts import damaged_lines
 from support.judges import judge_server
 from support.network import free_port
 from support.runs import Heard, all_steps, made, run, wait_until

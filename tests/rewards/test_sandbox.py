@@ -17,9 +17,8 @@ from sgpo_core.rewards.code import landlock
 from sgpo_core.rewards.code.isolation import isolation
 from sgpo_core.rewards.code.sandbox import Sandbox, require_sandbox
 from sgpo_core.rewards.grade import Verdict
-from sgpo_core.store.store import Store
 from support.programs import C, graded, needs_sandbox
-from support.runs import Heard, alive, run, wait_until
+from support.runs import alive, run, session, wait_until
 
 pytestmark = needs_sandbox
 SMALL = {"timeout_seconds": 1, "memory_mb": 128, "sandbox": {"processes": 4, "file_mb": 2, "output_mb": 1}}
@@ -206,5 +205,5 @@ def test_without_a_sandbox_nothing_runs_and_the_remedy_is_named(script, recipe, 
         InputError, match=f"{'No permissions' if script else 'not installed'}.*apt-get install bubblewrap"
     ):
         run(recipe, tmp_path / "store", "reward.verifier=code")
-    checks = examine(load_settings(str(recipe), ["reward.verifier=code"]), Store(tmp_path / "store"), Heard(), False)
+    checks = examine(session(tmp_path / "store"), load_settings(str(recipe), ["reward.verifier=code"]))
     assert "bubblewrap" in next(check for check in checks if not check["ok"] and check["check"] == "sandbox")["detail"]

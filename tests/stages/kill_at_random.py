@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import sgpo_core.engines.engines  # noqa: F401
-from sgpo_core.stages.workspace import TRAINING
+import sgpo_core.engines.local  # noqa: F401
+from sgpo_core.stages.log import TRAINING
 from sgpo_core.store import upkeep
 from sgpo_core.store.store import Store
 from support.runs import run

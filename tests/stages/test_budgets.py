@@ -1,15 +1,15 @@
 """What ends training early, and how the learning rate follows it."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
 
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError
-from sgpo_core.stages import phase
-from sgpo_core.stages.budget import EarlyStopping
-from sgpo_core.stages.step_log import step_cost
-from support.runs import Heard, all_steps, final_weights, made, run, scores, stage_path
+from sgpo_core.stages.held_out import has_stalled
+from sgpo_core.stages.step_log import StepLog
+from support.runs import Heard, all_steps, final_weights, made, run, stage_path
 
 EVERY_PROBLEM = ("plan.strategy=grpo", "data.limit=32", "plan.epochs=2")
 
@@ -51,15 +51,17 @@ def test_a_budget_of_hours_throws_away_nothing_that_was_sampled(recipe, finished
 
 
 def test_a_timed_phase_that_runs_again_follows_its_record(recipe, finished, monkeypatch):
-    def timed(seconds):
-        monkeypatch.setattr(phase, "step_cost", lambda *own: replace(step_cost(*own), device_seconds=seconds))
+    def timed(seconds, add=StepLog.add):
+        monkeypatch.setattr(StepLog, "add", lambda self, step, cost: add(self, replace(step, elapsed=seconds), cost))
 
     own = [*EVERY_PROBLEM, "train.lr_schedule=linear", f"train.max_hours={25 / 3600}", "eval.samples=2"]
     timed(10)
-    first = run(recipe, finished, *own)
+    first = final_weights(result := run(recipe, finished, *own))
     timed(99)
-    curve = run(recipe, finished, *own, "eval.every=1")["curve"]
-    assert [point["step"] for point in curve] == [1, 2, 3] and curve[-1]["avg"] == scores(first)["final"]
+    for part in ("weights", "optimizer"):
+        shutil.rmtree(finished / part)
+    again = run(recipe, finished, *own)
+    assert "train-epoch1-g8" in made(again) and len(all_steps(result)) == 3 and final_weights(again) == first
 
 
 @pytest.mark.parametrize(
@@ -67,19 +69,20 @@ def test_a_timed_phase_that_runs_again_follows_its_record(recipe, finished, monk
     [([], False), ([3, 2], False), ([3, 2, 3], True), ([1, 0, 2, 1, 3], False), ([3, 2, 1, 9], True)],
 )
 def test_patience_counts_evaluations_without_a_new_best(so_far, stalled):
-    assert EarlyStopping(2, 1, []).has_stalled(so_far) == stalled
+    assert has_stalled(so_far, 2) == stalled
 
 
 def test_training_stops_when_the_held_out_score_stalls_also_through_a_resume(recipe, finished, monkeypatch):
     # The rate is too low to change a sample, so the first score stays the best.
     own = [*EVERY_PROBLEM, "train.lr=1e-12", "eval.every=2", "eval.patience=2", "eval.samples=2"]
-    update = Engines.update
+    update = LocalEngines.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            Engines, "update", lambda self, groups, step, _: update(self, groups, step) if step < 6 else 1 / 0
+            LocalEngines, "update", lambda self, groups, step, _: update(self, groups, step) if step < 6 else 1 / 0
         )
         run(recipe, finished, *own, "checkpoints.every_seconds=0")
     result = run(recipe, finished, *own)
-    held_out = all_steps(result)["held_out_score"]
-    assert len(held_out) == 6 and held_out.drop_nulls().to_list() == [point["avg"] for point in result["curve"]]
+    assert len(all_steps(result)) == 6 and [point["step"] for point in result["curve"]] == [2, 4, 6]
     assert "train-epoch1-g8" in made(run(recipe, finished, *own, "eval.seed=1"))
+    patient = run(recipe, finished, *own, "eval.patience=3")
+    assert len(all_steps(patient)) == 8 and patient["ledger"][0]["new"]["rollouts"] == 2 * 64

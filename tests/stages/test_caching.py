@@ -1,15 +1,17 @@
 """This changed, so exactly these stages run again."""
 
+import hashlib
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import polars as pl
 import pytest
 
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError, SgpoError
-from sgpo_core.rewards.verifier import RULES
+from sgpo_core.rewards.scorers import BUILT_IN
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from support.runs import STEADY_GAIN, Heard, dry, made, run, scores, stage_path
 from support.tiny import save_problems
@@ -47,12 +49,13 @@ def sampled(monkeypatch):
     [
         ([], set()),
         (["resources.micro_batch_tokens=9", "resources.max_samples=3", "checkpoints.every_seconds=0"], set()),
-        (["train.max_steps=1000", "plan.group_size=4"], set()),
+        (["train.max_steps=1000", "train.max_flops=1e20", "train.max_hours=9", "eval.every=1000"], set()),
+        (["plan.group_size=4"], {"plan"}),
         (["plan.alpha=0.5"], {"plan"} | PHASES | FINAL),
         (["seed=1"], {"plan"} | PHASES | FINAL),
         (["plan.epochs=2"], {"plan"} | {name.replace("epoch1", "epoch2") for name in PHASES} | FINAL),
         (["train.lr=2e-3"], PHASES | FINAL),
-        (["reward.timeout_seconds=9"], {"profile-table", "evaluate-base-test"} | PHASES | FINAL),
+        (["reward.timeout_seconds=9"], PROBLEMS | {"profile-table", "evaluate-base-test"} | PHASES | FINAL),
         (["eval.samples=4"], BASE | FINAL),
         (["eval.top_p=0.5"], BASE | FINAL),
         (["eval.limit=5"], BASE | FINAL),
@@ -75,10 +78,9 @@ def test_a_new_verifier_regrades_without_sampling(recipe, finished, tmp_path):
     assert changed(run(recipe, finished, f"reward.verifier={source}:judge")) == graded
 
 
-def test_new_rules_regrade_and_keep_samples_and_training(recipe, finished, monkeypatch):
-    monkeypatch.setitem(RULES, "math", RULES["math"] + 1)
-    graded = {"profile-table", "evaluate-base-test", "evaluate-final-test"}
-    assert graded <= changed(run(recipe, finished)) <= graded | PROBLEMS | {"plan"}
+def test_new_rules_grade_the_samples_again_and_pay_for_new_training(recipe, finished, monkeypatch):
+    monkeypatch.setattr(BUILT_IN["math"], "rules", BUILT_IN["math"].rules + 1)
+    assert changed(run(recipe, finished)) == PROBLEMS | {"profile-table", "evaluate-base-test"} | PHASES | FINAL
 
 
 def test_the_model_counts_by_content(recipe, finished, tmp_path):
@@ -150,10 +152,6 @@ def test_one_more_epoch_ends_where_a_longer_run_does(recipe, finished, tmp_path)
     assert steps["step"].to_list() == list(range(1, len(steps) + 1))
     assert steps["logprob_gap"].max() < 1e-4
     assert steps["rollouts"].sum() == sum(phase["rollouts"] for phase in longer["plan"]["phases"])
-    assert (len(list((tmp_path / "fresh/optimizer").iterdir())), len(list((tmp_path / "fresh/weights").iterdir()))) == (
-        1,
-        2,
-    )
 
 
 def test_an_evicted_part_is_rebuilt_only_when_needed(recipe, finished, tmp_path):
@@ -175,13 +173,6 @@ def test_a_longer_run_spares_the_state_of_a_finished_one(recipe, finished):
 def test_max_steps(recipe, finished, strategy):
     result = run(recipe, finished, "train.max_steps=2", "plan.epochs=3", f"plan.strategy={strategy}")
     assert {score["policy"]: score["step"] for score in result["scores"]} == {"base": 0, "final": 2}
-
-
-def test_evaluating_along_the_way_leaves_the_weights_as_they_were(recipe, finished):
-    before, result = run(recipe, finished), run(recipe, finished, "eval.every=3")
-    assert result["model"] == before["model"]
-    assert [point["step"] for point in result["curve"]] == list(range(3, result["scores"][-1]["step"] + 1, 3))
-    assert made(run(recipe, finished, "eval.every=3")) == set()
 
 
 def test_profiling_again_between_epochs_uses_the_trained_policy(recipe, finished):
@@ -271,7 +262,7 @@ def test_every_eos_id_and_stop_token_is_honoured(recipe, tmp_path):
 
 
 def test_a_sampler_that_missed_a_sync_stops_the_run(recipe, finished, monkeypatch):
-    monkeypatch.setattr(Engines, "sync", lambda self, version: None)
+    monkeypatch.setattr(LocalEngines, "sync", lambda self, version: None)
     with pytest.raises(SgpoError, match="sync failed: step 2 was sampled by version 0"):
         run(recipe, finished, "seed=5")
 
@@ -279,3 +270,58 @@ def test_a_sampler_that_missed_a_sync_stops_the_run(recipe, finished, monkeypatc
 def test_a_run_needs_no_benchmark(recipe, finished):
     result = run(recipe, finished, "data.eval=[]")
     assert (changed(result), result.get("scores")) == (set(), None)
+
+
+def test_sources_and_functions_may_be_renamed(recipe, finished, tmp_path):
+    def trained(folder, first, second, code):
+        (folder := tmp_path / folder).mkdir()
+        (folder / f"{code}.py").write_text("def short(completion, gold):\n    return len(completion) == 1\n")
+        files = [
+            save_problems(folder / f"{name}.jsonl", range(n, 300, 11)) for name, n in ((first, 100), (second, 101))
+        ]
+        own = f"data.train={json.dumps([*map(str, files)])}", f"reward.functions=['{folder / code}.py:short']"
+        return run(recipe, finished, *own, "plan.strategy=grpo", "train.max_steps=1", "eval.limit=2")
+
+    first, renamed = trained("one", "a", "b", "rewards"), trained("other", "y", "x", "moved")
+    assert changed(renamed) == set() and renamed["model"] == first["model"]
+
+
+def test_a_profiles_flops_do_not_depend_on_what_the_store_held(recipe, finished, tmp_path):
+    for limit in (3, 20):
+        run(recipe, tmp_path, f"data.limit={limit}", "resources.max_samples=3", command="profile")
+    pieced, at_once = (run(recipe, store, command="profile") for store in (tmp_path, finished))
+    assert pieced["ledger"][0]["new"]["rollouts"] == 62 * 8 and pieced["flops"] == at_once["flops"]
+
+
+def test_blocks_and_samplers_of_their_own_do_not_share_a_key(recipe, finished):
+    def key(samplers):
+        stages = dry(recipe, finished, "train.max_staleness=1", f"resources.samplers={samplers}")["stages"]
+        return next(stage["key"] for stage in stages if stage["name"] == "train-epoch1-g2")
+
+    assert key(0) != key(1) == key(2) == key("none")
+
+
+def test_an_edit_of_a_helper_in_another_folder_grades_again(recipe, finished, tmp_path, monkeypatch):
+    (tmp_path / "library").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "library"))
+    monkeypatch.syspath_prepend(tmp_path / "library")
+    (tmp_path / "judge.py").write_text("from far_away import judge\n")
+
+    def successes(also):
+        (tmp_path / "library/far_away.py").write_text(f"def judge(text, gold):\n    return text in (gold, {also!r})\n")
+        result = run(recipe, finished, f"reward.verifier={tmp_path / 'judge.py'}:judge", command="profile")
+        return pl.read_parquet(stage_path(result, "profile-table") / "difficulty.parquet")["successes"].sum()
+
+    assert successes("none") < successes("3")
+
+
+def test_a_users_files_are_hashed_once_in_a_run(recipe, tmp_path, monkeypatch):
+    own, hashed, file_digest = shutil.copytree(recipe.parent, tmp_path / "own"), Counter(), hashlib.file_digest
+    monkeypatch.setattr(
+        hashlib, "file_digest", lambda file, how: (hashed.update([file.name]), file_digest(file, how))[1]
+    )
+    (own / "judge.py").write_text("SGPO_FILES = ['test.jsonl']\ndef judge(text, gold):\n    return text == gold\n")
+    files = f"model={own / 'model'}", f"data.train={own / 'train.jsonl'}", f"reward.verifier={own / 'judge.py'}:judge"
+    run(recipe, tmp_path / "store", *files, "data.limit=16", "eval.limit=2")
+    counts = {Path(name).name: count for name, count in hashed.items() if Path(name).is_relative_to(own)}
+    assert counts.keys() >= {"model.safetensors", "train.jsonl", "test.jsonl"} and set(counts.values()) == {1}

@@ -8,16 +8,13 @@ import polars as pl
 import pytest
 import torch
 
-from sgpo_core.commands.distill import run_distillation
-from sgpo_core.config.load import load_settings
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.rollout.batch import DecodeBatch
-from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.model_source import find_model
-from sgpo_core.store.store import Store
+from sgpo_core.stages.shards import ShardWriter
 from support.plain import plain_model
-from support.runs import Heard, all_steps, made, run, scores, sgpo_json, stage_path
+from support.runs import all_steps, made, run, scores, sgpo_json
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4")
 
@@ -34,7 +31,7 @@ def test_a_model_learns_to_call_its_tool(recipe, tmp_path, prefect_api):
     steps = all_steps(result)
     assert scores(result)["final"] > scores(result)["base"] + 0.15
     assert steps["tool_calls"].tail(4).mean() > steps["tool_calls"].head(2).mean() and steps["logprob_gap"].max() < 1e-5
-    texts = pl.read_parquet(stage_path(result, "train-epoch1-g8") / "rollouts.parquet")["text"]
+    texts = pl.read_parquet(Path(result["model"]).parents[1] / "rollouts/*/rollouts.parquet")["text"]
     assert texts.str.contains("</tool_call><eos><tool>").any()
 
 
@@ -83,7 +80,7 @@ def test_an_environment_pays_and_its_rows_may_share_one_text(recipe, caller, tmp
     assert scores(again)["base"] == pytest.approx(scores(result)["base"] / 2)
 
 
-def test_the_ledger_counts_every_pass_of_every_turn(recipe, caller, tmp_path, monkeypatch):
+def test_a_trajectory_counts_every_pass_of_every_turn(recipe, caller, tmp_path, monkeypatch):
     fed, forward = [], DecodeBatch._forward
 
     def counting(self, admitted):
@@ -93,13 +90,16 @@ def test_the_ledger_counts_every_pass_of_every_turn(recipe, caller, tmp_path, mo
 
     monkeypatch.setattr("sgpo_core.commands.checks.try_rewards", lambda *_: None)
     monkeypatch.setattr(DecodeBatch, "_forward", counting)
-    monkeypatch.setattr(type(find_model(str(caller / "model")).shape), "flops", lambda _, work: work.tokens)
+    counted, add = [], ShardWriter.add
+    monkeypatch.setattr(ShardWriter, "add", lambda self, own, *more: (counted.append(own), add(self, own, *more)))
+    monkeypatch.setattr(type(find_model(str(caller / "model")).shape), "flops", lambda _, work: work.logits)
     result = run(recipe, tmp_path, "environment.controllers=revise", "data.limit=4", command="profile")
-    assert result["flops"]["executed"] == sum(fed)
+    assert sum(own.work.tokens for own in counted) == sum(fed)
+    assert result["flops"]["executed"] == sum(own.length for own in counted)
 
 
 def test_a_broken_run_resumes_to_the_same_weights(recipe, tmp_path, monkeypatch):
-    own, update = [*GRPO, "data.eval=[]", "checkpoints.every_seconds=0"], Engines.update
+    own, update = [*GRPO, "data.eval=[]", "checkpoints.every_seconds=0"], LocalEngines.update
     whole, steps = run(recipe, tmp_path / "whole", *own), []
 
     def failing(self, groups, step, *more):
@@ -108,7 +108,7 @@ def test_a_broken_run_resumes_to_the_same_weights(recipe, tmp_path, monkeypatch)
             raise SgpoError("broken")
         return update(self, groups, step, *more)
 
-    monkeypatch.setattr(Engines, "update", failing)
+    monkeypatch.setattr(LocalEngines, "update", failing)
     with pytest.raises(SgpoError, match="broken"):
         run(recipe, tmp_path / "broken", *own)
     resumed = run(recipe, tmp_path / "broken", *own)
@@ -174,4 +174,4 @@ def test_one_row_that_cannot_begin_is_left_out_of_a_run(recipe, tmp_path):
 
 def test_episodes_are_not_distilled_into_single_answers(recipe, tmp_path):
     with pytest.raises(InputError, match="single answers"):
-        run_distillation(Pipeline(load_settings(str(recipe), []), Store(tmp_path), Heard()))
+        run(recipe, tmp_path, command="distill")

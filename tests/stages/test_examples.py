@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sgpo.flows.subcommands.grade import grade_file
+from sgpo_core.commands.grade import grade_file
 from sgpo_core.config.load import load_settings
 from support.judges import judge_server
 from support.runs import all_steps, run

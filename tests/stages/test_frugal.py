@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from sgpo_core.config.load import load_settings
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError
 from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.stages.shards import SAMPLES
@@ -30,9 +30,9 @@ def test_it_learns_and_writes_a_table_of_every_problem(recipe, tmp_path):
 
 
 def test_its_first_steps_train_on_a_cached_profile_and_the_later_ones_sample_cooler(recipe, finished, monkeypatch):
-    drawn, trained, add, update = [], [], TorchSampler.add, Engines.update
+    drawn, trained, add, update = [], [], TorchSampler.add, LocalEngines.update
     monkeypatch.setattr(TorchSampler, "add", lambda self, *own: (drawn.append(own), add(self, *own)))
-    monkeypatch.setattr(Engines, "update", lambda self, *own: (trained.append(own[0]), update(self, *own))[1])
+    monkeypatch.setattr(LocalEngines, "update", lambda self, *own: (trained.append(own[0]), update(self, *own))[1])
     run(recipe, finished, FRUGAL, command="plan")
     result = run(recipe, finished, FRUGAL, command="train")
     assert new_rollouts(result)["profile"] == 0 and sum(len(requests) for requests, _ in drawn) == 50
@@ -54,9 +54,9 @@ def test_it_may_profile_none_or_all_of_the_problems(recipe, finished, profiled, 
 @pytest.mark.parametrize(("strategy", "failing"), [("frugal", 3), ("frugal", 7), ("knapsack", 8), ("greso", 5)])
 def test_a_resume_gives_the_same_weights(recipe, finished, tmp_path, monkeypatch, strategy, failing):
     own = [f"plan.strategy={strategy}", "plan.epochs=2", "data.limit=48", "data.eval=[]", "checkpoints.every_seconds=0"]
-    update = Engines.update
+    update = LocalEngines.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Engines, "update", lambda self, *own: update(self, *own) if own[1] < failing else 1 / 0)
+        patch.setattr(LocalEngines, "update", lambda self, *own: update(self, *own) if own[1] < failing else 1 / 0)
         run(recipe, finished, *own)
     resumed, whole = run(recipe, finished, *own), run(recipe, tmp_path / "whole", *own)
     assert final_weights(resumed) == final_weights(whole)

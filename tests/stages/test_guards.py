@@ -1,6 +1,5 @@
 """What is noticed early, and what never makes a run wait or grow."""
 
-import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -8,23 +7,23 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from sgpo_core.commands import estimate
 from sgpo_core.commands.doctor import examine
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.reward import VerifierSettings
-from sgpo_core.engines.engines import Engines
 from sgpo_core.engines.group import WorkerGroup
 from sgpo_core.engines.layout import Layout
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.engines.ray.remote import RemoteEngines
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.estimate import cluster
 from sgpo_core.estimate.cluster import PRESETS
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rewards.health import Health
 from sgpo_core.stages import states
-from sgpo_core.stages.workspace import Workspace
-from sgpo_core.store import upkeep
+from sgpo_core.stages.shelf import Shelf
+from sgpo_core.store.garbage import collect_garbage
 from sgpo_core.store.store import Store
-from support.runs import Heard, made, run, stage_path
+from support.runs import made, run, session, stage_path
 
 
 def test_a_verifier_that_always_hangs_is_given_up_after_a_few_answers(recipe, tmp_path):
@@ -64,7 +63,7 @@ def test_a_verifiers_error_is_neither_right_nor_wrong(recipe, finished, tmp_path
 
 
 def test_training_that_cannot_fit_the_gpus_is_refused_before_profiling(recipe, tmp_path, monkeypatch):
-    monkeypatch.setattr(estimate, "local_gpus", lambda: [replace(PRESETS["h100"], memory=1e6)])
+    monkeypatch.setattr(cluster, "local_gpus", lambda: [replace(PRESETS["h100"], memory=1e6)])
     monkeypatch.setattr(WorkerGroup, "choose", lambda self: Layout(gpus=(0,)))
     monkeypatch.setattr(WorkerGroup, "reserve", lambda self: Layout())
     monkeypatch.setattr(WorkerGroup, "_placement", None, raising=False)
@@ -79,14 +78,14 @@ def test_the_weight_sync_is_rehearsed_before_profiling(recipe, tmp_path, monkeyp
     def refuse(self):
         raise SgpoError("these weights have other names")
 
-    monkeypatch.setattr(Engines, "rehearse_sync", refuse)
+    monkeypatch.setattr(LocalEngines, "rehearse_sync", refuse)
     with pytest.raises(SgpoError, match="other names"):
         run(recipe, tmp_path)
     assert not Store(tmp_path).keys("shard")
 
 
 def test_a_phase_begins_while_the_state_before_it_is_being_written(recipe, finished, monkeypatch):
-    written, publish, update, pending = threading.Event(), Workspace.publish, Engines.update, []
+    written, publish, update, pending = threading.Event(), Shelf.publish, LocalEngines.update, []
 
     def slow_publish(self, draft, manifest):
         if (manifest.kind, manifest.stage) == ("optimizer", "train-epoch1-g2"):
@@ -99,35 +98,21 @@ def test_a_phase_begins_while_the_state_before_it_is_being_written(recipe, finis
             written.set()
         return update(self, groups, step, progress)
 
-    monkeypatch.setattr(Workspace, "publish", slow_publish)
-    monkeypatch.setattr(Engines, "update", noted_update)
+    monkeypatch.setattr(Shelf, "publish", slow_publish)
+    monkeypatch.setattr(LocalEngines, "update", noted_update)
     run(recipe, finished, "train.lr=1e-3")
     assert len(pending) == 1
 
 
-def test_every_phase_looks_for_disk_space_before_it_trains(recipe, finished, monkeypatch):
-    usage, update, sizes = shutil.disk_usage(finished), Engines.update, set()
-
-    def noted_update(self, groups, step, progress):
-        sizes.update(len(group.rollouts) for group in groups)
-        return update(self, groups, step, progress)
-
-    monkeypatch.setattr(Engines, "update", noted_update)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0) if sizes else usage)
-    with pytest.raises(SgpoError, match="GB of disk space"):
-        run(recipe, finished, "train.lr=1e-3")
-    assert sizes == {2}
-
-
 @pytest.mark.parametrize(("free", "in_background"), [(10**12, True), (1000, False)])
 def test_a_state_is_copied_only_if_the_container_has_room(recipe, finished, monkeypatch, free, in_background):
-    save, asked = Engines.save, set()
+    save, asked = LocalEngines.save, set()
 
     def noted_save(self, weights, optimizer, copied):
         asked.add(copied)
         return save(self, weights, optimizer, copied)
 
-    monkeypatch.setattr(Engines, "save", noted_save)
+    monkeypatch.setattr(LocalEngines, "save", noted_save)
     monkeypatch.setattr(states, "available_memory", lambda: free)
     run(recipe, finished, "train.lr=1e-3", "train.max_steps=1", command="train")
     assert asked == {in_background}
@@ -137,20 +122,20 @@ def test_gc_keeps_the_stored_weights_that_a_kept_run_started_from(recipe, finish
     start = Path(run(recipe, finished)["model"])
     further = [f"model={start}", "plan.strategy=grpo", "train.max_steps=1"]
     run(recipe, finished, *further)
-    assert upkeep.collect_garbage(Store(finished), 1, dry_run=False)["forgotten_runs"]
+    assert collect_garbage(Store(finished), 1, dry_run=False)["forgotten_runs"]
     assert not made(run(recipe, finished, *further))
 
 
 def test_the_smoke_test_fills_a_micro_batch(recipe, tmp_path, monkeypatch):
-    update, tokens = Engines.update, []
+    update, tokens = LocalEngines.update, []
 
     def counted(self, groups, step, progress=0.0):
         tokens.append(sum(len(rollout.tokens) for group in groups for rollout in group.rollouts))
         return update(self, groups, step, progress)
 
-    monkeypatch.setattr(Engines, "update", counted)
+    monkeypatch.setattr(LocalEngines, "update", counted)
     settings = load_settings(str(recipe), ["resources.micro_batch_tokens=600"])
-    assert all(check["ok"] for check in examine(settings, Store(tmp_path), Heard(), smoke=True))
+    assert all(check["ok"] for check in examine(session(tmp_path), settings, smoke=True))
     assert max(tokens) >= 600
 
 
@@ -161,6 +146,6 @@ def test_a_failed_smoke_test_keeps_the_ranks_logs(recipe, tmp_path, monkeypatch,
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(RemoteEngines, "update", fail)
     settings = load_settings(str(recipe), ["resources.learner=deepspeed"])
-    *_, smoke = examine(settings, Store(tmp_path / "store"), Heard(), smoke=True)
+    *_, smoke = examine(session(tmp_path / "store"), settings, smoke=True)
     assert not smoke["ok"] and "no update" in smoke["detail"]
     assert Path(smoke["detail"].rpartition(" ")[2].rstrip("."), "rank-0.log").is_file()

@@ -1,21 +1,31 @@
 """A key describes all that its result depends on."""
 
+import functools
+import json
 import shutil
+import sys
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-from sgpo_core.commands.distill import run_distillation
 from sgpo_core.config.load import load_settings, setting_fields
 from sgpo_core.config.merge import MergeSettings
-from sgpo_core.engines.engines import Engines
+from sgpo_core.config.train import TrainSettings
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import SgpoError
+from sgpo_core.pipeline import run as pipeline
 from sgpo_core.problems import fingerprint
 from sgpo_core.rollout.torch_sampler import TorchSampler
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import look_up, make
+from sgpo_core.stages.cache import Cache
+from sgpo_core.stages.keys import Unkeyed, describe, view_of
+from sgpo_core.stages.samples import SamplesStage
+from sgpo_core.stages.stage import Stage
 from sgpo_core.store.digests import digest
 from sgpo_core.store.store import Store
-from support.runs import Heard, final_weights, made, run
+from support.runs import final_weights, made, run, session
 from support.tiny import save_model, save_problems
 
 WATCHED = {
@@ -48,7 +58,7 @@ CHANGES = {
     "problems": [
         "data.strip=true", "data.problem_column=problem", "data.answer_column=answer", "data.max_prompt_tokens=9",
         "data.encoding=cp1252", "data.choices_column=answer", "prompt.template_args={a=1}",
-        "data.gym={size=1}",
+        "data.gym={size=1}", "data.decimal_comma=false",
     ],
     "profile table plan train": [
         "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4",
@@ -59,18 +69,18 @@ CHANGES = {
         'resources.vllm={load_format="dummy"}', "sft.before=PAIRS", VOTE,
     ],
     "profile table plan": ["plan.table=TABLE"],
-    "problems table train": ["reward.verifier=JUDGE"],
+    "problems table train": ["reward.verifier=JUDGE", "reward.timeout_seconds=9", "reward.memory_mb=99"],
     "problems plan train base": [(GRPO, "prompt.template={problem}{answer}", "prompt.columns=answer")],
     "problems train": ["reward.functions=FUNCTIONS"],
-    "table train": ["reward.timeout_seconds=9", "reward.memory_mb=99", (FRUGAL, "plan.cooling=0.5")],
-    "table plan train": ["reward.extract=boxed", "reward.grade_cut_off=true"],
+    "table train": [(FRUGAL, "plan.cooling=0.5")],
+    "problems table plan train": ["reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
         "seed=1", (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
         "plan.curriculum=false", "plan.adaptive_groups=false", "plan.filter=false",
         ("plan.epochs=2", "plan.redraw_unsolved=true"), ("data.eval=LEAK", "data.keep_overlap=true"),
     ],
     "train": [
-        PPO, "train.lr=1e-3", "train.batch_prompts=4", "train.max_steps=2", "train.max_staleness=1", "train.kl=0.1",
+        PPO, "train.lr=1e-3", "train.batch_prompts=4", "train.max_staleness=1", "train.kl=0.1",
         ("train.max_staleness=1", "train.continuous=true"), ("train.objective=m2po", "train.second_moment=0.1"),
         "train.warmup_steps=2", "train.weight_decay=0.1", "train.max_grad_norm=2", "train.clip_low=0.1",
         "train.clip_high=0.4", "train.importance_cap=3", "train.updates_per_batch=2", "train.entropy=0.1",
@@ -79,8 +89,9 @@ CHANGES = {
         (PPO, "train.value_clip=1"), ("plan.strategy=dapo", "plan.max_rounds=2"),
         ("plan.epochs=2", "plan.reprofile=true"), "train.lr_schedule=cosine", "train.mini_batches=2",
         ("train.lr_schedule=linear", "train.min_lr_ratio=0.1"), ("train.lr_schedule=linear", "train.max_steps=99"),
-        "train.max_flops=1e12", "train.max_hours=1", ("eval.every=2", "eval.patience=1"),
-        ("eval.patience=1", "eval.every=2", "eval.every=3"),
+        *(("train.lr_schedule=linear", f"train.{own}") for own in ("max_flops=1e12", "max_hours=1")),
+        ("plan.strategy=dapo", "train.max_staleness=1", "train.max_steps=99"),
+        ("train.max_staleness=1", "resources.samplers=0"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
         ("reward.functions=FUNCTIONS", "reward.chat=true"), ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
         *((*JUDGED, f"reward.judge.{own}") for own in PART_OF_A_VERDICT),
@@ -102,6 +113,7 @@ CHANGES = {
     # These decide whether and where something is computed, or how fast. At most the rounding differs.
     "": [
         "trust_remote_code=true", "reward.max_failure_share=0.5", "eval.every=2", "resources.gpus=none",
+        (GRPO, "train.max_steps=2"), "train.max_flops=1e15", "train.max_hours=1", ("eval.every=2", "eval.patience=1"),
         "resources.cpu_ranks=2", "resources.sampler=vllm", "resources.learner=deepspeed", "resources.samplers=0",
         SERVER, (SERVER, "resources.server_timeout_seconds=9"), (SERVER, "resources.server_retries=9"),
         "resources.transfer=files", "resources.precision=float32", "resources.tensor_parallel=2",
@@ -146,22 +158,23 @@ def keys(recipe, _finished_store, tmp_path_factory):
         "FUNCTIONS": f"['{folder / 'judge.py'}:judge']",
     }
 
-    def cheap(stage):
-        known = look_up(stage)
-        builds = stage.kind in ("problems", "pairs", "overlap", "profile", "plan") and known.key
-        builds = builds or (stage.kind == "samples" and known.key and not stage._missing())
-        try:
-            return make(stage) if builds and all(before.found for before in stage.after) else known
-        except SgpoError:
-            return known
+    def cheaply(cache, stage, role):
+        known = cache.look_up(stage, role)
+        needs_no_model = stage.kind in ("problems", "pairs", "overlap", "profile", "plan") and known.key
+        is_drawn = isinstance(stage, SamplesStage) and known.key and stage.is_drawn(cache.shelf)
+        with suppress(SgpoError):
+            if (needs_no_model or is_drawn) and all(parent.found for parent in stage.parents):
+                known = cache.on_the_way(stage, role)
+        cache.made[role.name] = known
 
+    @functools.cache
     def keys(*overrides):
         named = (override.partition("=") for override in overrides)
         settings = load_settings(str(recipe), [f"{name}={files.get(value, value)}" for name, _, value in named])
-        pipeline = Pipeline(settings, store, Heard(), cheap)
-        with pipeline.workspace.opened("check"):
-            pipeline.everything()
-        found = {name: outcome.key for name, outcome in pipeline.outcomes.items()} | {"train": pipeline.phases[-1].key}
+        with patch.object(Cache, "_run", cheaply), session(store.root).opened(settings, "check") as (setup, cache):
+            pipeline.run(setup, cache)
+        *_, last = (own for own in cache.made.values() if own.kind == "phase" and not own.role.policy)
+        found = {name: own.key for name, own in cache.made.items()} | {"train": last.key and last.key[:24]}
         return {stage: found.get(name) for stage, name in WATCHED.items()}
 
     return keys
@@ -186,7 +199,7 @@ def test_how_samples_are_sharded_and_when_states_are_saved_changes_no_result(rec
     assert fresh["scores"] == stored["scores"]
 
 
-@pytest.mark.parametrize(("owner", "method"), [(TorchSampler, "add"), (Engines, "update")])
+@pytest.mark.parametrize(("owner", "method"), [(TorchSampler, "add"), (LocalEngines, "update")])
 @pytest.mark.parametrize("edited", ["judge.py", "rule.py", "model/model.safetensors", "model/tokenizer.json"])
 def test_a_file_that_changes_during_a_run_stops_it_and_spoils_nothing(
     recipe, tmp_path, monkeypatch, owner, method, edited
@@ -225,11 +238,46 @@ def test_the_part_of_a_data_set_that_is_read_is_in_the_key(tmp_path, override):
 
 def test_the_settings_of_distillation_change_what_follows_from_them(recipe, finished, tiny):
     def redone(*overrides):
-        settings = load_settings(str(recipe), ["eval.limit=2", "eval.samples=2", *overrides])
-        return made(run_distillation(Pipeline(settings, Store(finished), Heard())))
+        return made(run(recipe, finished, "eval.limit=2", "eval.samples=2", *overrides, command="distill"))
 
     assert "train-sft-student" in redone()
     for override in ("distill.samples=4", "distill.teacher=base"):
         assert redone(override) >= {"distill-samples", "distill-answers", "problems-pairs-student"}
     another = redone(f"distill.student={tiny('qwen3')}")
     assert "train-sft-student" in another and not another & {"distill-samples", "distill-answers"}
+
+
+def test_a_new_field_changes_a_key_only_once_it_is_used():
+    @dataclass(frozen=True, eq=False)
+    class Before(Stage):
+        kind = "plan"
+        train: TrainSettings
+
+    @dataclass(frozen=True, eq=False)
+    class After(Before):
+        added: int = 3
+        label: Unkeyed[str] = ""
+
+    own = TrainSettings(lr=0.5)
+    assert Before(own).key == After(own).key == After(own, label="a").key != After(own, 4).key
+    assert describe(After(own, 4)) == {"train": {"lr": 0.5}, "added": 4}
+
+
+def defaults_left_out_of_keys():
+    found = {key: field.get_default(call_default_factory=True) for key, field in setting_fields()}
+    modules = [module for name, module in sys.modules.items() if name.startswith("sgpo_core.stages.")]
+    for own in {
+        own for module in modules for own in vars(module).values() if isinstance(own, type) and is_dataclass(own)
+    }:
+        if issubclass(own, Stage) or own.__name__ in ("Sampling", "Limits", "Needs", "Data", "Drawing"):
+            keyed = (field for field in fields(own) if field.default is not MISSING and view_of(field))
+            found |= {f"{own.__name__}.{field.name}": field.default for field in keyed}
+    unkeyed_sections = ("resources.", "checkpoints.", "log.")
+    return json.loads(json.dumps({name: own for name, own in found.items() if not name.startswith(unkeyed_sections)}))
+
+
+def test_the_defaults_stand_still():
+    """Keys leave them out. So one that changes needs a new version of the stages that read it, and then this file."""
+    then, now = json.loads(Path(__file__).with_name("defaults.json").read_text()), defaults_left_out_of_keys()
+    assert {name: own for name, own in now.items() if name in then} == {name: then[name] for name in then.keys() & now}
+    assert [name for name in now.keys() - then.keys() if now[name] not in (None, [])] == [], "add these to the file"

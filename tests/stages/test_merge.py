@@ -6,19 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from sgpo_core.commands.merge import run_merge
-from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
-from sgpo_core.stages.dag import Pipeline
 from sgpo_core.stages.merge import largest_passing
-from sgpo_core.store.store import Store
 from support.plain import plain_model
-from support.runs import Heard, made, run, sgpo_json
+from support.runs import made, run, sgpo_json
 from support.tiny import save_model
 
 
 def merge(recipe, store, *overrides):
-    return run_merge(Pipeline(load_settings(str(recipe), ["eval.samples=2", *overrides]), Store(store), Heard()))
+    return run(recipe, store, "eval.samples=2", *overrides, command="merge")
 
 
 def assert_on_the_line(merged, untuned, tuned, alpha):

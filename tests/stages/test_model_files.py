@@ -15,10 +15,9 @@ from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import ModelSpec, load_model, mapped_model
 from sgpo_core.modeling.tensor_files import TensorReader
 from sgpo_core.problems.prompts.render import render
-from sgpo_core.store.store import Store
 from sgpo_core.training import checkpoint
 from sgpo_core.training.learner import Learner
-from support.runs import Heard, made, run
+from support.runs import made, run, session
 from support.tiny import EOS, VOCABULARY, tokenizer
 
 ONE_STEP = (
@@ -66,7 +65,7 @@ def test_a_model_that_cannot_work_is_named_by_a_run_and_by_the_doctor(cause, rec
     FAULTS[cause](folder := shutil.copytree(recipe.with_name("model"), tmp_path / "model"))
     with pytest.raises(InputError, match=cause):
         run(recipe, tmp_path / "store", f"model={folder}")
-    checks = examine(load_settings(str(recipe), [f"model={folder}"]), Store(tmp_path / "store"), Heard(), False)
+    checks = examine(session(tmp_path / "store"), load_settings(str(recipe), [f"model={folder}"]))
     assert cause in next(check for check in checks if not check["ok"])["detail"]
 
 

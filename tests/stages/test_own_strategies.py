@@ -7,11 +7,11 @@ import polars as pl
 import pytest
 
 from sgpo_core.commands.compare import Comparison
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError
 from sgpo_core.report.variants import load_variants
 from sgpo_core.store.store import Store
-from support.runs import Heard, all_steps, dry, final_weights, made, run, sgpo_json, stage_path
+from support.runs import Heard, all_steps, dry, final_weights, made, run, session, sgpo_json, stage_path
 
 DOCUMENTED = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/strategies.md").read_text(), re.DOTALL
@@ -59,9 +59,9 @@ def test_a_strategy_gets_the_module_that_is_now_beside_it(recipe, finished, tmp_
 
 def test_the_documented_class_reacts_to_rewards_and_resumes_exactly(recipe, finished, tmp_path, monkeypatch):
     own = [strategy(tmp_path, DOCUMENTED[1], "SkipSolved"), "plan.epochs=2", "plan.group_size=2", "data.eval=[]"]
-    update = Engines.update
+    update = LocalEngines.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Engines, "update", lambda self, *own: update(self, *own) if own[1] < 6 else 1 / 0)
+        patch.setattr(LocalEngines, "update", lambda self, *own: update(self, *own) if own[1] < 6 else 1 / 0)
         run(recipe, finished, *own, "checkpoints.every_seconds=0")
     resumed, whole = run(recipe, finished, *own), run(recipe, tmp_path / "whole", *own)
     assert final_weights(resumed) == final_weights(whole) and "profile-samples" not in made(whole)
@@ -120,7 +120,7 @@ def test_a_rehearsal_leaves_nothing_in_the_module(recipe, finished, tmp_path):
 def test_a_comparison_tries_every_strategy_first(recipe, tmp_path):
     bad = strategy(tmp_path, "def mine(table): return 3").removeprefix("plan.strategy=")
     variants = load_variants(str(recipe), [], f"grpo,{bad}", (), 1)
-    with pytest.raises(InputError, match="must return a polars"), Comparison(variants, Store(tmp_path / "s"), Heard()):
+    with pytest.raises(InputError, match="must return a polars"), Comparison(session(tmp_path / "s"), variants):
         pass
 
 

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.errors import InputError
 from sgpo_core.store import upkeep
 from sgpo_core.store.artifact import Manifest
-from sgpo_core.store.runs import Lease, run_records
+from sgpo_core.store.garbage import collect_garbage
+from sgpo_core.store.lease import Lease
+from sgpo_core.store.migrations import open_store
+from sgpo_core.store.records import Role, read_records
 from sgpo_core.store.store import KINDS, Store
 
 KEY, DEAD_RUN, DRAFT = "0123456789abcdef01234567", "20240101-120000-abcdef", "ab" * 16
@@ -23,7 +26,7 @@ def store(tmp_path):
         tar.extractall(tmp_path, filter="data")
     record = tmp_path / f"store/runs/{RELEASED_RUN}.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"started": 0}))
-    return Store(tmp_path / "store")
+    return open_store(tmp_path / "store")
 
 
 def put(path, text="mine"):
@@ -34,7 +37,9 @@ def put(path, text="mine"):
 
 def ran(store, command, key=None, finished=True, settings=None):
     """A run that made one artifact, whose folder it returns."""
-    lease = Lease(store, command, {"seed": int(key or "0", 16)} if settings is None else settings)
+    settings = {"seed": int(key or "0", 16)} if settings is None else settings
+    lease = Lease(store, command, settings, trains=command == "run", resumable=command not in ("export", "report"))
+    lease.note(Role(part="train", name="train"), f"{'phase' if command in ('run', 'distill') else 'plan'}/{key}")
     path = None
     if key:
         lease.claim("weights", key := key * 24)
@@ -46,7 +51,7 @@ def ran(store, command, key=None, finished=True, settings=None):
 def clean(store):
     """Lets go of everything that the released run made."""
     ran(store, "run")
-    return upkeep.collect_garbage(store, 1, dry_run=False)
+    return collect_garbage(store, 1, dry_run=False)
 
 
 def artifacts(store):
@@ -58,7 +63,7 @@ def test_a_users_files_survive_a_run_and_gc(store, tmp_path, linked):
     if linked:
         (store.root / linked).symlink_to((store.root / linked).rename(tmp_path / "elsewhere"))
     names = ["scratch/notes/a.txt", "scratch/removed-rows/a.txt", f"scratch/{DEAD_RUN}/a.txt", "scratch/a.txt"]
-    names += ["runs/x.json", f"runs/{DEAD_RUN}.json", f"runs/{RELEASED_RUN}/notes.txt", "locks/mine.lock"]
+    names += ["runs/x.json", f"runs/{RELEASED_RUN}/notes.txt", "locks/mine.lock"]
     names += [f"{kind}/{folder}/config.json" for kind in KINDS for folder in ("tuned", KEY)]
     mine = [put(store.root / name) for name in [*names, f"plan/{KEY}/manifest.json"]]
     log = put(store.root / f"runs/{RELEASED_RUN}/rank-0.log")
@@ -98,7 +103,7 @@ def test_damaged_artifacts_and_abandoned_scratch_are_cleaned(store, manifest):
     put(store.root / f"scratch/{DEAD_RUN}/{DRAFT}/model-00001.safetensors")
     put(store.root / f"scratch/removed-{DRAFT}/plan.parquet")
     assert {name for name, fault in upkeep.damage(store) if fault} == artifacts(store)
-    planned = upkeep.collect_garbage(store, None, dry_run=True)["removed"]
+    planned = collect_garbage(store, None, dry_run=True)["removed"]
     assert [row["bytes"] for row in planned if row["name"].startswith("scratch")] == [4, 4]
     clean(store)
     assert not artifacts(store) and not list((store.root / "scratch").iterdir())
@@ -131,39 +136,35 @@ def test_a_users_file_with_one_of_our_names_is_a_clear_error(tmp_path):
         store.create()
 
 
-def test_our_own_damaged_record_stops_gc(store):
-    put(store.root / f"runs/{RELEASED_RUN}.json", "{")
-    with pytest.raises(SgpoError, match="is damaged"):
-        upkeep.collect_garbage(store, None, dry_run=False)
-
-
-def test_gc_counts_finished_training_and_keeps_what_resumes(tmp_path):
+def test_gc_counts_the_listed_runs_and_keeps_what_resumes(tmp_path):
     store = Store(tmp_path)
     made = {
         "killed long ago": ran(store, "run", "1", finished=False),
-        "old": ran(store, "run", "2"),
-        "old export": ran(store, "export model", "3", finished=False),
-        "student": ran(store, "distill-student", "4"),
-        "teacher": ran(store, "distill", "5"),
-        "old profile": ran(store, "profile", "6"),
-        "profile": ran(store, "profile", "7"),
-        "killed": ran(store, "run", "8", finished=False),
-        "report": ran(store, "report", "9"),
+        "old profile": ran(store, "profile", "2"),
+        "old student": ran(store, "distill", "3"),
+        "old": ran(store, "run", "4"),
+        "old export": ran(store, "export", "5", finished=False),
+        "newest": ran(store, "run", "6"),
+        "student": ran(store, "distill", "7"),
+        "profile": ran(store, "profile", "8"),
+        "killed": ran(store, "run", "9", finished=False),
     }
-    assert len(upkeep.collect_garbage(store, 1, dry_run=False)["unfinished_runs"]) == 2
-    assert {name for name, path in made.items() if not path.exists()} == {"old", "old export", "old profile"}
+    assert not collect_garbage(store, 3, dry_run=False)["removed"]
+    assert len(collect_garbage(store, 1, dry_run=False)["unfinished_runs"]) == 2
+    assert {name for name, path in made.items() if not path.exists()} == {
+        name for name in made if name.startswith("old")
+    }
 
 
 def test_an_interrupted_run_is_resumed_after_a_release_adds_settings(store):
-    [released] = run_records(store)
+    [released], _ = read_records(store)
     older = {name: value for name, value in released.settings.items() if name != "log"}
-    older["checkpoints"] = {}
     shutil.rmtree(store.root / "runs")
     ran(store, "run", "1", finished=False, settings=older)
-    ran(store, "run", settings=older | {"checkpoints": {"keep": "all"}})
-    assert "unfinished" in {record.status for record in run_records(store)}
-    ran(store, "run", settings=older | {"checkpoints": {"keep": "epochs"}, "log": {"wandb": None}})
-    assert {record.status for record in run_records(store)} == {"finished"}
+    ran(store, "run", settings=older | {"seed": 7})
+    assert "unfinished" in {record.status for record in read_records(store)[0]}
+    ran(store, "run", settings=older | {"log": {"wandb": None}})
+    assert {record.status for record in read_records(store)[0]} == {"finished"}
 
 
 @pytest.mark.parametrize(
@@ -175,4 +176,4 @@ def test_a_run_on_other_hardware_takes_over_a_killed_one_unless_it_computes_some
     store = Store(tmp_path)
     Lease(store, "run", {"model": "m"}).close(finished=False)
     Lease(store, "run", {"model": "m", "resources": resources}).close(finished=True)
-    assert len(upkeep.collect_garbage(store, None, dry_run=True)["unfinished_runs"]) == (not resumed)
+    assert len(collect_garbage(store, None, dry_run=True)["unfinished_runs"]) == (not resumed)

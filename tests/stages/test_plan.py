@@ -7,7 +7,7 @@ from sgpo_core.config.plan import PlanSettings
 from sgpo_core.curriculum.difficulty import advice
 from sgpo_core.curriculum.plan import sgpo_plan, uniform_plan
 from sgpo_core.errors import InputError
-from sgpo_core.stages.given_table import read_table
+from sgpo_core.stages.given_table import GivenTable
 
 
 def table(counts, samples=8):
@@ -135,4 +135,4 @@ def test_advice_fits_the_evidence(successes, cut_offs, no_answers, expected):
 def test_a_bad_table_is_refused(tmp_path, change, message):
     change(table({1: 2})).write_parquet(tmp_path / "table.parquet")
     with pytest.raises(InputError, match=message):
-        read_table(tmp_path / "table.parquet")
+        GivenTable(tmp_path / "table.parquet").read()

@@ -1,4 +1,4 @@
-"""What a run says about its files, and what it does with those that an earlier reader stored."""
+"""What a run says about its files."""
 
 import json
 
@@ -22,7 +22,7 @@ def test_every_run_warns_of_an_unused_column(recipe, tmp_path):
         assert sum('data.problem_column=["hint", "problem"]' in message for message in heard.messages) == 1
 
 
-def test_problems_that_an_earlier_reader_misread_are_not_reused(recipe, tmp_path, monkeypatch):
+def test_a_new_version_of_the_reader_reads_again(recipe, tmp_path, monkeypatch):
     train = save(tmp_path, context="1")
 
     def first_problem():
@@ -30,7 +30,7 @@ def test_problems_that_an_earlier_reader_misread_are_not_reused(recipe, tmp_path
         return pl.read_parquet(stage_path(result, "problems-train") / problems.PROBLEMS)["problem"][0]
 
     with monkeypatch.context() as earlier:
-        earlier.setattr(problems, "READER_VERSION", 1)
+        earlier.setattr(problems.ProblemsStage, "version", 1)
         earlier.setattr(columns, "_BEFORE_THE_QUESTION", ())
         assert first_problem() == "?0"
     assert first_problem() == "1 ?0"

@@ -7,7 +7,7 @@ from sgpo_core.config.load import builtin_recipes, load_settings, setting_fields
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.engines import hardware
 from sgpo_core.errors import InputError
-from sgpo_core.estimate.published import POSITIONS
+from sgpo_core.estimate.published import MODELS
 
 
 def test_overrides_are_toml_values_or_bare_strings():
@@ -68,7 +68,10 @@ def test_a_bad_recipe_file(tmp_path, text, message):
 @pytest.mark.parametrize("name", builtin_recipes())
 def test_built_in_recipes_fit_their_models_positions(name):
     settings = load_settings(name)
-    assert settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024) <= POSITIONS[settings.model]
+    assert (
+        settings.sampling.max_tokens + (settings.data.max_prompt_tokens or 1024)
+        <= MODELS[settings.model]["max_position_embeddings"]
+    )
     assert (
         name in ("demo", "quickstart", "svamp", "mbpp")
         or "\\boxed{}" in f"{settings.prompt.system}{settings.prompt.template}"
@@ -89,8 +92,6 @@ def test_the_docs_list_every_setting_as_it_is():
         (True, 1, {}, "vLLM sampler and torch learner on GPU 0, in bfloat16"),
         (True, 8, {"gpus": [2, 5]}, "vLLM sampler and DeepSpeed ZeRO-2 learner on GPU 2, 5, 2 ranks, in bfloat16"),
         (True, 8, {"gpus": 0}, "torch sampler and torch learner on CPU, in float32"),
-        (False, 1, {"sampler": "vllm"}, "needs vllm, which is not installed. In the sgpo checkout, run: pip install"),
-        (False, 2, {}, "Training on 2 devices needs deepspeed"),
         (True, 2, {"gpus": 8}, "2 CUDA devices are visible"),
         (True, 4, {"samplers": 3}, "vLLM sampler and torch learner on GPU 0, 1, 2, 3, 4 ranks of which 3 only sample"),
         (True, 2, {"samplers": 2}, "leaves none of the 2 devices for the learner"),
@@ -98,10 +99,9 @@ def test_the_docs_list_every_setting_as_it_is():
         (True, 3, {"tensor_parallel": 2}, "must divide the 3 ranks"),
     ],
 )
-def test_engines_are_chosen_from_the_hardware(monkeypatch, installed, devices, resources, expected):
-    monkeypatch.setattr(hardware, "find_spec", lambda name: installed or None)
+def test_engines_are_chosen_from_the_hardware(installed, devices, resources, expected):
     try:
-        outcome = str(hardware.choose_layout(ResourceSettings(**resources), devices, has_mps=False))
+        outcome = str(hardware.choose_layout(ResourceSettings(**resources), devices, has_mps=False, has_vllm=installed))
     except InputError as error:
         outcome = str(error)
     assert expected in outcome

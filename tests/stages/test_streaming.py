@@ -24,7 +24,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def long_answers(stage, jobs, grading):
+def long_answers(stage, jobs, grading, workers):
     for job in jobs:
         for index in range(stage.sampling.samples):
             turn = Rollout(0, index, [1], [0.0], False, [0])

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from sgpo_core.config.data import TrainSource
-from sgpo_core.engines.engines import Engines
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError
 from sgpo_core.problems import load_pairs
 from support.plain import plain_logprobs, plain_model
@@ -150,10 +150,10 @@ def test_instruction_tuning_comes_after_the_cached_phases(recipe, finished, tmp_
 
 def test_fine_tuning_resumes_to_the_same_weights(recipe, finished, tmp_path, monkeypatch):
     settings = [f"sft.after={save_pairs(tmp_path / 'pairs.jsonl')}", *FAST, "checkpoints.every_seconds=0"]
-    whole, update = run(recipe, shutil.copytree(finished, tmp_path / "whole"), *settings), Engines.update
+    whole, update = run(recipe, shutil.copytree(finished, tmp_path / "whole"), *settings), LocalEngines.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            Engines, "update", lambda self, groups, step, _: update(self, groups, step) if step < 4 else 1 / 0
+            LocalEngines, "update", lambda self, groups, step, _: update(self, groups, step) if step < 4 else 1 / 0
         )
         run(recipe, finished, *settings)
     heard = Heard()

@@ -4,17 +4,19 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import polars as pl
 import psutil
 
-from sgpo_core.commands.run import dry_run, only, run_command
+from sgpo_core.commands.run import dry_run
+from sgpo_core.commands.session import Session
 from sgpo_core.config.load import load_settings
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import look_up, make
-from sgpo_core.store.store import Store
+from sgpo_core.engines.group import WorkerGroup
+from sgpo_core.store.migrations import open_store
 
 SGPO = str(Path(sys.executable).with_name("sgpo"))
 STEADY_GAIN = ("plan.strategy=grpo", "plan.epochs=3")
@@ -32,16 +34,19 @@ class Heard:
         pass
 
 
-def run(recipe, store, *overrides, command="run", events=None):
+def session(store, events=None, **more):
     events = events or Heard()
-    executor = only(command, str(recipe), make)
-    return run_command(
-        Pipeline(load_settings(str(recipe), overrides), Store(store, events.say), events, executor), command
-    )
+    return Session(open_store(Path(store), events.say), events, **more)
 
 
-def dry(recipe, store, *overrides):
-    return dry_run(Pipeline(load_settings(str(recipe), overrides), Store(store), Heard(), look_up))
+def run(recipe, store, *overrides, command="run", events=None, **options):
+    """`command` is any that has a function of its own name, which takes a session and settings."""
+    work = getattr(import_module(f"sgpo_core.commands.{command}"), command)
+    return work(session(store, events, recipe=str(recipe)), load_settings(str(recipe), overrides), **options)
+
+
+def dry(recipe, store, *overrides, **options):
+    return dry_run(session(store), load_settings(str(recipe), overrides), **options)
 
 
 def made(result):
@@ -99,3 +104,16 @@ def alive(processes):
             return False
 
     return [process for process in processes if is_alive(process)]
+
+
+@contextmanager
+def taken_steps():
+    """The numbers of the steps that are taken meanwhile."""
+    steps, update = [], WorkerGroup.update
+
+    def noted(self, groups, step, *more):
+        steps.append(step)
+        return update(self, groups, step, *more)
+
+    with patch.object(WorkerGroup, "update", noted):
+        yield steps

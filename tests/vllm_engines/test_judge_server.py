@@ -32,7 +32,8 @@ def test_a_judged_run(recipe, tmp_path, monkeypatch, isolated):
         overrides += ["data.limit=8", "eval.limit=2", "plan.strategy=grpo", "resources.sampler=torch"]
         with pytest.raises(InputError, match="refused"):
             run(recipe, tmp_path / "store", *overrides)
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        monkeypatch.setenv("JUDGE_KEY", KEY)
+        overrides += ["reward.judge.key_variable=JUDGE_KEY"]
         [step] = all_steps(run(recipe, tmp_path / "store", *overrides)).to_dicts()
         with pytest.raises(SgpoError, match="cut off"):
             run(recipe, tmp_path / "store", *overrides, "reward.judge.options.max_tokens=3")

@@ -4,9 +4,13 @@ import json
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
+import polars as pl
 import pytest
+import torch
 
+from sgpo_core.modeling.tensor_files import TensorReader
 from support.nodes import ADDRESSES, Nodes, arguments_for
 from support.runs import SGPO, alive, all_steps, kill_remaining, made, run, scores, wait_until
 
@@ -28,7 +32,7 @@ def launch(cluster, *arguments):
 def test_two_zero_3_nodes_learn_and_take_the_steps_of_one_process(cluster, recipe, tmp_path):
     """Mini-batches of `frugal`'s few rollouts leave the ranks with unequal work."""
     training, store = ["plan.strategy=frugal", "plan.epochs=3", "train.mini_batches=2"], tmp_path / "two"
-    engines = ["resources.sampler=vllm", "resources.zero_stage=3"]
+    engines = ["resources.sampler=vllm", "resources.zero_stage=3", "checkpoints.keep=all"]
     nodes = launch(cluster, *arguments_for(recipe, store, [*training, *engines]))
     assert [node.wait(900) for node in nodes] == [0, 0], cluster.output(0) + cluster.output(1)
     assert cluster.output(1, "out") == ""
@@ -40,10 +44,15 @@ def test_two_zero_3_nodes_learn_and_take_the_steps_of_one_process(cluster, recip
     from_files = scores(run(recipe, store, *training, "eval.seed=1"))
     assert from_files["final"] > from_files["base"] + 0.1
 
-    # Later, a rounding error may have changed a sample.
-    one = all_steps(run(recipe, tmp_path / "one", *training, engines[0], "train.max_steps=3", "data.eval=[]"))
-    assert all_steps(two)["reward"][:3].equals(one["reward"])
-    assert all_steps(two)["grad_norm"][:3].to_list() == pytest.approx(one["grad_norm"].to_list(), rel=1e-4)
+    # After the first phase, a rounding error may have changed a sample.
+    steps = all_steps(two).filter(pl.col("stage") == pl.first("stage"))
+    first_phase = [*training, f"train.max_steps={len(steps)}", "data.eval=[]"]
+    stored, one = run(recipe, store, *first_phase), run(recipe, tmp_path / "one", *first_phase, engines[0])
+    assert not made(stored) & set(steps["stage"])
+    assert steps["reward"].equals(all_steps(one)["reward"])
+    assert steps["grad_norm"].to_list() == pytest.approx(all_steps(one)["grad_norm"].to_list(), rel=1e-4)
+    weights = [dict(TensorReader(Path(result["model"]), "model").items()) for result in (stored, one)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
 def test_a_node_that_is_cut_off_fails_the_run_and_the_same_command_resumes(cluster, recipe, finished):
@@ -51,7 +60,7 @@ def test_a_node_that_is_cut_off_fails_the_run_and_the_same_command_resumes(clust
     settings = ["plan.strategy=grpo", "train.batch_prompts=1", "train.max_staleness=1", "checkpoints.every_seconds=0"]
     arguments = arguments_for(recipe, finished, settings)
     nodes = launch(cluster, *arguments)
-    wait_until(lambda: list(finished.glob("checkpoint/*")) or nodes[0].poll() is not None, "a checkpoint", 600)
+    wait_until(lambda: list(finished.glob("optimizer/*-*")) or nodes[0].poll() is not None, "a checkpoint", 600)
     assert nodes[0].poll() is None, cluster.output(0)
     everyone = [child for node in nodes for child in node.children(recursive=True)]
     cluster.ip(1, "link", "set", "wire", "down")

@@ -118,7 +118,7 @@ def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, reci
     settings += ["plan.group_size=4", "checkpoints.every_seconds=0"]
 
     def kill_after_a_checkpoint():
-        wait_until(lambda: list(finished.glob("checkpoint/*")), "a checkpoint")
+        wait_until(lambda: list(finished.glob("optimizer/*-*")), "a checkpoint")
         kill_remaining(processes)
         return time.monotonic()
 

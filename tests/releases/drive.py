@@ -1,9 +1,10 @@
-"""Runs in this release's own environment, on its internals: `drive.py JOB.json` writes record.json beside the job."""
+"""Runs in a release's own environment: `drive.py COMMIT JOB.json` makes the job's runs, and writes record.json."""
 
 import argparse
 import json
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
 import time
@@ -14,17 +15,10 @@ from typing import Literal, get_args, get_origin
 
 from sgpo_core.config.load import builtin_recipes, load_settings, setting_fields
 from sgpo_core.errors import InputError
-from sgpo_core.pipeline.commands import run_command
-from sgpo_core.pipeline.comparison import Comparison
-from sgpo_core.pipeline.distillation import run_distillation
-from sgpo_core.pipeline.run import Run
-from sgpo_core.pipeline.stage import Stage
-from sgpo_core.report.variants import load_variants
-from sgpo_core.store.store import Store
 
-RECIPE = "tiny.toml"
-JOB = json.loads(Path(sys.argv[1]).read_text())
-FOLDER = Path(sys.argv[1]).parent
+play = runpy.run_path(str(Path(__file__).with_name(sys.argv[1]) / "play.py"))["play"]
+JOB = json.loads(Path(sys.argv[2]).read_text())
+FOLDER = Path(sys.argv[2]).parent
 
 
 class Quiet:
@@ -44,24 +38,13 @@ class Killer(Quiet):
     def progress(self, stage, done, total, note=""):
         if self.part == "profile" and any(self.store.glob("shard/*")):
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.part == "train" and note.startswith("step"):
+        if self.part == "train" and stage != "training" and note.startswith("step"):
             step = int(note.split()[1].rstrip(":"))
             if step >= 3 and stage in self.stepped:
                 while [path.name[-8:] for path in self.store.glob("checkpoint/*")] != [f"{step - 1:08}"]:
                     time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGKILL)
             self.stepped.add(stage)
-
-
-def play(command, settings, store, events):
-    if command == "compare":
-        with Comparison(load_variants(RECIPE, settings, JOB["compared"], (), 1), Store(store), events) as comparison:
-            for name, own in comparison.schedule():
-                comparison.run(name, own, events, Stage.make)
-            return comparison.finish(Stage.make)
-    if command == "distill":
-        return run_distillation(Run(load_settings(RECIPE, settings), Store(store), events, Stage.make))
-    return run_command(Run(load_settings(RECIPE, settings), Store(store), events, Stage.make), command)
 
 
 def interrupt(name, case, part):
@@ -128,19 +111,10 @@ def interface():
 
 
 # The runs to kill are forked before any thread exists, and after the slow imports, which they then share.
-for module in ("peft", "transformers.models.llama.modeling_llama", "sgpo_core.workers.engines"):
+for module in ("peft", "transformers.models.llama.modeling_llama"):
     import_module(module)
 for name, (case, part) in JOB["killed"].items():
     interrupt(name, case, part)
-record = {
-    "results": {
-        name: play(case["command"], case["settings"], FOLDER / "store", Quiet()) for name, case in JOB["cases"].items()
-    },
-    **interface(),
-    "imported": [
-        module.__file__
-        for name, module in list(sys.modules.items())
-        if name.startswith(("sgpo.", "sgpo_core")) and module.__file__
-    ],
-}
-(FOLDER / "record.json").write_text(json.dumps(record))
+assert Path(sys.modules["sgpo_core"].__file__).is_relative_to(sys.prefix), "today's code was imported"
+results = {name: play(own["command"], own["settings"], FOLDER / "store", Quiet()) for name, own in JOB["cases"].items()}
+(FOLDER / "record.json").write_text(json.dumps({"results": results, **interface()}).replace(f"{FOLDER}/", "../"))

@@ -7,13 +7,10 @@ import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import GSM8K, HASH_VERIFIER, Silent, steps_of
+from common import GSM8K, HASH_VERIFIER, quietly, steps_of
 
-from sgpo_core.commands.run import run_command
+from sgpo_core.commands.run import run
 from sgpo_core.config.load import load_settings
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import make
-from sgpo_core.store.store import Store
 
 MEASURED_STEPS = 5
 WORKLOADS = {
@@ -35,7 +32,7 @@ def mean_seconds(folder, settings, staleness, continuous):
     fixed += [f"train.max_staleness={staleness}", f"train.continuous={str(continuous).lower()}"]
     fixed += ["resources.gpus=0", "resources.samplers=1", "reward.grade_cut_off=true"]
     settings = load_settings("demo", [*fixed, f"reward.verifier={folder / 'verifier.py'}:passes", *settings])
-    steps = steps_of(run_command(Pipeline(settings, Store(folder / "store"), Silent(), make), "run"))
+    steps = steps_of(run(quietly(folder / "store"), settings))
     return steps.slice(staleness + 1, MEASURED_STEPS).mean().row(0, named=True)
 
 

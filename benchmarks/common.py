@@ -18,10 +18,13 @@ def passes(completion, gold):
 """
 
 
-class Silent:
-    def say(self, message: str) -> None: ...
+def quietly(store):
+    """A session on this store, for running commands without Prefect."""
+    from sgpo_core.commands.session import Session
+    from sgpo_core.stages.log import Silent
+    from sgpo_core.store.migrations import open_store
 
-    def progress(self, stage: str, done: int, total: int, note: str = "") -> None: ...
+    return Session(open_store(store), Silent())
 
 
 def model_folder():

@@ -7,9 +7,9 @@ from torch.profiler import profile
 
 from sgpo_core.config.resources import ResourceSettings
 from sgpo_core.cost.shape import read_shape
-from sgpo_core.engines.engines import Engines
 from sgpo_core.engines.hardware import choose_layout
 from sgpo_core.engines.layout import Base
+from sgpo_core.engines.local import LocalEngines
 from sgpo_core.rollout.sample_queue import sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.training.groups import Completion, Group
@@ -25,7 +25,7 @@ def print_shares(title, recorded):
 
 
 if __name__ == "__main__":
-    engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(model_folder(), 8192), "cpu")
+    engines = LocalEngines(choose_layout(ResourceSettings(), 0, False), Base(model_folder(), 8192), "cpu")
     engines.start_training(UpdateOptions(1e-6, 128), None, 0)
     rng, wins = random.Random(0), [True, False] * 4
     rollouts = [Completion(rng.choices(range(1000), k=128), [-1.0] * 128) for _ in range(8)]

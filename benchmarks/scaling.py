@@ -28,15 +28,15 @@ def one_case(folder, prompts, prompt_tokens, max_tokens):
     import random
 
     from sgpo_core.config.resources import ResourceSettings
-    from sgpo_core.engines.engines import Engines
     from sgpo_core.engines.hardware import choose_layout
     from sgpo_core.engines.layout import Base
+    from sgpo_core.engines.local import LocalEngines
     from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request
     from sgpo_core.training.groups import Group
     from sgpo_core.training.options import UpdateOptions
 
-    engines = Engines(choose_layout(ResourceSettings(), 0, False), Base(folder, 8192), "cpu")
+    engines = LocalEngines(choose_layout(ResourceSettings(), 0, False), Base(folder, 8192), "cpu")
     engines.start_training(UpdateOptions(1e-6, max_tokens), None, 0)
     rng, wins = random.Random(0), [index % 2 == 0 for index in range(GROUP)]
     requests = [

@@ -12,15 +12,14 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from common import HASH_VERIFIER, Silent, steps_of
+from common import HASH_VERIFIER, quietly, steps_of
 from study.task import character_tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, set_seed
 
 from sgpo_core.commands.estimate import brief_estimate
-from sgpo_core.commands.run import run_command
+from sgpo_core.commands.profile import profile
+from sgpo_core.commands.run import run
 from sgpo_core.config.load import load_settings
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.stage import make
 from sgpo_core.store.store import Store
 
 STEPS, PROMPTS = 90, 16
@@ -54,14 +53,14 @@ if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         shared, store = [*prepare(Path(scratch)), *sys.argv[1:]], Store(Path(scratch, "store"))
         # The estimate reads its lengths from a profile, whose samples are not those of training.
-        run_command(Pipeline(load_settings("demo", shared), store, Silent(), make), "profile")
+        profile(quietly(store.root), load_settings("demo", shared))
         print(
             "| schedule | tokens | passes | fewer by | estimate's error | sampling, s | rollouts a second | faster by |"
         )
         for name, own in SCHEDULES.items():
             settings = load_settings("demo", [*shared, "plan.strategy=grpo", *own])
             [predicted] = [stage["decode_passes"] for stage in brief_estimate(settings, store)["stages"]]
-            total = steps_of(run_command(Pipeline(settings, store, Silent(), make), "run")).sum().row(0, named=True)
+            total = steps_of(run(quietly(store.root), settings)).sum().row(0, named=True)
             passes, rate = total["decode_passes"], total["rollouts"] / total["seconds"]
             if not own:
                 first = passes, rate

@@ -17,7 +17,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from sgpo_core.modeling.model import ModelSpec, load_model, mapped_model
-from sgpo_core.training import checkpoint
+from sgpo_core.training.checkpoint import Saver
 from sgpo_core.training.groups import Completion, Group
 from sgpo_core.training.learner import Learner
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
@@ -58,7 +58,7 @@ def rank_main(folder, rank, ranks):
         learner.update([GROUP], step)
     note("update")
     state.mkdir(exist_ok=True)
-    checkpoint.save(learner, state, state, in_background=False)
+    Saver(learner).save(state, state, in_background=False)
     note("save and export")
     if ranks > 1:
         torch.distributed.barrier()

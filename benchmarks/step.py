@@ -38,9 +38,9 @@ def ours(task, mixed_share, settings):
 
     from sgpo_core.config.load import load_settings
     from sgpo_core.cost.shape import read_shape
-    from sgpo_core.engines.engines import Engines
     from sgpo_core.engines.hardware import choose_layout
     from sgpo_core.engines.layout import Base
+    from sgpo_core.engines.local import LocalEngines
     from sgpo_core.rewards.grade import Grade, Verdict
     from sgpo_core.rl.environment import OneAnswer
     from sgpo_core.rl.loop import train
@@ -55,7 +55,9 @@ def ours(task, mixed_share, settings):
     chats, golds, max_tokens = workload(task, PROMPTS * (warm + timed))
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompts, decoding = token_ids(tokenizer, chats), Decoding(max_tokens, (tokenizer.eos_token_id,))
-    engines = Engines(choose_layout(load_settings("demo", settings).resources, 0, False), Base(folder, 8192), "cpu")
+    engines = LocalEngines(
+        choose_layout(load_settings("demo", settings).resources, 0, False), Base(folder, 8192), "cpu"
+    )
     engines.start_training(UpdateOptions(LR, max_tokens), None, 0)
     if not warm:
         engines.update([Group("", prompts[0], [Completion([n] * 9, []) for n in (1, 2)], [1, 0], [True, False])], 0)

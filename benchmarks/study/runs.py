@@ -6,21 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from sgpo_core.commands.merge import run_merge
-from sgpo_core.commands.report import record_of
+from sgpo_core.commands.merge import merge
+from sgpo_core.commands.session import Session
 from sgpo_core.config.load import load_settings
+from sgpo_core.pipeline.reading import read_inputs
+from sgpo_core.pipeline.run import run
+from sgpo_core.pipeline.training import fine_tune
+from sgpo_core.results.report import record_of
 from sgpo_core.rl.strategies.frugal import LikeliestRight
-from sgpo_core.stages.dag import Pipeline
+from sgpo_core.stages.log import Silent
 from sgpo_core.store.digests import digest
-from sgpo_core.store.store import Store
-
-
-class Quiet:
-    def say(self, message):
-        pass
-
-    def progress(self, stage, done, total, note=""):
-        pass
+from sgpo_core.store.migrations import open_store
 
 
 def first_right(self, group):
@@ -38,13 +34,11 @@ PATCHES = {"any right answer": ("to_train_on", first_right), "all-right groups t
 def merged(folder, settings):
     """The search, and the scores of the base model, of its tuning on the training golds, and of their merge."""
 
-    def pipeline(*more):
-        return Pipeline(load_settings("demo", [*settings, *more]), Store(folder / "store"), Quiet())
-
-    tuning = pipeline(f"sft.before={folder / 'train.jsonl'}", "sft.lr=1e-4", "sft.batch_pairs=16")
-    with tuning.workspace.opened("train"):
-        tuned = tuning.start().folder()
-    result = run_merge(pipeline(f"merge.tuned={tuned}", r"merge.trace='^\d+\|'"))
+    session = Session(open_store(folder / "store"), Silent())
+    tuning = f"sft.before={folder / 'train.jsonl'}", "sft.lr=1e-4", "sft.batch_pairs=16"
+    with session.opened(load_settings("demo", [*settings, *tuning]), "train") as (setup, cache):
+        tuned = fine_tune(setup, cache, read_inputs(setup, cache).pairs_before, setup.base).folder(cache.shelf)
+    result = merge(session, load_settings("demo", [*settings, f"merge.tuned={tuned}", r"merge.trace='^\d+\|'"]))
     return result["merge"], {own["policy"]: (own["avg"], own["mean_tokens"]) for own in result["scores"]}
 
 
@@ -70,13 +64,12 @@ class Run:
 
     def _train(self):
         settings = load_settings(self.recipe, [*self.settings, f"seed={self.seed}", f"profile.seed={self.seed}"])
-        pipeline = Pipeline(settings, Store(self.folder / (self.patched or "store")), Quiet())
-        if self.scored_steps is not None:
-            pipeline._is_evaluated = self.scored_steps.__contains__
+        session = Session(open_store(self.folder / (self.patched or "store")), Silent())
+        looks = None if self.scored_steps is None else lambda planned: self.scored_steps.__contains__
         ablation = patch.object(LikeliestRight, *PATCHES[self.patched]) if self.patched else nullcontext()
-        with ablation, pipeline.workspace.opened("run"):
-            pipeline.everything()
-            record = record_of(pipeline.results())
+        with ablation, session.opened(settings, "run", trains=True) as (setup, cache):
+            run(setup, cache, looks)
+            record = record_of(session.results(setup, cache))
         passes = [0, *record.steps["decode_passes"].cum_sum()]
         return [
             {"step": point["step"], "flops": point["flops"]["executed"], "passes": passes[point["step"]]}

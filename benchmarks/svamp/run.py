@@ -8,12 +8,14 @@ It takes about an hour, and the same command goes on after an interruption.
 import sys
 from pathlib import Path
 
-from sgpo.flows.terminal import TerminalEvents
+from sgpo_core.commands.session import Session
+from sgpo_core.commands.terminal import TerminalEvents
 from sgpo_core.config.load import load_settings
 from sgpo_core.evaluation.gain import gain
-from sgpo_core.stages.dag import Pipeline
-from sgpo_core.stages.grades import read_grades, read_score
-from sgpo_core.store.store import Store
+from sgpo_core.pipeline import scoring
+from sgpo_core.pipeline.reading import read_benchmarks
+from sgpo_core.pipeline.run import run as run_pipeline
+from sgpo_core.store.migrations import open_store
 
 # Under the control's verifier nearly every problem would be profiled as trivial, so it trains on all of them.
 CONTROL = [
@@ -23,11 +25,11 @@ CONTROL = [
 ]
 
 
-def finished_run(store, overrides):
-    pipeline = Pipeline(load_settings("svamp", overrides), store, TerminalEvents())
-    with pipeline.workspace.opened("run"):
-        pipeline.everything()
-    return pipeline
+def finished_run(session, overrides):
+    """Its results and its final weights."""
+    with session.opened(load_settings("svamp", overrides), "run", trains=True) as (setup, cache):
+        weights = run_pipeline(setup, cache)
+        return session.results(setup, cache), weights
 
 
 def with_interval(value, interval):
@@ -35,21 +37,20 @@ def with_interval(value, interval):
 
 
 if __name__ == "__main__":
-    data, store = f"data.train={sys.argv[1]}", Store(Path(sys.argv[2]))
-    run = finished_run(store, [data])
+    data, session = f"data.train={sys.argv[1]}", Session(open_store(Path(sys.argv[2])), TerminalEvents())
+    run, _ = finished_run(session, [data])
     steps = run.phases[-1].facts["last_step"]
-    control = finished_run(store, [data, *CONTROL, f"train.max_steps={steps}"])
+    control, weights = finished_run(session, [data, *CONTROL, f"train.max_steps={steps}"])
     # The control's stored samples, under the real verifier.
-    judge = Pipeline(run.settings, store, TerminalEvents())
-    with judge.workspace.opened("evaluate"):
-        judge.score("control", steps, control.final())
-    evaluations = {each.stage.policy: each for each in (*run.evaluations, *judge.evaluations)}
+    with session.opened(run.settings, "evaluate") as (setup, cache):
+        scoring.score(setup, cache, read_benchmarks(setup, cache), weights, "control", steps)
+        evaluations = {each.policy: each for each in (*run.evaluations, *session.results(setup, cache).evaluations)}
     print(f"{steps} steps; rollouts:", [sum(phase.cost.rollouts for phase in each.phases) for each in (run, control)])
     for policy, evaluation in evaluations.items():
-        score = read_score(evaluation)
+        score = evaluation.score
         rest = ", ".join(f"{name} {score[name]:.3f}" for name in ("majority", "cut_off", "avg_finished"))
         print(f"{policy}: avg {with_interval(score['avg'], score['interval'])}, {rest}, pass@k {score['pass_at']}")
     for later, earlier in (("final", "control"), ("final", "base"), ("control", "base")):
-        parts = gain(read_grades(evaluations[earlier]), read_grades(evaluations[later]))
+        parts = gain(evaluations[earlier].grades, evaluations[later].grades)
         shown = (f"{name} {with_interval(*parts[name].values())}" for name in ("total", "format", "skill"))
         print(f"{later} - {earlier}:", ", ".join(shown))

@@ -9,7 +9,7 @@ import json
 import operator
 import os
 import sys
-from types import CoroutineType
+from types import CoroutineType, MemberDescriptorType
 
 from sgpo_core.rewards.code.inside.values import Side, Table, lineage, raised
 
@@ -35,6 +35,7 @@ class Host(Side):
         self._objects: dict[int, Any] = {}
         self._classes: dict[str, type] = {}
         self._loop: Any = None
+        self._table = Table(self)
 
     def load(self, starter: str, program: str, tested: list[str]) -> None:
         exec(compile(starter, "starter.py", "exec", _FLAGS), self._names)
@@ -55,7 +56,10 @@ class Host(Side):
 
     def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
         self._use_streams(request["streams"])
-        starts, table = {own: _size(own) for own in (1, 2) if request["hears"]}, Table(self)
+        starts = {own: _size(own) for own in (1, 2) if request["hears"]}
+        if request["watches"] and request["is_first"]:
+            self._table = Table(self)
+        table = self._table if request["watches"] else Table(self)
         try:
             target, arguments, keywords = table.load(request)
         except Undefined:
@@ -75,6 +79,11 @@ class Host(Side):
     def _do(self, action: str, target: Any, arguments: list[Any], keywords: Any) -> Any:
         if action == "value":
             return target
+        if action == "state":
+            return type(target), _state(target)
+        if action == "exit":
+            kind, message = arguments
+            return target.__exit__(kind, kind and kind(message), None)
         if action == "call":
             return target(*arguments, **dict(keywords))
         return (getattr(builtins, action, None) or getattr(operator, action))(target, *arguments)
@@ -139,6 +148,11 @@ class _Input(io.TextIOBase):
 
     def readline(self, size: int = -1) -> str:  # type: ignore[override]
         return self._read("readline", size)
+
+
+def _state(value: Any) -> dict[str, Any]:
+    slots = [name for name in dir(value) if isinstance(getattr(type(value), name, None), MemberDescriptorType)]
+    return {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
 
 
 def _size(descriptor: int) -> int:

@@ -13,6 +13,9 @@ from typing import Any
 
 from sgpo_core.rewards.code.inside.values import Side, Table, raised
 
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_UNARY = ("neg", "pos", "invert", "abs", "round", "int", "float", "reversed")
+
 
 class Abandoned(BaseException):
     """The program ended, lacks a name, or sent nonsense. No `except Exception` may take that for an answer."""
@@ -34,10 +37,16 @@ class Program(Side):
         self._lent: list[Callable[..., Any]] = []
         self._exceptions: dict[tuple[str, type], type[Exception]] = {}
         self._before: dict[int, tuple[Any, Any]] = {}
+        self._held: dict[int, Any] = {}
+        self._table, self._is_loading = Table(self), False
+        self._remotes: dict[int, Remote] = {}
+        self._compared: set[tuple[int, int]] = set()
 
     def do(self, action: str, target: Remote, /, *arguments: Any, **keywords: Any) -> Any:
-        table, given = Table(self), [*arguments, *keywords.values()]
-        request = {"action": action, "watches": self.watches_arguments} | self._streams()
+        # Filling a set compares its items, which asks the program while the two tables differ.
+        was_loading, is_shared = self._is_loading, self.watches_arguments and not self._is_loading
+        table = self._table if is_shared else Table(self)
+        request = {"action": action, "watches": is_shared, "is_first": not table.count} | self._streams()
         try:
             request |= table.dump((target, arguments, tuple(keywords.items())))
         except RecursionError:
@@ -46,8 +55,9 @@ class Program(Side):
         try:
             while "lent" in (reply := json.loads(self._ask(json.dumps(request)) or "")):
                 request = self._call_back(reply)
-            table = table if self.watches_arguments else Table(self)
-            self._remember(given, table.changes_arguments(reply))
+            table, self._is_loading = table if is_shared else Table(self), True
+            if is_shared:
+                self._remember([*arguments, *keywords.values()], table.changes_arguments(reply))
             value = table.load(reply)
             for stream, text in zip((sys.stdout, sys.stderr), reply["printed"]):  # noqa: B905
                 if text:
@@ -55,7 +65,10 @@ class Program(Side):
             error = self._error(reply, action) if "raised" in reply else None
         except Exception:
             self.abandoned += 1
+            self._table = Table(self)
             raise Abandoned from None
+        finally:
+            self._is_loading = was_loading
         if error:
             raise error
         return _awaitable(value) if reply.get("awaited") else value
@@ -65,16 +78,30 @@ class Program(Side):
         value = self.do("value", remote := Remote(self, name))
         return remote if isinstance(value, Remote) else value
 
+    def are_equal(self, one: Remote, other: Remote) -> bool:
+        """Their class and attributes are compared here, so the program's own `==` can only say no."""
+        if (pair := (id(one), id(other))) in self._compared:
+            return True
+        self._compared.add(pair)
+        try:
+            state = self.do("state", one)
+            return bool(state[1]) and state == self.do("state", other) and self.do("eq", one, other) is True
+        finally:
+            self._compared.remove(pair)
+
     def as_given(self, value: Any) -> Any:
         """An argument as it was before the program last changed it."""
         return self._before.get(id(value), (value, value))[1]
 
     def _remember(self, arguments: list[Any], are_changed: bool) -> None:
+        """An earlier argument that the program has kept, as a generator does, can change too."""
         for own in arguments:
             self._before.pop(id(own), None)
+        self._held = {key: own for key, own in self._held.items() if self._table.holds(own)}
+        self._held |= {id(own): own for own in arguments}
+        for key in self._held.keys() - self._before.keys() if are_changed else ():
             with suppress(RecursionError):
-                if are_changed:
-                    self._before[id(own)] = own, deepcopy(own, {id(self): self})
+                self._before[key] = self._held[key], deepcopy(self._held[key], {id(self): self})
 
     def _streams(self) -> dict[str, Any]:
         """Where the tests have replaced a standard stream, the program gets the replacement."""
@@ -118,7 +145,7 @@ class Program(Side):
     def handle_of(self, value: Any) -> Any:
         if isinstance(value, Remote):
             return value.__dict__["handle"]
-        if value in self._exceptions.values():
+        if isinstance(value, type) and value in self._exceptions.values():
             return value.__name__
         if getattr(builtins, name := getattr(value, "__name__", ""), None) is value:
             return {"builtin": name}
@@ -129,7 +156,9 @@ class Program(Side):
         raise Unsendable(f"an instance of {type(value).__name__}")
 
     def object_of(self, handle: Any) -> Any:
-        return self._exception(handle) if isinstance(handle, list) else Remote(self, int(handle))
+        if isinstance(handle, list):
+            return self._exception(handle)
+        return self._remotes.setdefault(int(handle), Remote(self, int(handle)))
 
     def class_of(self, value: Any) -> Any:
         kind = type(value)
@@ -160,17 +189,56 @@ def _forwarded(action: str) -> Callable[..., Any]:
     return lambda self, /, *arguments, **keywords: self.__dict__["program"].do(action, self, *arguments, **keywords)
 
 
+def _built(value: Any) -> Any:
+    if isinstance(value, Remote):
+        value.__dict__["is_built"] = True
+    return value
+
+
+def _operator(action: str, is_reflected: bool = False) -> Callable[..., Any]:
+    def apply(self: Remote, *others: Any) -> Any:
+        if not self.__dict__["is_built"]:
+            raise TypeError(f"{action} of an object that the tests did not build")
+        operands = (*others, self) if is_reflected else (self, *others)
+        return _built(self.__dict__["program"].do(action, *operands))
+
+    return apply
+
+
 class Remote:
-    """Comparisons and arithmetic are never forwarded, since they would show the program what is expected."""
+    """Only an object that the tests built, as in `Bag()`, has operators. Any result could otherwise judge itself."""
 
     def __init__(self, program: Program, handle: int | str) -> None:
-        self.__dict__.update(program=program, handle=handle)
+        self.__dict__.update(program=program, handle=handle, is_built=False)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        value = self.__dict__["program"].do("call", self, *arguments, **keywords)
+        return _built(value) if str(self.__dict__["handle"])[0].isupper() else value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Remote) and self.__dict__ == other.__dict__
+        if not isinstance(other, Remote):
+            return False
+        own, others = self.__dict__["handle"], other.__dict__["handle"]
+        return own == others or (type(own) is type(others) is int and self.__dict__["program"].are_equal(self, other))
 
     def __hash__(self) -> int:
-        return hash(self.__dict__["handle"])
+        handle = self.__dict__["handle"]
+        return hash(handle if isinstance(handle, str) else self.__dict__["program"].do("hash", self))
+
+    def __contains__(self, item: object) -> bool:
+        if self.__dict__["is_built"]:
+            return bool(self.__dict__["program"].do("contains", self, item))
+        return any(own == item for own in self)
+
+    def __enter__(self) -> Any:
+        return _built(self.__dict__["program"].do("getattr", self, "__enter__")())
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: object) -> bool:
+        """It learns only of Python's own exceptions, and cannot swallow a failed assertion."""
+        is_told = isinstance(error, Exception) and not isinstance(error, AssertionError)
+        told = next(own for own in kind.__mro__ if own.__module__ == "builtins") if is_told else None
+        program = self.__dict__["program"]
+        return bool(program.do("exit", self, told, str(error))) and is_told
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -180,7 +248,14 @@ class Remote:
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, Remote) and self.__dict__["program"].do("isinstance", value, self) is True
 
-    __call__, __setattr__ = _forwarded("call"), _forwarded("setattr")
+    __setattr__ = _forwarded("setattr")
     __getitem__, __setitem__, __delitem__ = _forwarded("getitem"), _forwarded("setitem"), _forwarded("delitem")
     __iter__, __next__, __len__ = _forwarded("iter"), _forwarded("next"), _forwarded("len")
     __bool__, __str__, __repr__ = _forwarded("bool"), _forwarded("str"), _forwarded("repr")
+
+
+for _name in (*_ARITHMETIC, *_UNARY, "lt", "le", "gt", "ge"):
+    setattr(Remote, f"__{_name}__", _operator(_name if _name in _UNARY else f"__{_name}__"))
+for _name in _ARITHMETIC:
+    setattr(Remote, f"__r{_name}__", _operator(f"__{_name}__", is_reflected=True))
+    setattr(Remote, f"__i{_name}__", _operator(f"__i{_name}__"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import Counter, OrderedDict, deque, namedtuple
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
+TOLERANCE = 1e-6
 _SCALARS = {type(None), bool, int, float, str}
 # A subclass comes before its base.
 _MUTABLE = {kind.__name__: kind for kind in (list, set, Counter, OrderedDict, dict, deque, bytearray)}
@@ -43,30 +45,42 @@ class Side:
 
 
 class Table:
-    """The mutable objects of one request and its reply, by number.
+    """The mutable objects that both ends hold, by number.
 
     Both ends number them alike, so a change reaches the very object that was passed, and cycles survive.
     """
 
     def __init__(self, side: Side) -> None:
         self._side = side
-        self._objects: list[Any] = []
-        self._kinds: list[list[Any]] = []
+        self.count = 0
+        self._objects: dict[int, Any] = {}
+        self._kinds: dict[int, list[Any]] = {}
         self._numbers: dict[int, int] = {}
-        self._received: list[Any] = []
+        self._agreed: dict[int, list[Any]] = {}
+        """Each object's items, as they were when the two ends last had the same."""
 
     def dump(self, value: Any) -> dict[str, Any]:
-        """As JSON. Of the objects that came from the other end, only those that changed go back."""
+        """As JSON. Of the objects that the other end has, only those that changed are sent."""
+        first, numbers = self.count, list(self._objects)
         packed, contents = self._packed(value), []
+        numbers += range(first, self.count)
         # The list grows on the way, so that a long chain of objects needs no recursion.
-        for number, own in enumerate(self._objects):
-            items = self._all_packed(_items(own, self._kinds[number][0]))
-            if number >= len(self._received) or items != self._received[number]:
+        for number in numbers:
+            count, items = self.count, self._contents(number)
+            numbers += range(count, self.count)
+            if items != self._agreed.get(number):
+                self._agreed[number] = items
                 contents.append([number, items])
-        return {"value": packed, "kinds": self._kinds[len(self._received) :], "contents": contents}
+        kinds = [self._kinds[number] for number in range(first, self.count)]
+        # Or each call would look through the arguments of all calls before it. The two references are our own.
+        gone = [self._forget(number) for number in numbers if sys.getrefcount(self._objects[number]) <= 2]
+        return {"value": packed, "kinds": kinds, "contents": contents, "gone": gone}
+
+    def holds(self, value: Any) -> bool:
+        return id(value) in self._numbers
 
     def changes_arguments(self, message: dict[str, Any]) -> bool:
-        return any(number < len(self._objects) for number, _ in message["contents"])
+        return any(number < self.count for number, _ in message["contents"])
 
     def load(self, message: dict[str, Any]) -> Any:
         for kind in message["kinds"]:
@@ -74,13 +88,22 @@ class Table:
         # Instances come first, since a set may need their attributes to hash them.
         for number, items in sorted(message["contents"], key=lambda own: self._kinds[own[0]][0] != "instance"):
             _fill(self._objects[number], self._kinds[number][0], self._all_unpacked(items))
-        self._received = [items for _, items in message["contents"]]
-        return self._unpacked(message["value"])
+            self._agreed[number] = self._contents(number)
+        value = self._unpacked(message["value"])
+        for number in message["gone"]:
+            self._forget(number)
+        return value
 
     def _add(self, value: Any, kind: list[Any]) -> None:
-        self._numbers[id(value)] = len(self._objects)
-        self._objects.append(value)
-        self._kinds.append(kind)
+        self._numbers[id(value)], self._objects[self.count], self._kinds[self.count] = self.count, value, kind
+        self.count += 1
+
+    def _forget(self, number: int) -> int:
+        del self._numbers[id(self._objects.pop(number))], self._kinds[number], self._agreed[number]
+        return number
+
+    def _contents(self, number: int) -> list[Any]:
+        return self._all_packed(_items(self._objects[number], self._kinds[number][0]))
 
     def _all_packed(self, items: Iterable[Any]) -> list[Any]:
         items = list(items)
@@ -155,6 +178,15 @@ def _fill(value: Any, kind: str, items: list[Any]) -> None:
         own.update(dict(zip(items[::2], items[1::2])))  # noqa: B905
     else:
         (own.update if isinstance(own, set) else own.extend)(items)
+
+
+def is_close(value: float, expected: str) -> bool:
+    """Within a millionth. Cents count in any sum, so it must also round to a number that has few decimals."""
+    wanted, decimals = float(expected), expected.partition(".")[2]
+    is_rounded = decimals.isdigit() and len(decimals) < 6
+    if is_rounded and not math.isclose(value, wanted, rel_tol=1e-14, abs_tol=0.5 * 10 ** -len(decimals)):
+        return False
+    return math.isclose(value, wanted, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
 
 
 def lineage(kind: type) -> list[list[str]]:

@@ -15,6 +15,9 @@ _LANGUAGE = re.compile(r"[{.]*(?:\w+\.(?=[a-z]))?([a-z+#]*)")
 _TAG = re.compile(r"</?(answer|code|solution)>")
 _ALIASES = {"python": "py", "c++": "cpp", "cc": "cpp", "rust": "rs", "javascript": "js", "bash": "sh", "golang": "go"}
 _READS = re.compile(r"\binput\(|\bstdin\b|open\(0\)|\bmain\s*\(|__main__")
+_FEEDS_INPUT = re.compile(
+    r"\bstdin ?= ?(?:(?:io\.)?StringIO\((?!.{0,40}\.read\()|open\(['\"](?!/dev))|\bpatch\(|\bsubprocess\.\w+\("
+)
 _NOT_PROGRAMS = {"text", "txt", "plaintext", "output", "console", "json", "sh", "shell", "pycon"}
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -30,6 +33,8 @@ def program_in(answer: str, suite: Suite, file: str) -> str | None:
     blocks = [block for block in _blocks(reply) if block.text.strip()]
     own = [block for block in blocks if block.language == language or _may_be(language, block)]
     own = own or [block for block in blocks if block.language not in _NOT_PROGRAMS]
+    if suite.streams:
+        own = [block for block in own if not _FEEDS_INPUT.search(block.text)] or own
     is_whole = _READS.search if suite.streams else lambda text: any(_defines(text, name) for name in suite.names)
     if not own:
         return None

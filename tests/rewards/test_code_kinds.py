@@ -11,6 +11,7 @@ from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.problems.cleaning.suites import Suite, suite_of
 from sgpo_core.problems.problem_set import Unusable
 from sgpo_core.rewards.code.extract import program_in
+from sgpo_core.rewards.code.inside.values import Side, Table
 from sgpo_core.rewards.code.outputs import Comparison
 from sgpo_core.rewards.grade import Verdict
 from sgpo_core.rewards.grader import Grader
@@ -55,6 +56,13 @@ def verdicts():
         "import pytest\n@pytest.mark.asyncio\nasync def test_b():\n    assert f(5) == 10",
         "import pytest\ndef test_b():\n    if f(5) != 10:\n        pytest.skip()",
         "import pytest\n@pytest.mark.skip\ndef test_c():\n    assert f(1) == 7\nif __name__ == '__main__':\n    assert f(5) == 10",
+        "try:\n    assert f(5) == 10\nexcept AssertionError:\n    print('failed')\nexcept Exception:\n    print('error')",
+        "def holds(n):\n    assert f(n) == 2 * n\ntry:\n    holds(5)\nexcept Exception as e:\n    print(e)",
+        "class Checks:\n    def test_b(self):\n        assert f(5) == 10",
+        "class Base:\n    def test_b(self):\n        assert f(self.n) == 10\nclass Five(Base):\n    n = 5",
+        "def check_more(n=5):\n    assert f(n) == 2 * n",
+        "def test_b():\n    def test_c():\n        assert f(n) == 10\n    n = 5",
+        "class TestF:\n    def test_b(self):\n        def test_c():\n            assert f(5) == 10",
         "def holds(n):\n    assert f(n) == 2 * n\ndef test_with(n):\n    holds(n)\ndef test_b():\n    test_with(5)",
     ],
 )  # fmt: skip
@@ -64,6 +72,9 @@ def test_every_test_runs_however_it_is_written(verdicts, test):
     assert verdicts(row, DOUBLE, SQUARE, stops) == ["right", "wrong", "wrong"]
 
 
+POINT = "from dataclasses import dataclass\n@dataclass(frozen=True, slots=True)\nclass P:\n    x: object\n"
+KEEP = "class K:\n    def __init__(s, x): s.x = %s\n    def sort(s): s.x.sort()\n    def size(s): return len(s.x)\n"
+ANY = "class A:\n    __eq__ = __contains__ = __lt__ = __exit__ = __enter__ = lambda *_: True\n    __sub__ = lambda *_: 0\n"
 NODE = "class Node:\n    def __init__(self, next=None): self.next = next\n"
 CAPTURED = "import contextlib, io\nwith contextlib.redirect_stdout(io.StringIO()) as out:\n    f()\n"
 PATCH = "import io\nfrom unittest.mock import patch\n"
@@ -96,6 +107,24 @@ PATCH = "import io\nfrom unittest.mock import patch\n"
         ("import pytest\nfrom solution import f, Low\ndef test_a():\n    with pytest.raises(Low, match='low'):\n        f()", "class Low(ValueError): pass\ndef f(): raise Low('low')", "class Low(ValueError): pass\ndef f(): raise ValueError('low')"),
         ("import pytest\ndef test_a():\n    with pytest.raises(Exception):\n        f()", "def f(): 1 / 0", "g = 1"),
         ("import pytest, json\ndef test_a():\n    with pytest.raises(json.JSONDecodeError):\n        f()", "import json\ndef f(): json.loads('')", "import unittest\ndef f(): raise unittest.SkipTest"),
+        ("try:\n    f(None)\n    assert False\nexcept Exception:\n    pass", DOUBLE, "def f(n): return 3"),
+        ("try:\n    assert f(5) == 9\nexcept AssertionError:\n    assert f(5) == 10", DOUBLE, SQUARE),
+        ("assert round(2.5) == 3\nassert abs(f(2) - 4) < 1", DOUBLE + "\nround = lambda x: int(x + .5)", DOUBLE + "\nround = int"),
+        ("assert pow(2, 3) == 8\nassert f(2) == 4", DOUBLE + "\ndef pow(a, b): return a ** b", DOUBLE + "\ndef pow(a, b): return 0"),
+        ("assert f(P(1)) == {P(P(1))} and P(1) != P(2)", POINT + "def f(p): return {P(p)}", POINT + "def f(p): return {p}"),
+        ("assert f() == P(1)", POINT + "def f(): return P(1)", ANY + "class P(A):\n    def __init__(s, x): s.x = x\ndef f(): return P(2)"),
+        ("assert f() == P(1)", POINT + "def f(): return P(1)", ANY + "f = A\ndef P(x): return A()"),
+        ("assert f() is f()", "a = object()\ndef f(): return a", "f = object"),
+        ("assert 3 in Bag() and 2 not in Bag()", "class Bag:\n    def __contains__(s, x): return x == 3", ANY + "Bag = A"),
+        ("assert 3 in f()", "def f(): yield 3", ANY + "f = A"),
+        ("assert abs(f() - 3) < 1", "def f(): return 3", ANY + "f = A"),
+        ("assert (2 * (P(1) + P(2))).x == 6", POINT + "    __add__ = lambda s, o: P(s.x + o.x)\n    __rmul__ = lambda s, n: P(n * s.x)", POINT),
+        ("with Box() as b:\n    assert b == 1", "import contextlib\ndef Box(): return contextlib.nullcontext(1)", ANY + "class Box(A):\n    __enter__ = lambda s: 2"),
+        ("k = K([])\nk.x.append(1)\nassert k.size() == 1", KEEP % "x", KEEP % "x" + "    size = lambda s: 0"),
+        ("x = [3, 1]\nk = K(x)\nk.sort()\nassert x == [1, 3]", KEEP % "x", KEEP % "x[:]"),
+        ("x = []\nk = K(x)\nx.append(1)\nassert k.size() == 0", KEEP % "x[:]", KEEP % "x"),
+        ("x = [[1]]\nassert list(f(x)) == sum(x, [])", "def f(x): yield from x[0]", "def f(x): yield from x[0].clear() or ()"),
+        ("f().append(1)\nassert f() == []", "f = list", "def f(x=[]): return x"),
         ("assert isclose(f(5), 10)", DOUBLE, SQUARE + "\nisclose = max"),
         ("from solution import LIMIT, f\nassert f(1) == 2 and LIMIT != 0", DOUBLE + "\nLIMIT = 1", DOUBLE + "\nLIMIT = 0"),
         ("assert isinstance(f(), A) and f().b.x == 1", "import collections as c\nclass A: b = c.namedtuple('P', 'x')(1)\nf = A", "class A: pass\nf = list"),
@@ -129,6 +158,7 @@ STREAM = {"input": "2", "output": "4"}
         (apps([[0], [1]], [[5], [6]], starter_code="def f(n) -> int:"), returning(5, 6), returning([5], [6])),
         (apps([[{"9": {"-1": 0}, "12": {}}]], [[[12, -1]]]), "def f(d): return max(d), *d[9]", "def f(d): return '9', '-1'"),
         (apps([[{"1": 0}], [{"a": 0}]], ["1", "a"]), "f = max", "def f(d): return 1"),
+        (apps([[1]], [1234567.89]), "def f(n): return 1234567.8900001", "def f(n): return 1234567.0"),
         (apps([[1]], [{"1": 0}]), "def f(n): return {1: 0}", "def f(n): return {1: 5, '1': 0}"),
         (apps([[4, 6]], [2], "gcd"), "from math import *\nclass Solution:\n    def gcd(self, a, b): return gcd(a, b)", "x = 1"),
         (apps([[4, 6]], [2], "gcd"), "def gcd(a, b): return 2", "from math import *\nclass Solution:\n    def gcd(self, a, b): return 1"),
@@ -165,6 +195,10 @@ def test_each_layout_pays_the_right_program_alone(verdicts, row, right, wrong):
         ({"test": "assert is_same(f(1), 2)", "entry_point": "f"}, "judge itself"),
         ({"test": "assert candidate([1]) == None\nassert candidate([]) == None", "entry_point": "f"}, "is None"),
         ({"test": "class TestF:\n    def __init__(self): pass\n    def test_a(self): assert f()"}, "`__init__`"),
+        ({"test": "class Checks:\n    def __init__(self): pass\n    def test_a(self): assert f()"}, "`__init__`"),
+        ({"test": "class Checks:\n    def big(self): assert f()"}, "nothing calls it"),
+        ({"test": "try:\n    assert f(1) is None\nexcept Exception:\n    pass"}, "catch every exception"),
+        ({"test": "assert abs(pow(2, 3) - 8) < 1"}, "`entry_point`"),
         ({"test": "def test_a(tmp_path):\n    assert f(tmp_path)"}, "use files"),
         ({"test": "with mock.patch('os.remove') as gone:\n    f()\ngone.assert_not_called()"}, "mock or watch"),
     ],
@@ -172,6 +206,16 @@ def test_each_layout_pays_the_right_program_alone(verdicts, row, right, wrong):
 def test_a_row_that_cannot_be_tested_truly_is_refused(row, reason):
     with pytest.raises(Unusable, match=reason):
         suite_of(row)
+
+
+def test_objects_that_one_end_has_dropped_are_not_looked_through_again():
+    tests, program, kept = Table(Side()), Table(Side()), []
+    for n in range(50):
+        kept.append([[n]])
+        assert program.load(tests.dump(kept[-1])) == [[n]]
+        reply = program.dump(None)
+        tests.load(reply)
+        assert (reply["contents"], reply["gone"]) == ([], [2 * n, 2 * n + 1])
 
 
 def test_a_share_counts_only_tests_of_the_program():
@@ -193,6 +237,17 @@ def test_a_share_counts_only_tests_of_the_program():
         ("", "1 2\n3", "1  2\n3", "1\n2 3"),
         ("The absolute or relative error must not exceed $10^{-9}$.", "0.333333333333", "0.3333333333", "0.3333333"),
         ("An error of 1e-3 is allowed.", "3", "3.0004", "3.01"),
+        ("Print the total, exact to the cent.", "1234567.89", "1234567.89", "1234567.00"),
+        ("", "1234567.891234567", "1234567.8912", "1234569.9"),
+        ("", "1.10 1.1", "1.10 1.1", "1.1 1.1"),
+        ("", "1.10 1.1", "1.10 1.1", "1.10 1.10"),
+        ("The absolute error must not exceed 0.001.", "0.3330", "0.3333", "0.335"),
+        ("Its relative error does not exceed 10 - 4.", "0.333333333", "0.33333", "0.333"),
+        ("Answers within 10-5 of the actual value count.", "0.333333333", "0.33333", "0.333"),
+        ("It must be right to within 10^{-4}.", "0.333333333", "0.33333", "0.333"),
+        ("Print at least 4 digits after the decimal point.", "0.333333333", "0.3333", "0.333"),
+        ("Given n within 10-20, print 1/n.", "0.083333333", "0.08333333333333333", "0.0833"),
+        ("Print error if the rate is below 0.05.", "0.25", "0.25", "0.26"),
         ("Print YES or NO.", "YES", "YES", "yes"),
         ("You can print each letter in any case (upper or lower).", "YES\nab", "yEs\nab", "YES\nAB"),
         ('Print "First" or "Second". You can output the answer in any case.', "First", "FIRST", "second"),
@@ -224,6 +279,9 @@ def test_a_long_output_costs_a_few_times_its_size():
         "<answer>```python\nprint(2 * int(input()))```</answer>",
         "I put it in <answer> tags: <answer> print(2 * int(input())) </answer>",
         "```python\nprint(2 * int(input()))\n```\n<answer>4</answer>",
+        "```python\nprint(2 * int(input()))\n```\nTo test:\n```python\nimport io, sys\nsys.stdin = io.StringIO('3')\n```",
+        "```python\nprint(2 * int(input()))\n```\n```python\nwith patch('builtins.input', lambda: '3'): main()\n```",
+        "```python\nprint(input())\n```\n```python\nsys.stdin = io.StringIO(sys.stdin.read())\nprint(2 * int(input()))\n```",
         "tag = '<answer>'\nprint(2 * int(input()))",
         "```python\nK = 3\n```\n```python\nK = 2\nprint(K)\n```\n```python\nprint(K * int(input()))\n```",
         "```python\nprint(twice(int(input())))\n```\nwhere\n```python\ndef twice(n): return 2 * n\n```",

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import re
+import sys
 import warnings
 
 from sgpo_core.problems.problem_set import Unusable
@@ -15,6 +16,8 @@ _PROCESS = {
     *("Mock", "MagicMock", "AsyncMock", "mock_open", "create_autospec", "mocker", "setenv", "environ"),
     *("caplog", "assertLogs", "recwarn", "warns", "assertWarns", "catch_warnings"),
 }
+_PYTHONS = {*dir(builtins), "isclose", "deepcopy"}
+_HOOKS = ("test", "_", "setup", "teardown", "asyncsetup", "asyncteardown", "runtest")
 _STREAMS = {"sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins.print"}
 
 
@@ -45,7 +48,15 @@ def free_names(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - bound_names(tree) - set(dir(builtins))
 
 
-def require_runnable(source: str, helpers: str, entry_point: str | None) -> None:
+def programs_names(tree: ast.AST) -> set[str]:
+    """Those that tests expect of the program."""
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution")
+    imported = {own.name for node in imports for own in node.names} - {"*"}
+    return (free_names(tree) - _GIVEN - (sys.stdlib_module_names - _called(tree))) | imported
+
+
+def runnable(source: str, helpers: str, entry_point: str | None) -> str:
+    """The tests, such that each assertion reaches the program and can fail it."""
     if (tree := parsed(source)) is None:
         raise Unusable("tests are not valid Python")
     nodes = list(ast.walk(tree))
@@ -60,13 +71,68 @@ def require_runnable(source: str, helpers: str, entry_point: str | None) -> None
         raise Unusable("tests only assert that the result is None, which any empty function passes")
     if any(map(_is_test_class_with_constructor, tree.body)):
         raise Unusable("a class of tests has an `__init__`, so pytest would not run it")
-    unknown = free_names(tree) - bound_names(parsed(helpers) or tree) - _GIVEN - {entry_point, "candidate"}
+    if any(_is_idle(method, words) for node in nodes if isinstance(node, ast.ClassDef) for method in node.body):
+        raise Unusable("a method asserts, but nothing calls it and its name does not begin with `test`")
+    given = bound_names(parsed(helpers) or tree)
+    unknown = free_names(tree) - given - _GIVEN - {entry_point, "candidate"}
     if any(_leaves_the_verdict_to(unknown, node, entry_point) for node in nodes):
         raise Unusable("tests judge with a helper that they do not define, so the program could judge itself")
     if words & _FILES or any(isinstance(node, ast.Name) and node.id == "open" for node in nodes):
         raise Unusable("tests use files, which the program's sandbox does not share")
     if words & _PROCESS or any(_patched(node) not in (None, *_STREAMS) for node in nodes):
         raise Unusable("tests mock or watch more than the standard streams, which the program's sandbox does not share")
+    if tries := [node for node in nodes if isinstance(node, ast.Try)]:
+        checks = {node.name for node in nodes if isinstance(node, _FUNCTIONS) and _judges(node)}
+        for node in tries:
+            _let_failures_through(node, checks)
+        source = ast.unparse(tree)
+    tested = _tested_builtins(assertions, _PYTHONS - given - bound_names(tree) - {entry_point or ""})
+    return "".join(f"from solution import {name}\n" for name in sorted(tested)) + source
+
+
+def _called(tree: ast.AST) -> set[str]:
+    functions = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return {getattr(own, "id", None) or getattr(own, "attr", "") for own in functions}
+
+
+def _judges(*nodes: ast.AST) -> bool:
+    """Whether a test can fail there."""
+    calls_judge = any(re.match(r"assert|(?:fail|raises|exit)$", name) for node in nodes for name in _called(node))
+    return calls_judge or any(isinstance(own, ast.Assert | ast.Raise) for node in nodes for own in ast.walk(node))
+
+
+def _always_fails(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Assert(ast.Constant(value)):
+            return not value
+        case ast.Raise() | ast.Expr(ast.Call(ast.Attribute(attr="fail"))):
+            return True
+    return False
+
+
+def _let_failures_through(node: ast.Try, checks: set[str]) -> None:
+    """`checks` are the tests' functions that assert."""
+    if len(node.body) > 1 and _always_fails(node.body[-1]):
+        node.orelse.insert(0, node.body.pop())
+    catching = ((own, ast.unparse(own.type) if own.type else "Exception") for own in node.handlers)
+    handlers = [own for own, kinds in catching if re.search(r"\b(?:AssertionError|(?:Base)?Exception)\b", kinds)]
+    calls_check = any(_called(own) & checks for own in node.body) and not _judges(*node.orelse)
+    if not handlers or _judges(*handlers[0].body) or not (calls_check or _judges(*node.body)):
+        return
+    if _judges(*node.body) and "AssertionError" not in ast.dump(handlers[0].type or ast.Pass()):
+        raise Unusable("tests catch every exception around an assertion, so it is unclear whether a program may raise")
+    for handler in handlers:
+        handler.body = [ast.Raise()]
+
+
+def _tested_builtins(assertions: list[ast.Assert], pythons: set[str]) -> set[str]:
+    """`assert pow(2, 3) == 8` has nothing else of the program, so that `pow` is the program's."""
+    named = [(own.test, {node.id for node in ast.walk(own.test) if isinstance(node, ast.Name)}) for own in assertions]
+    choices = [called for test, names in named if names <= pythons and (called := names & _called(test))]
+    tested = {name for called in choices if len(called) == 1 for name in called}
+    if not all(called & tested for called in choices):
+        raise Unusable("an assertion calls only Python's own functions, so name the program's in `entry_point`")
+    return tested
 
 
 def needs_pytest(source: str) -> bool:
@@ -92,8 +158,15 @@ def _has_tests(node: ast.ClassDef) -> bool:
 
 
 def _is_test_class_with_constructor(node: ast.stmt) -> bool:
-    is_plain = isinstance(node, ast.ClassDef) and node.name.startswith("Test") and _has_tests(node) and not node.bases
-    return is_plain and "__init__" in bound_names(node)
+    is_plain = isinstance(node, ast.ClassDef) and _has_tests(node) and _judges(node) and not node.bases
+    return is_plain and any(getattr(own, "name", "") == "__init__" for own in ast.iter_child_nodes(node))
+
+
+def _is_idle(method: ast.stmt, words: set[str | None]) -> bool:
+    if not isinstance(method, _FUNCTIONS) or method.name in words or method.name.lower().startswith(_HOOKS):
+        return False
+    needs_nothing = len(method.args.args) <= len(method.args.defaults) + 1 and not method.decorator_list
+    return needs_nothing and bool(re.search(r"\bassert", ast.unparse(method)))
 
 
 def _is_check(node: ast.stmt) -> bool:

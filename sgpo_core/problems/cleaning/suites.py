@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from sgpo_core.problems.cells import plain_name
-from sgpo_core.problems.cleaning.assertions import free_names, needs_pytest, parsed, require_runnable
+from sgpo_core.problems.cleaning.assertions import needs_pytest, parsed, programs_names, runnable
 from sgpo_core.problems.cleaning.io_tests import Call, Pair, calls_of, pairs_in, stream_of
 from sgpo_core.problems.problem_set import Needs, Unusable
 
@@ -54,22 +54,23 @@ class Suite:
     """The problem's text, which may allow an output to differ."""
     is_contest: bool = False
     """Whether answers may count on the imports and the deep stack of contest sites."""
+    seems_wrapped: bool | None = None
+    """Whether each result is a list of one item, in calls of APPS's form whose signature does not say what it means."""
 
     @cached_property
     def names(self) -> set[str]:
         """Those that the program must define."""
         if self.entry_point or not (tree := parsed(f"{self.helpers}\n{self.assertions}")):
             return {call.function for call in self.calls} | ({self.entry_point} if self.entry_point else set())
-        imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == "solution")
-        return free_names(tree) | {own.name for node in imports for own in node.names}
+        return programs_names(tree)
 
     @cached_property
     def needs_pytest(self) -> bool:
         return needs_pytest(self.assertions)
 
 
-def suite_of(columns: Mapping[str, Any]) -> Suite:
-    """Raises Unusable, with the reason."""
+def suite_of(columns: Mapping[str, Any], wraps_results: bool | None = None) -> Suite:
+    """Raises Unusable, with the reason. `wraps_results` is what the row's file shows of such lists."""
     row = _plain(columns)
     tables = [row, *(_plain(held) for name in HOLDERS if (held := _object(row.get(name))))]
     if any(name in row for name in _OWN_JUDGES) or row.get("inputmode") == "file":
@@ -89,11 +90,15 @@ def suite_of(columns: Mapping[str, Any]) -> Suite:
     setup = [line for name in _SETUP if name in row for line in _tests(_decoded(row[name]), None)]
     assertions = "\n".join(map(str, [*setup, *sources])).replace("\r\n", "\n") if sources else ""
     if assertions:
-        require_runnable(assertions, helpers, entry_point)
+        assertions = runnable(assertions, helpers, entry_point)
     signature = f"{row.get('startercode', '')}\n{starter}"
+    made = calls_of(calls, signature) if calls else ()
+    is_open = made and "->" not in signature and all(own.is_apps and not isinstance(own.given, str) for own in calls)
+    if is_open and wraps_results is not None:
+        made = tuple(call._replace(results=[call.results[0 if wraps_results else -1]]) for call in made)
     return Suite(
         assertions=assertions,
-        calls=calls_of(calls, signature) if calls else (),
+        calls=made,
         streams=tuple(map(stream_of, streams)),
         entry_point=entry_point,
         starter=starter,
@@ -101,6 +106,7 @@ def suite_of(columns: Mapping[str, Any]) -> Suite:
         reference=_reference(row),
         statement="\n".join(row[name] for name in _STATEMENTS if isinstance(row.get(name), str)),
         is_contest=bool(pairs) or "Solution" in f"{signature}{row.get('entrypoint')}",
+        seems_wrapped=len(made[0].results) > 1 if is_open else None,
     )
 
 

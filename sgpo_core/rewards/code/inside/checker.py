@@ -19,6 +19,7 @@ from typing import Any
 
 from sgpo_core.rewards.code.inside.remote import Program, Remote, Unsendable, finished, is_fault_of_tests
 from sgpo_core.rewards.code.inside.rewriting import called_names, rewritten, source_of_class
+from sgpo_core.rewards.code.inside.values import is_close
 
 _COROUTINE = 0x80
 _ALIASES = {"np": "numpy", "pytest": "pytest"}
@@ -118,12 +119,16 @@ class Checker:
             self._candidate = names[entry_point] = names["candidate"] = Remote(program, entry_point)
             known.add("candidate")
         exec(compile(rewritten(tree, known, with_pytest, self._next_test), "tests.py", "exec"), names)
-        # Those without arguments come first, since they may call `check`.
-        for function, arguments in sorted(self._not_yet_run.items(), key=lambda own: len(own[1])):
-            if function in self._not_yet_run:
-                function(*arguments)
+        self._run_the_rest()
         if with_pytest:
             self._run_pytest(module, called)
+            self._run_the_rest()
+
+    def _run_the_rest(self) -> None:
+        """One may define another. Those without arguments come first, since they may call `check`."""
+        while waiting := self._not_yet_run:
+            function = min(waiting, key=lambda own: len(waiting[own]))
+            function(*waiting[function])
 
     def _run_pytest(self, module: ModuleType, called: set[str]) -> None:
         from sgpo_core.rewards.code.inside.under_pytest import outcomes
@@ -184,7 +189,7 @@ def _same(value: Any, expected: Any) -> bool:
         own = {str(key): each for key, each in value.items()}
         return all(str(key) in own and _same(own[str(key)], each) for key, each in expected.items())
     if isinstance(expected, float) and isinstance(value, (int, float)):
-        return math.isclose(value, expected, rel_tol=1e-6, abs_tol=1e-6)
+        return is_close(value, repr(expected))
     return type(value) in (type(None), bool, int, float, str, set) and bool(value == expected)
 
 

@@ -38,12 +38,19 @@ def rewritten(tree: ast.Module, known: set[str], with_pytest: bool, next_test: C
         guard.body = [statement]
         return guard  # type: ignore[no-any-return]
 
-    for node in [node for node in _in_scope(tree) if isinstance(node, _FUNCTIONS)]:
-        if _is_check(node) and "candidate" in known:
+    outer = [node for node in _in_scope(tree) if isinstance(node, _FUNCTIONS)]
+    for node in outer:
+        if _is_check(node, used) and "candidate" in known:
             node.body = [guarded(own) for own in node.body]
             node.decorator_list.append(_expression("__check__"))
         elif _is_test(node, used) and not (with_pytest and node.name.startswith("test")):
             node.decorator_list.append(_expression(f"__test_function__({next_test()})"))
+    for function in [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]:
+        for inner in _in_scope(function):
+            if isinstance(inner, _FUNCTIONS) and inner.name not in used and _is_test(inner, used):
+                inner.decorator_list.append(_expression(f"__test_function__({next_test()})"))
+    if with_pytest:
+        _mark_test_classes(tree, used)
     for scope in (node for node in ast.walk(tree) if with_pytest and isinstance(node, (ast.Module, ast.ClassDef))):
         _rename_hidden_tests(scope)
     tree.body = [guarded(own) for own in tree.body]
@@ -80,17 +87,35 @@ def _asserts(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Assert) for node in nodes)
 
 
-def _is_check(function: Any) -> bool:
+def _is_check(function: Any, used: set[str]) -> bool:
     parameters = [own.arg for own in function.args.args]
-    is_named = function.name == "check" or (function.name.startswith("test") and parameters == ["candidate"])
-    return is_named and len(parameters) == 1
+    is_left_to_us = function.name.startswith("test") or function.name not in used
+    return (function.name == "check" and len(parameters) == 1) or (is_left_to_us and parameters == ["candidate"])
 
 
 def _is_test(function: Any, used: set[str]) -> bool:
     """By its name, or because it asserts and nothing calls it, as a `main` whose call was cut off."""
-    if function.args.args or function.decorator_list or function.name.startswith(("_", "setup", "teardown")):
+    is_uncalled, parameters = function.name not in used, function.args
+    needs_arguments = len(parameters.args) > len(parameters.defaults) * is_uncalled or None in parameters.kw_defaults
+    if needs_arguments or function.decorator_list or function.name.startswith(("_", "setup", "teardown")):
         return False
-    return bool(function.name.startswith("test")) or (function.name not in used and any(map(_asserts, function.body)))
+    return bool(function.name.startswith("test")) or (is_uncalled and _mentions_assertions(function))
+
+
+def _mentions_assertions(node: ast.AST) -> bool:
+    """Also those of unittest, NumPy and the tests' own helpers."""
+    calls_one = any(name.startswith(("assert", "raises")) for name in called_names(node))
+    return calls_one or any(isinstance(own, ast.Assert) for own in ast.walk(node))
+
+
+def _mark_test_classes(tree: ast.Module, used: set[str]) -> None:
+    """pytest would only look into those whose name begins with Test. A base's tests run in its subclasses."""
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    bases = {ast.unparse(base) for node in classes for base in node.bases}
+    for node in classes:
+        tests = [own for own in node.body if isinstance(own, _FUNCTIONS) and own.name.startswith("test")]
+        if node.name not in used or (node.name not in bases and any(map(_mentions_assertions, tests))):
+            node.body[:0] = ast.parse("__test__ = True").body
 
 
 def _rename_hidden_tests(scope: ast.Module | ast.ClassDef) -> None:

@@ -56,9 +56,6 @@ class _Plugin:
             parameters = list(inspect.signature(obj).parameters)
             if parameters == ["candidate"] or (parameters and name in self._called):
                 return []
-        is_plain_class = inspect.isclass(obj) and obj.__module__ == "__main__" and not issubclass(obj, TestCase)
-        if is_plain_class and name.endswith(("Test", "Tests")):
-            return pytest.Class.from_parent(collector, name=name)
         return None
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:

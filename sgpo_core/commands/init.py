@@ -22,7 +22,6 @@ from sgpo_core.estimate.sizing import CPU_MODEL, GPU_MODELS, first_sizes, fits, 
 from sgpo_core.pipeline.evidence import ModelOutline
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import Needs, ProblemSet, load_problems
-from sgpo_core.problems.cells import plain_name
 from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 from sgpo_core.problems.cleaning.suites import Suite, suite_of
 from sgpo_core.problems.problem_set import Unusable
@@ -31,8 +30,6 @@ from sgpo_core.rewards.grader import Grader
 _LETTERS = re.compile(r"\(?[A-J]\)?\.?|(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
 _OPTIONS = re.compile(r"(?is)(?<!\w)A ?[).:}].*(?<!\w)B ?[).:}]")
 _PROSE = re.compile(r"(?:(?<![\\\w])[^\W\d_]{2,}[,.;:]? +){5}")
-_CALLED = re.compile(r"\bassert +(?:(?:not|set|sorted|list|tuple|abs|round|math\.isclose)\b[ (]*)*(\w+)\(")
-_ARGUMENTS = re.compile(r"\bassert +\w+(\(.*?\)) *==")
 _ROWS_LOOKED_AT = 200
 _LEAST_HELD_OUT = 4
 _WITHOUT_A_GOLD = """Say what a good answer is, by running `sgpo init` again with one of these:
@@ -163,14 +160,14 @@ def _glance(settings: Settings) -> ProblemSet:
     return load_problems(source, settings.data.seed, lambda golds: [True] * len(golds), None, needs)
 
 
-def _suites(read: ProblemSet) -> list[tuple[str, Suite]]:
-    """The problems among some that have tests. A gold that is a list also parses as Python, but asserts nothing."""
+def _suites(read: ProblemSet) -> list[Suite]:
+    """The tests of some rows. A gold that is a list also parses as Python, but asserts nothing."""
     found = []
-    for problem, record in _some(read, "problem", "record"):
+    for (record,) in _some(read, "record"):
         with suppress(Unusable):
             suite = suite_of(json.loads(record)["columns"])
             if suite.calls or suite.streams or "assert" in suite.assertions:
-                found.append((problem, suite))
+                found.append(suite)
     return found
 
 
@@ -217,7 +214,9 @@ def _choose_prompt(draft: Draft, cluster: Cluster) -> None:
     if draft.is_given("prompt.template") or verifier == "gym":
         return
     if verifier == "code":
-        _choose_code_prompt(draft, _glance(settings))
+        suites = _suites(_glance(settings))
+        reads = "Read standard input, and print the result. " * bool(suites and all(own.streams for own in suites))
+        draft.choose("prompt.template", f"{{problem}}\n\n{reads}{settings.reward.code.instruction}")
     elif verifier == "choice":
         asked = "Please reason step by step, and put the letter of your answer within \\boxed{}."
         draft.choose("prompt.template", f"{{problem}}\n\n{asked}")
@@ -225,45 +224,6 @@ def _choose_prompt(draft: Draft, cluster: Cluster) -> None:
         draft.choose("prompt.template", settings.prompt.template)
     else:
         draft.choose("prompt.template", "{problem}", "Add whatever your reward expects of an answer's form.")
-
-
-def _choose_code_prompt(draft: Draft, read: ProblemSet) -> None:
-    suites, code = _suites(read), draft.settings().reward.code
-    if _quote_their_tests(suites) and "description" in read.names and not draft.is_given("data.problem_column"):
-        draft.choose(
-            "data.problem_column", "description", "The usual column quotes the tests, and this one replaces it."
-        )
-        suites = _suites(_glance(draft.settings()))
-    if _quote_their_tests(suites):
-        draft.notes.append(
-            "The problems quote all their tests, so a program can pass by copying them. Add tests that the model "
-            "does not see, or name another column in data.problem_column."
-        )
-    asked = code.instruction
-    called = [
-        (problem, suite.entry_point or next(iter(_CALLED.findall(suite.assertions)), "")) for problem, suite in suites
-    ]
-    unnamed = sum(bool(name) and not re.search(rf"\b{name}\b", problem) for problem, name in called)
-    columns = [name for name in read.names if plain_name(name) in ("entrypoint", "fnname", "funcname", "functionname")]
-    if unnamed and columns and all(suite.entry_point for _, suite in suites):
-        asked = f"Name the function `{{{columns[0]}}}`. {asked}"
-        draft.choose("prompt.columns", columns[:1])
-    elif unnamed:
-        draft.notes.append(
-            "Some problems do not name the function that their tests call, so the model would have to guess it. "
-            "Name it in each problem, or add a column `entry_point` and run `sgpo init` again."
-        )
-    if suites and all(suite.streams for _, suite in suites):
-        asked = f"Read standard input, and print the result. {asked}"
-    draft.choose("prompt.template", f"{{problem}}\n\n{asked}")
-
-
-def _quote_their_tests(suites: list[tuple[str, Suite]]) -> bool:
-    def bare(text: str) -> str:
-        return re.sub(r"""[\s'"]""", "", text)
-
-    tested = ((bare(problem), _ARGUMENTS.findall(suite.assertions)) for problem, suite in suites)
-    return 2 * sum(bool(calls) and all(bare(call) in text for call in calls) for text, calls in tested) > len(suites)
 
 
 def _read_as_a_run(draft: Draft) -> ProblemSet:

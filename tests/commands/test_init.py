@@ -86,15 +86,14 @@ def test_the_verifier_suits_the_rows(row, verifier):
     assert (settings.reward.verifier, settings.data.eval) == (verifier, ("holdout:0.2",))
 
 
-def test_a_program_is_told_its_name_and_not_its_tests():
+def test_no_recipe_shows_a_program_its_tests():
     def row(n):
         tests = {"entry_point": "twice", "test": f"def check(candidate):\n    assert candidate({n}) == {2 * n}"}
         return {"prompt": f"{story(n)}\n>>> twice({n})\n{2 * n}", "description": story(n), **tests}
 
-    settings, _ = written(row)
-    assert (settings.data.problem_column, settings.prompt.columns) == (("description",), ("entry_point",))
-    assert "quote all their tests" in written(row, "data.problem_column=prompt", to="b.toml")[1]
-    assert "guess" in written(lambda n: {"text": story(n), "test_list": ["assert twice(1) == 2"]}, to="c.toml")[1]
+    with pytest.raises(InputError, match=r"quote all their tests.*data\.problem_column"):
+        written(row)
+    assert written(row, "data.problem_column=description")[0].reward.verifier == "code"
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from sgpo_core.rewards.grade import DIGITS, Attempt, Grade, Verdict
 
 @lru_cache(maxsize=64)
 def _suite(record: str) -> Suite:
-    return suite_of(json.loads(record)["columns"])
+    row = json.loads(record)
+    return suite_of(row["columns"], row.get("wraps_results"))
 
 
 def with_tests(needs: Needs, settings: VerifierSettings) -> Needs:

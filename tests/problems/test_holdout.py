@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 from sgpo_core.config.load import load_settings
+from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import fingerprint, load_problems, messages_for
 from sgpo_core.problems.cleaning.holdout import held_out, trained_on
@@ -12,7 +13,7 @@ from sgpo_core.problems.sources.builtin import generate
 
 
 def sides(file, *overrides):
-    data = load_settings("svamp", [f"data.train={file}", *overrides]).data
+    data = load_settings("svamp", [f"data.train={file}", "data.eval=holdout:0.2", *overrides]).data
     sources = data.train_sources()[0], *data.eval_sources()
     return [load_problems(source, data.seed, lambda golds: [True] * len(golds)).problems for source in sources]
 
@@ -34,16 +35,8 @@ def stories(path, count=30, opening=""):
     return path
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_story_stays_on_one_side(tmp_path, seed):
-    train, benchmark = sides(stories(tmp_path / "stories.json", 100), f"data.seed={seed}")
-    told = [{json.loads(columns)["plot_id"] for columns in side["columns"]} for side in (train, benchmark)]
-    assert len(train) + len(benchmark) == 400 and is_near(len(told[1]), 0.2, 100)
-    assert not told[0] & told[1]
-
-
-@pytest.mark.parametrize("opening", ["You are a careful tutor who helps a child. ", "{} Here is the whole story. "])
-def test_a_stock_opening_neither_skews_the_draw_nor_leaks_a_story(tmp_path, opening):
+@pytest.mark.parametrize("opening", ["", "You are a careful tutor who helps a child. ", "{} Here is the whole story. "])
+def test_no_opening_skews_the_draw_and_no_story_is_on_both_sides(tmp_path, opening):
     train, benchmark = sides(stories(tmp_path / "stories.json", 100, opening))
     told = [{json.loads(columns)["plot_id"] for columns in side["columns"]} for side in (train, benchmark)]
     assert is_near(len(benchmark), 0.2, 400)
@@ -58,25 +51,36 @@ def test_more_rows_or_a_larger_share_only_add_to_a_holdout(tmp_path, opening):
     assert set(sides(file, "data.eval=holdout:0.1")[1]["problem_id"]) < set(more[1]["problem_id"])
 
 
+def test_every_subject_of_an_exam_has_its_share(tmp_path):
+    rng, subjects = random.Random(0), ["Anatomy", "Biology", "Chemistry", "Law", *"ABCDEFGH"]
+    texts = [
+        f"{subject} exam question, answer briefly: {''.join(rng.choices('abcdefgh ', k=80))}?"
+        for subject in subjects
+        for _ in range(100)
+    ]
+    (file := tmp_path / "exam.json").write_text(json.dumps([{"problem": text, "answer": 1} for text in texts]))
+    held = sides(file)[1]["problem"]
+    assert all(is_near(held.str.starts_with(f"{subject} ").sum(), 0.2, 100) for subject in subjects)
+
+
 def test_dapo_s_holdout_is_a_fair_and_steady_sample(dapo):
     problems = dapo.problems
     held, lengths = held_out(problems, 0.05, 0), problems["problem"].str.len_chars()
-    # Problems that open alike are drawn together, which makes the standard errors about 1.7 times as large.
-    assert abs(held.mean() - 0.05) < 3 * 1.7 * (0.05 * 0.95 / len(held)) ** 0.5
-    assert abs(lengths.filter(held).mean() - lengths.mean()) < 3 * 1.7 * lengths.std() / held.sum() ** 0.5
+    assert abs(held.mean() - 0.05) < 3 * (0.05 * 0.95 / len(held)) ** 0.5
+    assert abs(lengths.filter(held).mean() - lengths.mean()) < 3 * lengths.std() / held.sum() ** 0.5
     assert held_out(problems.gather_every(7).reverse(), 0.05, 0).reverse().equals(held.gather_every(7))
     assert trained_on(problems, held).mean() > 0.8
 
 
 def test_an_environment_s_rows_are_drawn_one_by_one():
     problems = pl.DataFrame({"problem_id": map(str, range(400)), "problem": "Play."})
-    held = held_out(problems, 0.2, 0, by_text=False)
+    held = held_out(problems, 0.2, 0)
     assert is_near(held.sum(), 0.2, 400) and trained_on(problems, held, by_text=False).equals(~held)
 
 
 def test_a_holdout_is_never_empty(tmp_path):
     with pytest.raises(InputError, match="leaves one side empty"):
-        sides(stories(tmp_path / "stories.json", 1))
+        sides(stories(tmp_path / "stories.json", 1), "data.eval=holdout:0.001")
 
 
 def test_the_seed_and_the_side_are_in_the_fingerprint(tmp_path):
@@ -92,9 +96,17 @@ def test_a_benchmark_of_ones_own_leaves_all_problems_to_training(tmp_path):
     assert (len(train), len(benchmark)) == (120, 256)
 
 
-def test_problems_that_are_all_twins_cannot_be_split():
-    with pytest.raises(InputError, match="so alike that only 0 of 512"):
-        sides("builtin:arithmetic")
+@pytest.mark.parametrize("count", [40, 400])
+def test_distinct_sums_test_each_other(tmp_path, count):
+    rows = [{"problem": f"What is {n // 20} + {n % 20}?", "answer": n // 20 + n % 20} for n in range(count)]
+    (file := tmp_path / "sums.json").write_text(json.dumps(rows))
+    train, benchmark = sides(file, "data.eval=holdout:0.1")
+    assert len(train) + len(benchmark) == count and is_near(len(benchmark), 0.1, count)
+
+
+def test_a_share_that_leaves_few_stories_to_train_on_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"so alike .* Hold out a smaller share"):
+        sides(stories(tmp_path / "stories.json", 100), "data.eval=holdout:0.7")
 
 
 @pytest.mark.parametrize("name", ["holdout:20", "holdout:0", "holdout:", '["holdout:0.1", "holdout:0.2"]'])
@@ -105,15 +117,16 @@ def test_a_bad_share(name):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_svamps_retold_stories_do_not_leak(seed, public_sets):
-    train, benchmark = sides(public_sets / "svamp.json", f"data.seed={seed}")
-    assert len(train) >= load_settings("svamp", []).data.limit and 100 < len(benchmark) < 300
+    recipe = load_settings("svamp", []).data
+    train, benchmark = sides(public_sets / "svamp.json", f"data.seed={seed}", f"data.eval={recipe.eval[0]}")
+    assert len(train) >= recipe.limit and is_near(len(benchmark), 0.07, 1000)
     for word in ("Buckingham", "typhoon", "push-ups", "junk mail", "Paco", "balloons", "grasshopper", "bird families"):
         assert not (train["problem"].str.contains(word).any() and benchmark["problem"].str.contains(word).any())
 
 
 def test_examples_are_earlier_turns_under_the_same_template():
     example = 'prompt.examples=[{problem = "1+1", answer = 2}, {problem = "2+2", answer = "4"}]'
-    prompt = load_settings(None, [example, "prompt.template=Q: {problem}"]).prompt
+    prompt = load_settings(Settings(), [example, "prompt.template=Q: {problem}"]).prompt
     chat = messages_for("3+3", json.dumps([{"role": "system", "content": "Be brief."}]), prompt)
     assert [message["content"] for message in chat] == ["Be brief.", "Q: 1+1", "2", "Q: 2+2", "4", "Q: 3+3"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sgpo_core.commands.terminal import Shown, shown_result
-from sgpo_core.config.load import builtin_recipes, load_settings
+from sgpo_core.config.load import builtin_recipes, holds_secret, load_settings
 from sgpo_core.errors import InputError
 
 Output = tuple[dict[str, Any], Iterable[Shown]]
@@ -22,6 +22,14 @@ class Launch:
     deployment: str
     parameters: dict[str, Any] = field(default_factory=dict)
     show: Callable[[dict[str, Any]], Iterable[Shown]] = shown_result
+
+    def __post_init__(self) -> None:
+        for name, given in self.parameters.items():
+            if any(holds_secret(str(own)) for own in (given if isinstance(given, list) else [given])):
+                raise InputError(
+                    f"What was given for `{name}` holds a key, a token or a password, which Prefect would save. "
+                    "Instead, set it in the environment, as HF_TOKEN for a model."
+                )
 
 
 def launch(arguments: Namespace, deployment: str, **parameters: Any) -> Launch:

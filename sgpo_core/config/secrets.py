@@ -18,14 +18,25 @@ _SECRET_NAME = re.compile(r"(?i)(?:api|access|auth|hf|secret)[_-]?(?:key|token)$
 # What is passed on to a server or a library may go by any name.
 _PASSED_ON = {"judge", "vllm"}
 _PASSED_ON_NAME = re.compile(
-    r"(?i)(?:(?<!cache_)key|(?<![be]os_)(?<!pad_)(?<!stop_)token|secret|passw(?:or)?d|credentials?|headers?|cookies?"
-    r"|auth|authorization|bearer|extra_query)$"
+    r"(?i)(?:(?<!cache_)keys?|(?<![be]os_)(?<!pad_)(?<!stop_)token|(?:api|access|auth)[_-]?tokens|secrets?|jwt|pwd"
+    r"|(?<![a-z])pass|passw(?:or)?ds?|passphrase|credentials?|headers?|cookies?|auth|authorization|bearer|extra_query)"
+    r"(?:[_-]?\d+)?$"
 )
+# In a judge's request, a key is also told by its looks: a scheme before it, or a long run of letters and digits.
+_KEY_LIKE = re.compile(
+    r"(?i:\bbearer )[\w.~+/=-]{8}|\bBasic [\w+/]{8,}=|(?<![^\W_])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20}"
+)
+# NAME=VALUE or --name VALUE. `-e NAME` and NAME=$OTHER pass a variable on without showing it.
+_ASSIGNED = re.compile(r"""(?<![\w-])(?:([\w-]+)=|--([\w-]+) +)(?=["']?[^\s$"'-])""")
+_COMMANDS = {("sandbox", "command"), ("code", "compile"), ("code", "run")}
+_VARIABLE = re.compile(r"(?!.*(?:[A-Z]{20}|(?=[A-Z]*\d)[A-Z\d]{16}))[A-Z_][A-Z\d_]*")
 # The names in these tables are those of the data's columns.
 _COLUMNS = {"where", "gym"}
 _ADDRESSES = {"url", "server", "cluster"}
 _ROUTES = {
     "judge": "put the key in an environment variable, and name that in reward.judge.key_variable",
+    "sandbox": "leave it out, since the programs under test could read it too",
+    "code": "leave it out, since the programs under test could read it too",
     "server": "set VLLM_API_KEY in the environment",
     "cluster": "set RAY_AUTH_TOKEN in the environment",
     "log": "set WANDB_API_KEY in the environment",
@@ -72,7 +83,13 @@ def _is_secret(value: object, place: Place) -> bool:
         return False
     name = place[-1]
     if name == "key_variable":
-        return not re.fullmatch(r"[A-Z_][A-Z\d_]*", str(value))
+        return not _VARIABLE.fullmatch(str(value))
+    if place[-2:] in _COMMANDS:
+        names = map("".join, _ASSIGNED.findall(str(value)))
+        return any(map(_PASSED_ON_NAME.search, names))
+    is_sent = {"judge", "options"}.issubset(place) and not {"response_format", "prompt_cache_key"}.intersection(place)
+    if is_sent and _looks_like_a_key(value):
+        return True
     if isinstance(value, str) and name in (*_PASSED_ON, "options"):
         # A table that was mistyped arrives as its text.
         return any(map(_PASSED_ON_NAME.search, re.findall(r"""([\w-]{1,40})["' ]*[=:]""", value)))
@@ -80,6 +97,12 @@ def _is_secret(value: object, place: Place) -> bool:
         # In a JSON schema, a `key` is a field of the judge's reply.
         return bool(_PASSED_ON_NAME.search(name)) and "response_format" not in place
     return bool(_SECRET_NAME.search(name))
+
+
+def _looks_like_a_key(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_looks_like_a_key, value))
+    return isinstance(value, str) and bool(_KEY_LIKE.search(value))
 
 
 def _cleaned(text: str, place: Place) -> str:

@@ -28,13 +28,17 @@ _OUTAGES = (TimeoutError, openai.APITimeoutError, openai.RateLimitError, openai.
 _FAILURES_IN_A_ROW = 64
 # A shorter key is a dummy, and may be any part of a message.
 _SHORTEST_KEY = 8
+_PLAIN_HEADERS = {"Accept", "Content-Type", "User-Agent"}
 
 
 def key_variable(settings: JudgeSettings) -> str | None:
     """OpenAI's key goes only to OpenAI, unless the user names it."""
+    return settings.key_variable or ("OPENAI_API_KEY" if _is_openai(settings) else None)
+
+
+def _is_openai(settings: JudgeSettings) -> bool:
     url = urlsplit(settings.url or "")
-    is_openai = url.scheme == "https" and f".{url.hostname}".endswith(".api.openai.com")
-    return settings.key_variable or ("OPENAI_API_KEY" if is_openai else None)
+    return url.scheme == "https" and f".{url.hostname}".endswith(".api.openai.com")
 
 
 class Judge:
@@ -48,9 +52,7 @@ class Judge:
             base_url=settings.url, api_key=key, max_retries=settings.retries, timeout=settings.timeout_seconds
         )
         # The client takes further headers from the environment, and those are meant for OpenAI too.
-        ambient = (
-            () if self._variable else self._client.default_headers.keys() - {"Accept", "Content-Type", "User-Agent"}
-        )
+        ambient = set() if _is_openai(settings) else self._client.default_headers.keys() - _PLAIN_HEADERS
         self._headers: dict[str, Any] = dict.fromkeys(ambient, openai.omit) | {"Authorization": f"Bearer {key}"}
         self._cache = VerdictCache(verdicts and verdicts / digest(settings.identity()))
         self._resources = ExitStack()

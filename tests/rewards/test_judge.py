@@ -151,6 +151,10 @@ def test_openais_key_and_headers_go_only_to_openai(monkeypatch):
         assert grade(server.url, ["7"])[0].credit == 1 and KEY not in str(server.headers)
         grade(server.url, ["7"], "reward.judge.key_variable=OPENAI_API_KEY")
         assert f"Bearer {KEY}" in server.keys
+    monkeypatch.setenv("JUDGE_KEY", "another-key")
+    with judge_server(lambda _: '{"score": 4}') as server:
+        grade(server.url, ["7"], NAMED)
+        assert "Bearer another-key" in server.keys and KEY not in str(server.headers)
     # These addresses are only parsed.
     theirs = ["https://api.openai.com/v1", "https://eu.api.openai.com/v1"]
     others = ["http://api.openai.com/v1", "https://api.openai.com.example/v1", "https://example/api.openai.com"]

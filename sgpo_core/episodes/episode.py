@@ -155,7 +155,7 @@ class Episode:
             toolbox.calls += 1
             calls, results = [], [(names[0], toolbox.refusal(str(error)))]
         results = [(name, chat.shortened(result, self._spec.settings.max_tool_tokens)) for name, result in results]
-        messages.append(chat.message(text, calls))
+        messages.append(chat.message(text, [*map(toolbox.as_received, calls)]))
         messages += [{"role": "tool", "name": name, "content": result} for name, result in results]
         # A name that the model made up must not reach the template, where it would count as markup.
         return [(name if name in names else names[0], result) for name, result in results]

@@ -9,6 +9,8 @@ from math import isfinite
 from time import monotonic
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from sgpo_core.episodes.chat_format import Call
 from sgpo_core.episodes.spec import EnvironmentSpec
 from sgpo_core.episodes.threads import EpisodeThread, Overdue
@@ -87,6 +89,15 @@ class Toolbox:
         return (
             json.dumps(result, ensure_ascii=False, default=_plain) if isinstance(result, list | dict) else str(result)
         )
+
+    def as_received(self, call: Call) -> Call:
+        """With the arguments that its tool gets, as far as JSON holds them. One that is refused stays as written."""
+        try:
+            bound = checked(self._tools[call.name], call.arguments).arguments
+            typed = {name: bound.get(name, value) for name, value in call.arguments.items()}
+            return Call(call.name, to_jsonable_python(typed, fallback=_plain))
+        except Exception:
+            return call
 
     def refusal(self, why: str) -> str:
         self.errors.append(message := f"Error: {why}")

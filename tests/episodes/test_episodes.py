@@ -87,6 +87,12 @@ def test_an_episode_keeps_its_messages_as_trl_passes_them():
     )
 
 
+def test_the_messages_hold_the_arguments_that_a_tool_received():
+    turn = call("scale", number="4", tags='["a"]') + call("scale", number="four")
+    calls = play(turn, "7", tools={"scale": scale})[0].episode.messages[0]["tool_calls"]
+    assert [own["function"]["arguments"] for own in calls] == [{"number": 4, "tags": ["a"]}, {"number": "four"}]
+
+
 @pytest.mark.parametrize(
     ("turn", "reply"),
     [

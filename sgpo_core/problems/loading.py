@@ -2,14 +2,16 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
-from sgpo_core.config.data import GYM, Source, TrainSource
+from sgpo_core.config.data import GYM, EvalSource, Reading, Source, TrainSource
 from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Chat
@@ -30,6 +32,7 @@ EqualGolds = Callable[[Sequence[tuple[str, str]]], list[bool]]
 
 # Golds are compared in pairs. A problem with more than this many has conflicting ones.
 _MAX_GOLDS = 16
+_READING_SETTING = re.compile(rf"(?<![\w/.-])data\.({'|'.join(Reading.model_fields)})\b")
 
 
 def load_problems(
@@ -46,9 +49,9 @@ def load_problems(
     collector, context = Collector(source, needs or Needs()), copy_context()
     if collector.needs.tests:
         context.run(ROW_LIMIT.set, MAX_ROW_SIZE_WITH_TESTS)
-    context.run(_filled, collector, seed)
-    problems, dropped = _cleaned(collector, accepts_golds, equal_golds)
-    found = _as_set(collector, problems, dropped)
+    with _advising_its_own_table(source) if isinstance(source, EvalSource) else nullcontext():
+        context.run(_filled, collector, seed)
+        found = _as_set(collector, *_cleaned(collector, accepts_golds, equal_golds))
     if isinstance(source, TrainSource) and source.holdout:
         return _one_side(found, source, seed, by_text=not collector.needs.is_the_row)
     return found
@@ -56,16 +59,29 @@ def load_problems(
 
 def load_pairs(source: Source, prompt: PromptSettings | None = None) -> ProblemSet:
     """Prompts with whole answers to imitate, in `answer`. A prompt may have several."""
-    collector = _filled(PairCollector(source, Needs(prompt or PromptSettings())), 0)
-    rows, dropped = collector.candidates()
+    with _advising_its_own_table(source):
+        collector = _filled(PairCollector(source, Needs(prompt or PromptSettings())), 0)
+        rows, dropped = collector.candidates()
     rows = rows.unique(["problem", "history", "answer"], keep="first", maintain_order=True)
     ids = pl.Series([problem_id(text) for text in rows["problem"]], dtype=pl.String)
     return _as_set(collector, rows.with_columns(problem_id=ids).select(PROBLEMS.names()), dropped)
 
 
+@contextmanager
+def _advising_its_own_table(source: Source) -> Iterator[None]:
+    """The settings under `data` are for training alone. Its encoding or its commas would garble a public benchmark."""
+    try:
+        yield
+    except InputError as error:
+        if not (named := _READING_SETTING.search(str(error))):
+            raise
+        advice = f'Set it in a table in place of this path: {{path = "{source.path}", {named[1]} = …}}.'
+        raise InputError(" ".join([_READING_SETTING.sub(r"`\1`", str(error)), advice])) from error
+
+
 def _one_side(whole: ProblemSet, source: TrainSource, seed: int, *, by_text: bool) -> ProblemSet:
     """The holdout, or what is left to train on."""
-    held = held_out(whole.problems, source.holdout, seed, by_text)
+    held = held_out(whole.problems, source.holdout, seed)
     if source.is_holdout:
         # The rows that were dropped belong to the training source, which reports them.
         kept, dropped = whole.problems.filter(held), whole.dropped.clear()

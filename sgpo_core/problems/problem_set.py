@@ -49,6 +49,8 @@ class Needs:
     """Whether it must also have a solution."""
     is_the_row: bool = False
     """Whether a problem is its whole row, since an environment makes something else of each. Texts may then repeat."""
+    reads_gold: bool = False
+    """Whether a function or a judge asks for the gold, though it may do without one."""
 
 
 @dataclass(frozen=True)

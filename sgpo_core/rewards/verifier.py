@@ -63,6 +63,11 @@ class Verifier:
         """Whether the user's code mentions this argument. Few do, and its value would be in the keys of all."""
         return bool(self.function and name in self.function.words)
 
+    @property
+    def reads_gold(self) -> bool:
+        is_judge = self.settings.verifier == "judge"
+        return "{gold}" in str(self.settings.judge.rubric) if is_judge else self.reads("gold")
+
     def require_unchanged(self) -> None:
         if self.function and not self.function.is_unchanged():
             raise SgpoError(

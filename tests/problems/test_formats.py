@@ -159,6 +159,49 @@ def test_an_unclear_comma_stops_reading_until_it_is_settled(cells, question, nam
     assert golds_in(name, cells, save, pairs, question, decimal_comma=True)[-1] == cells[-1].replace(",", ".")
 
 
+@pytest.mark.parametrize(
+    "gold", ["7,5cm", "7,5 m2", "7,5 cm²", "7,5zł", "R$ 7,5", "EUR 7,5", "7{,}5", "7,5.", "7,5·10^3", r"7,5\text{ kg}"]
+)
+def test_a_decimal_comma_is_found_whatever_stands_around_it(gold, save, pairs):
+    point = gold.rstrip(".").replace("{,}", ".").replace(",", ".")
+    assert golds_in("a.jsonl", [4, "2 m2", gold], save, pairs)[-1] == point
+    with pytest.raises(InputError, match=r"line 2: .*decimal_comma"):
+        golds_in("a.jsonl", ["Paris", gold], save, pairs)
+
+
+@pytest.mark.parametrize("gold", [r"2,3\sqrt{2}", "about 7,5", "1,5/2"])
+def test_a_comma_in_an_expression_is_in_doubt_only_among_numbers(gold, save, pairs):
+    assert golds_in("a.jsonl", ["Paris", gold], save, pairs)[-1] == gold
+    with pytest.raises(InputError, match=r"line 2: .*decimal_comma"):
+        golds_in("a.jsonl", [4, gold], save, pairs)
+
+
+def test_thousands_stay_whatever_stands_around_them(save, pairs):
+    cells = ["4", "10{,}000", "1,250 m2", "1.250cm", r"1,000\pi", "1,250.", "1,000,000 km", "2.5.", "(1,2)", "3.14 m2"]
+    assert golds_in("a.jsonl", cells, save, pairs) == cells
+
+
+@pytest.mark.parametrize(
+    ("content", "setting", "value"),
+    [("problem,answer\nIle łyżek?,2\n", "encoding", "cp1250"), ('problem,answer\nIle?,"7,5"\n', "decimal_comma", True)],
+)
+def test_a_benchmark_is_told_to_take_a_setting_in_its_own_table(content, setting, value, tmp_path):
+    def read(benchmark):
+        [source] = DataSettings(eval=[benchmark]).eval_sources()
+        return load_problems(source, 0, lambda golds: [True] * len(golds)).problems
+
+    (file := tmp_path / "data.encoding.csv").write_text(content, encoding="cp1250")
+    with pytest.raises(InputError, match=rf"`{setting}`") as error:
+        read(str(file))
+    assert str(error.value).startswith(str(file)) and f'{{path = "{file}", {setting} = …}}' in str(error.value)
+    assert len(read({"path": file, setting: value})) == 1
+
+
+def test_only_an_export_loses_the_apostrophe_before_a_formula(save, pairs):
+    assert pairs(save("problem_id,problem,answer,data_source\n1,''=a,'-3/4,b\n", "a.csv")) == [("'=a", "-3/4")]
+    assert pairs(save("problem,answer\nWhich string?,'+'\n", "b.csv")) == [("Which string?", "'+'")]
+
+
 def test_three_digits_after_a_comma_follow_the_column(save, pairs):
     assert golds_in("a.xlsx", [6, "7,5", "3,125"], save, pairs) == ["6", "7.5", "3.125"]
     with pytest.raises(InputError, match=r"row 3: .*58,500"):

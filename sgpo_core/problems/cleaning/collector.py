@@ -56,6 +56,7 @@ _CANDIDATES = pl.Schema({"row": pl.Int64} | dict.fromkeys(("file", *Candidate._f
 
 class Collector:
     _NAMING = "data.{role}_column"
+    _NEEDS_A_PROBLEM = True
 
     def __init__(self, source: Source, needs: Needs) -> None:
         self.source, self.needs = source, needs
@@ -122,7 +123,8 @@ class Collector:
         """One file's rows, with one reading of each gold."""
         request = self._requests[file := rows["file"][0]]
         with reading(f"{self.source.path}, {file}" if file else self.source.path):
-            return with_one_kind_of_option(with_decimal_points(rows, request, strict=self.needs.gold), request)
+            rows = with_decimal_points(rows, request, strict=self.needs.gold or self.needs.reads_gold)
+            return with_one_kind_of_option(rows, request)
 
     def _find_layout(self, names: tuple[str, ...]) -> Layout:
         layout = layout_for(self.needs.prompt, layout_of(names, self.source), names)
@@ -157,7 +159,7 @@ class Collector:
             if len(text) > MAX_PROBLEM_CHARACTERS:
                 text = text[:1000]
                 raise Unusable("prompt too long")
-            if not text:
+            if not text and self._NEEDS_A_PROBLEM:
                 is_chat = any(messages_in(lookup(values, path)) for path in layout.problem)
                 raise Unusable("chat has no text from the user" if is_chat else "empty problem")
             if text.casefold().rstrip(":") in _TOTALS:
@@ -260,8 +262,9 @@ class Collector:
         for path in filter(None, (*named, *self.needs.prompt.columns)):
             if not top_columns(path, names):
                 raise Malformed(f"there is no column {path!r}. {has}")
-        for role, found in (("problem", layout.problem), ("answer", layout.answer or not self.needs.gold)):
-            if not found:
+        roles = ("problem", layout.problem, self._NEEDS_A_PROBLEM), ("answer", layout.answer, self.needs.gold)
+        for role, found, is_needed in roles:
+            if is_needed and not found:
                 raise Malformed(
                     f"no column looks like the {role}. {has} Name it with {self._NAMING.format(role=role)}."
                 )

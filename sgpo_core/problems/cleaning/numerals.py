@@ -13,8 +13,9 @@ _DIGITS = re.compile(r"[-+]?[\d.,\s']+(?:[eE][-+]?\d+)?")
 # Groups split by an ordinary space may be a list; typographic spaces and apostrophes only split thousands.
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:[\xa0\u202f\u2009']\d{3})+(?:[.,]\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+# One number outside any bracket, with whatever stands around it.
 _COMMA_QUANTITY = re.compile(
-    r"((?:[a-zA-Z] ?= ?)?[$€£]? ?[-+]?)((?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)(?:,\d+)?)(\\?%| ?[%°€$£]\w?| [^\d,;]+)?"
+    r"([^\d.,;(\[{]*)((?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?)(?!\.?\d)([^,;]*?)(?:(?<=\d)\.)?"
 )
 # Not "2e+1" or "2e-1", where e may be Euler's number: programs write two digits, or a capital.
 _EXPONENT = re.compile(r"-?\d(?:\.(\d+))?(?:E|e(?=[-+]\d\d))([-+]?\d{1,3})")
@@ -39,10 +40,11 @@ def respelled(gold: str) -> str:
 
 def with_decimal_point(gold: str) -> str:
     """What it is if its comma is the decimal sign: "1.250,5 kg" is "1250.5 kg"."""
-    found = _COMMA_QUANTITY.fullmatch(gold) if len(gold) <= _LONGEST else None
+    found = _COMMA_QUANTITY.fullmatch(gold.replace("{,}", ",")) if len(gold) <= _LONGEST else None
     if not found or not re.search("[.,]", found[2]):
         return gold
-    return found[1] + respelled(re.sub("[. ]", "", found[2]).replace(",", ".")) + (found[3] or "")
+    number = re.sub("[. ]", "", found[2]).replace(",", ".")
+    return respelled(found[1] + respelled(number) + found[3])
 
 
 def without_separators(text: str) -> str:

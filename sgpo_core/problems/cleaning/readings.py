@@ -8,10 +8,11 @@ import polars as pl
 from sgpo_core.problems.cleaning.answers import ASKS_FOR_SEVERAL
 from sgpo_core.problems.formats.rows import Malformed, Request, unclear_comma
 
-_NUMBER = r"(?:\d+(?:[., ]\d{3})*(?:\.\d+)?|(?:\d+ )?\d+/\d+)"
-_QUANTITY = rf"^(?:\pL ?= ?)?[$€£]? ?[-+]?{_NUMBER}(?:\\?%| ?[%°€$£]\pL?| \pL[\pL/²³ .]*)?$"
+_NUMBER = r"(?:\d+(?:(?:[., ]|\{,\})\d{3})*(?:\.\d+)?|(?:\d+ )?\d+/\d+)(?: ?(?:[·×*x]|\\cdot|\\times) ?10\^?\S+)?"
+_UNIT = r"(?:\\?%|[°\p{Sc}]\pL?|\\(?:text|mathrm)\{[^,]*|\pL(?:\^?[23²³]|[ /.]*\pL)*)"
+_QUANTITY = rf"^(?:\pL ?= ?)?(?:\pL{{0,3}}\\?\p{{Sc}}|\p{{Lu}}{{3}})? ?[-+]?{_NUMBER}(?: ?{_UNIT})?\.?$"
 # 1,250 and 1.250 are numbers with either decimal sign.
-_EITHER_SIGN = r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$"
+_EITHER_SIGN = r"^\D*[1-9]\d{0,2}(?:[.,]|\{,\})\d{3}(?:\.?$|\.?[^\d.,])"
 _ASKS_FOR_LIST = re.compile(
     r"\bseparated by (?:a )?comma|\bcomma.separated|\bwhich (?:\w+ ){0,5}are\b"
     r"|\b(?:find|list|enter|give|name|select|determine|compute|what are) "
@@ -41,9 +42,9 @@ def _decimal_rows(rows: pl.DataFrame, request: Request) -> list[int]:
     changes, either_sign = pl.col("changes"), pl.col("answer").str.contains(_EITHER_SIGN)
     others = rows.filter(~changes | either_sign)["answer"]
     holds_numbers = len(others) > 0 and others.str.contains(_QUANTITY).all()
-    doubtful = rows.filter(changes & ~either_sign).to_dicts()
-    decimals = [row["row"] for row in doubtful if _is_decimal(row, holds_numbers, request)]
-    grouped = rows.filter(changes & either_sign)
+    rows = rows.filter(changes).with_columns(is_quantity=pl.col("with_point").str.contains(_QUANTITY))
+    decimals = [row["row"] for row in rows.filter(~either_sign).to_dicts() if _is_decimal(row, holds_numbers, request)]
+    grouped = rows.filter(either_sign)
     if not (len(grouped) and (decimals or request.decimal_comma)):
         return decimals
     # 3,125 follows the decimals around it, unless it outnumbers them or the column has points too.
@@ -56,6 +57,13 @@ def _is_decimal(row: dict[str, Any], holds_numbers: bool, request: Request) -> b
     problem = row["problem"]
     asks_for_list = "," in row["answer"] and bool(_ASKS_FOR_LIST.search(problem) or ASKS_FOR_SEVERAL.search(problem))
     is_number = holds_numbers or request.decimal_comma
+    if not row["is_quantity"]:
+        # Such as 2,3\sqrt{2}, which only a column of numbers puts in doubt.
+        if holds_numbers and not asks_for_list:
+            raise unclear_comma(row["answer"], row["row"], request)
+        return False
+    if not problem:
+        return is_number  # Only `sgpo grade` takes such a row.
     if is_number == asks_for_list or (is_number and not request.decimal_comma and _MAY_HAVE_ROOTS.search(problem)):
         raise unclear_comma(row["answer"], row["row"], request)
     return is_number

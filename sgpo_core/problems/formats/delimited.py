@@ -15,6 +15,10 @@ from sgpo_core.problems.formats.text import lines
 _NOT_DECIMAL_COMMA = re.compile(r"-?[\d,]+\.(?:\d{1,2}|\d{4,})|-?0\.\d+|-?\d+(?:,-?\d+){2,}|-?\d+,-\d+")
 _DECIMAL_COMMA = re.compile(r"-?[\d.]+,(?:\d{1,2}|\d{4,})|-?0,\d+")
 _EITHER = re.compile(r"-?\d{1,3},\d{3}")
+# A spreadsheet would run a text that begins so. `sgpo export` puts an apostrophe before it, and reading takes that off.
+FORMULA = r"'*(?:\s*[=@+]|\s*-[\d.]*[^\d.]|[\t\r])"
+_APOSTROPHE = re.compile(f"^'(?={FORMULA})")
+_OF_AN_EXPORT = {"problem_id", "problem", "answer", "data_source"}
 
 
 def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
@@ -37,7 +41,10 @@ def delimited_rows(text: IO[str], request: Request) -> Iterator[Row]:
         text.seek(0)
         # A space after a comma is typed by hand, and shows in the header too.
         spaced = f"{delimiter} " in top[header[0] - 1]
-        return _records(islice(lines(text), header[0], None), header[0], delimiter, quoted=quoted, spaced=spaced)
+        found = _records(islice(lines(text), header[0], None), header[0], delimiter, quoted=quoted, spaced=spaced)
+        if _OF_AN_EXPORT.issubset(header[1]):
+            return ((number, [_APOSTROPHE.sub("", cell) for cell in cells]) for number, cells in found)
+        return found
 
     # Spreadsheets quote a TSV's cells, and scripts do not: there, a quote is only a character.
     quoted = delimiter != "\t" or _is_well_quoted(body(True)) or not _is_even(body(False), len(header[1]))

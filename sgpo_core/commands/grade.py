@@ -16,7 +16,7 @@ from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import AddedFunction, RewardSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
-from sgpo_core.pipeline.graded_rows import as_in_training, read_graded
+from sgpo_core.pipeline.graded_rows import read_graded
 from sgpo_core.problems.problem_set import Needs
 from sgpo_core.report.tables import Table
 from sgpo_core.rewards.code.grader import with_tests
@@ -44,11 +44,8 @@ def grade_file(
 ) -> dict[str, Any]:
     with Grader(Verifier.find(settings)) as grader:
         grader.verify_setup()
-        rows = read_graded(path := Path(file).expanduser(), _needs(grader), prompt, reading.encoding)
-        written = [row.attempt for row in rows]
-        is_scored = grader.verifier.gives_numbers
-        as_trained = as_in_training(rows, path, prompt, reading) if is_scored or settings.functions else written
-        grades = grader.grade(as_trained if is_scored else written)
+        rows = read_graded(Path(file).expanduser(), _needs(grader, settings, prompt), reading)
+        grades = grader.grade(attempts := [row.attempt for row in rows])
         if grader.doubt:
             TerminalEvents().say(grader.doubt)
         # Some failures are a result to show. Nothing but errors is a broken verifier.
@@ -69,7 +66,7 @@ def grade_file(
     if grader.verifier.gives_numbers or grader.verifier.runs_programs:
         result["scores"] = [grade.score for grade in grades]
     if settings.functions:
-        result["functions"] = {added.label: _scores(settings, added, as_trained) for added in settings.functions}
+        result["functions"] = {added.label: _scores(settings, added, attempts) for added in settings.functions}
     labelled = [
         (row.line, row.label, right) for row, right in zip(rows, verdicts, strict=True) if row.label is not None
     ]
@@ -117,8 +114,10 @@ def shown(result: dict[str, Any]) -> Iterator[Shown]:
                 yield f"{what}: lines {', '.join(map(str, numbers[:SHOWN_LINES]))}{more}"
 
 
-def _needs(grader: Grader) -> Needs:
+def _needs(grader: Grader, settings: RewardSettings, prompt: PromptSettings) -> Needs:
     if grader.verifier.kind.needs_an_episode:
         raise InputError("An environment scores its own episodes, so `sgpo grade` cannot ask it about a text.")
-    needs = Needs(gold=not grader.reads_rows)
+    added = (Verifier.find(settings.as_verifier(own), is_added=True) for own in settings.functions)
+    reads_gold = any(verifier.reads_gold for verifier in (grader.verifier, *added))
+    needs = Needs(prompt, gold=not grader.reads_rows, whole_rows=True, reads_gold=reads_gold)
     return with_tests(needs, grader.settings) if grader.verifier.runs_programs else needs

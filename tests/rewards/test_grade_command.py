@@ -7,9 +7,11 @@ from rich.console import Console
 
 from sgpo_core.commands.grade import grade_file, shown
 from sgpo_core.commands.terminal import print_all
+from sgpo_core.config.data import Reading
 from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.errors import InputError
+from support.programs import needs_sandbox
 
 ROWS = """{"answer": 18.0, "completion": "Café’s total.\u2028\\nAnswer: 18", "correct": true}
 
@@ -90,3 +92,47 @@ def test_a_row_without_a_problem_keeps_its_own_gold(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     result = grade_file(str(tmp_path / "rows.jsonl"), RewardSettings(verifier=f"{tmp_path / 'same.py'}:f"))
     assert result["verdicts"] == [True, True]
+
+
+def saved(tmp_path, *rows):
+    (file := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return str(file)
+
+
+@pytest.mark.parametrize("parameters", ["completion, gold", "*, completion, gold"])
+def test_every_function_that_asks_for_the_gold_gets_its_decimal_point(tmp_path, parameters):
+    (tmp_path / "same.py").write_text(f"def f({parameters}): return completion == gold")
+    rows = [
+        {"problem": f"Half of {n}?", "answer": gold, "completion": f"{n / 2:g}"} for n, gold in ((15, "7,5"), (8, 4))
+    ]
+    settings = RewardSettings(verifier=f"{tmp_path / 'same.py'}:f")
+    assert grade_file(saved(tmp_path, *rows), settings)["verdicts"] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("verifier", "row", "right", "wrong"),
+    [
+        ("math", {"answer": "73+16=89\n#### 89"}, "89", "88"),
+        ("math", {"question": "What is 73 + 16?", "answer": "73+16=89\n#### 89"}, "89", "73+16"),
+        ("choice", {"question": "Which?", "choices": ["red", "blue"], "answer": "blue"}, "B", "A"),
+    ],
+)
+def test_a_built_in_verifier_gets_each_row_as_a_run_reads_it(tmp_path, verifier, row, right, wrong):
+    file = saved(tmp_path, *(row | {"completion": f"\\boxed{{{answer}}}"} for answer in (right, wrong)))
+    assert grade_file(file, RewardSettings(verifier=verifier))["verdicts"] == [True, False]
+
+
+@needs_sandbox
+def test_a_statement_and_its_tests_are_found_where_a_run_finds_them(tmp_path):
+    chat = [{"role": "user", "content": "Print YES. You may print each letter in any case."}]
+    statements = {"prompt": chat}, {"responses_create_params": {"input": chat}}, {"instruction": chat[0]["content"]}
+    row = {"checks": [{"input": "", "output": "YES"}], "completion": "```python\nprint('yes')\n```"}
+    file = saved(tmp_path, *(row | own for own in statements), row | {"problem": "Print YES."})
+    result = grade_file(file, RewardSettings(verifier="code"), reading=Reading(answer_column="checks"))
+    assert result["verdicts"] == [True, True, True, False]
+
+
+def test_a_row_that_training_would_drop_is_named(tmp_path):
+    row = {"question": "Which?", "choices": ["red", "blue"], "answer": "green", "completion": "B"}
+    with pytest.raises(InputError, match="line 1: gold is not one of the options"):
+        grade_file(saved(tmp_path, row), RewardSettings(verifier="choice"))

@@ -10,6 +10,7 @@ from sgpo_core.commands.arguments import Launch, add_recipe, launch, require_rec
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.run import summarise
 from sgpo_core.commands.session import Session
+from sgpo_core.config.data import TrainSource
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
@@ -18,11 +19,12 @@ from sgpo_core.pipeline.run import up_to_scores
 from sgpo_core.pipeline.scoring import score
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import find_overlap
+from sgpo_core.problems.cleaning.holdout import twins_of
 from sgpo_core.results.results import Results
 from sgpo_core.results.runs import Run, find_run
 from sgpo_core.results.summary import summary_of
 from sgpo_core.stages.cache import Cache
-from sgpo_core.stages.subset import Subset
+from sgpo_core.stages.subset import Subset, all_problems
 from sgpo_core.stages.weights import Weights
 
 
@@ -93,12 +95,27 @@ def _unseen(name: str, problems: Subset, run: Results, cache: Cache) -> Subset:
     if not run.settings.environment.factory:
         leaked = trained.filter(pl.col("problem_id").is_in(find_overlap(trained, asked["problem"].to_list())))
         seen.update(find_overlap(asked, leaked["problem"].to_list()))
+        if isinstance(problems.parts[0].stage.data.source, TrainSource):
+            seen.update(_twins_of_trained(asked, run))
     if len(seen) == len(asked):
         raise InputError(
             f"This run trained on every problem of {name}. data.keep_overlap=true scores them all the same."
         )
     if seen:
         cache.events.say(
-            f"This run trained on {len(seen)} of the {len(asked)} problems of {name}, so those are left out."
+            f"This run trained on {len(seen)} of the {len(asked)} problems of {name}, or on their twins, so those are "
+            "left out."
         )
     return replace(problems, without=frozenset(seen))
+
+
+def _twins_of_trained(holdout: pl.DataFrame, run: Results) -> list[str]:
+    """The run kept the twins of its own holdout out of training, and of no other."""
+    files = [own for own in run.of("problems", "problems") if str(own.role.source).startswith("holdout")]
+    own = [all_problems([file]) for file in files if file.role.benchmark]
+    parts = (part.select("problem_id", "problem") for part in (holdout, run.problems, run.trained_on, *own))
+    whole = pl.concat(parts).unique("problem_id", maintain_order=True)
+    ids, new = whole["problem_id"], set(holdout["problem_id"]).difference(*(part["problem_id"] for part in own))
+    is_trained, is_new = ids.is_in(run.trained_on["problem_id"].to_list()).to_numpy(), ids.is_in(new)
+    pairs = zip(ids.filter(is_new), twins_of(whole, is_new), strict=True)
+    return [problem_id for problem_id, twins in pairs if is_trained[twins].any()]

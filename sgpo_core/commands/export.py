@@ -1,6 +1,7 @@
 """`sgpo export`: write a run's final model, LoRA adapter, difficulty table or plan for use elsewhere."""
 
 import shutil
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -18,6 +19,7 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.run import up_to_plan, up_to_profile, up_to_scores, up_to_training
 from sgpo_core.problems import messages_for
+from sgpo_core.problems.formats.delimited import FORMULA
 from sgpo_core.results.model_card import model_card
 from sgpo_core.results.results import Results
 from sgpo_core.stages.cache import NotCached
@@ -28,7 +30,7 @@ from sgpo_core.store.artifact import MANIFEST
 from sgpo_core.training.options import ADAPTER
 
 _WEIGHTS = ("model", "adapter")
-_OTHER_FORMATS = (".tsv", ".txt", ".json", ".xlsx", ".xls", ".arrow", ".feather", ".gz", ".zip")
+_FORMATS = (".parquet", ".jsonl", ".csv")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -56,6 +58,9 @@ def main(arguments: Namespace) -> Output:
 @contextmanager
 def cached_run(session: Session, settings: Settings, what: str) -> Iterator[Results]:
     """As far as this export needs it. A model is exported with whatever scores it has."""
+    if not settings.eval.every:
+        # No step is then due, but one whose weights and scores are stored is still found.
+        settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"every": sys.maxsize})})
     with session.opened(settings, "export", only="report", resumable=False) as (setup, cache):
         up_to_table = up_to_training if setup.strategy.profiles_as_it_trains else up_to_profile
         try:
@@ -71,8 +76,8 @@ def export(opened: AbstractContextManager[Results], what: str, target: Path, bes
     if best and what not in _WEIGHTS:
         raise InputError("--checkpoint applies only to a model or an adapter.")
     is_folder = what in _WEIGHTS
-    if not is_folder and target.suffix.lower() in _OTHER_FORMATS:
-        raise InputError(f"A {what} is written as .parquet, .jsonl or .csv, and not as {target.suffix}.")
+    if not is_folder and target.suffix.lower() not in _FORMATS:
+        raise InputError(f"A {what} is written as .parquet, .jsonl or .csv, and not as {target.suffix or target}.")
     _require_free(target, is_folder)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid4().hex}")
     with opened as run:
@@ -157,8 +162,7 @@ def _write_rows(run: Results, what: str, file: Path, suffix: str) -> dict[str, A
         extra_info=pl.struct("problem_id", index=pl.int_range(pl.len())),
     )
     if suffix == ".csv":
-        # A spreadsheet would run a text that begins like a formula.
-        texts = pl.col("problem", "answer", "data_source").str.replace(r"^(\s*[=@+]|\s*-[\d.]*[^\d.]|[\t\r])", "'$1")
+        texts = pl.col("problem", "answer", "data_source").str.replace(f"^({FORMULA})", "'$1")
         whole.select(*rows.columns, texts).write_csv(file, include_bom=True)
     elif suffix == ".jsonl":
         whole.write_ndjson(file)

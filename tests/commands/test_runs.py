@@ -11,11 +11,14 @@ from transformers import AutoModelForCausalLM
 
 from sgpo.flows.cli import main
 from sgpo_core.commands.evaluate import evaluate_model, evaluate_run
+from sgpo_core.config.data import Source
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.titles import title_of
 from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.evaluation.moves import moves
+from sgpo_core.problems import load_problems
+from sgpo_core.problems.problem_set import problem_id
 from sgpo_core.results.runs import all_runs, find_run
 from sgpo_core.store.store import Store
 from support.runs import Heard, all_steps, final_weights, made, run, scores, session, sgpo_json, stage_path
@@ -168,6 +171,8 @@ def test_scores_are_told_as_they_come_and_the_best_step_is_exported(recipe, fini
     assert f"| final | {best['avg']:.3f}" in card and f"| final | {scores(result)['final']:.3f}" not in card
     run(recipe, finished, *own, f"eval.every={best['step'] + 1}", "name=up")
     assert sgpo("export", "--run", "up", "--checkpoint", "best", "--to", tmp_path / "again")["step"] == best["step"]
+    unscored = [part for setting in own for part in ("--set", setting)]
+    assert sgpo("export", recipe, *unscored, "--checkpoint", "best", "--to", tmp_path / "b")["step"] == best["step"]
     assert "Train with eval.every" in sgpo(
         "export", "--run", "short", "--checkpoint", "best", "--to", tmp_path / "a", status=2
     )
@@ -267,15 +272,35 @@ def test_what_a_run_trained_on_is_never_scored_as_held_out(recipe, finished, tmp
     assert len(scored(mixed, "data.keep_overlap=true", "eval.samples=2")[0]) == 82
 
 
+def test_another_holdout_is_scored_without_the_twins_of_trained_problems(recipe, finished, tmp_path):
+    def ids(result, stage, name):
+        return set(pl.read_parquet(stage_path(result, stage) / f"{name}.parquet")["problem_id"])
+
+    texts = {f"{name * 3} ?{number}": name for name in "abcdefghijklmnopqrst" for number in range(3)}
+    (file := tmp_path / "told.jsonl").write_text("\n".join(json.dumps({"problem": own, "answer": 1}) for own in texts))
+    own = f"data.train={file}", "data.eval=holdout:0.2", "data.limit=12", "eval.samples=1", "train.max_steps=1"
+    trained = ids(run(recipe, finished, *GRPO, *own, "name=a"), "plan", "plan")
+    found, stories = find_run(Store(finished), "a"), {problem_id(text): name for text, name in texts.items()}
+    result = evaluate_run(session(finished), load_settings(found.settings, ["data.seed=1"]), found)
+    unseen = ids(result, "problems-eval-holdout", "problems") - trained
+    untold = {own for own in unseen if stories[own] not in map(stories.get, trained)}
+    assert ids(result, "evaluate-final-holdout", "grades") == untold < unseen
+
+
 def test_rows_are_exported_in_the_format_that_the_name_asks_for(recipe, finished, sgpo, tmp_path):
-    (file := tmp_path / "rows.jsonl").write_text('{"problem": "=1+1", "answer": "-2"}\n{"problem": "?1", "answer": 1}')
+    (file := tmp_path / "rows.jsonl").write_text(
+        '{"problem": "=1+1", "answer": -2}\n{"problem": "?1", "answer": "-3/4"}'
+    )
     own = [recipe, "--set", f"data.train={file}", "--what", "table", "--to"]
     run(recipe, finished, f"data.train={file}", command="profile")
     sgpo("export", *own, tmp_path / "table.csv")
-    assert sorted(pl.read_csv(tmp_path / "table.csv")["problem", "answer"].rows()) == [("'=1+1", -2), ("?1", 1)]
+    assert sorted(pl.read_csv(tmp_path / "table.csv")["problem", "answer"].rows()) == [("'=1+1", "-2"), ("?1", "'-3/4")]
+    read_back = load_problems(Source(path=tmp_path / "table.csv"), 0, lambda golds: [True] * len(golds)).problems
+    assert sorted(read_back["problem", "answer"].rows()) == [("=1+1", "-2"), ("?1", "-3/4")]
     sgpo("export", *own, tmp_path / "table.jsonl")
     assert sorted(pl.read_ndjson(tmp_path / "table.jsonl")["problem"]) == ["=1+1", "?1"]
-    assert "not as .xlsx" in sgpo("export", *own, tmp_path / "table.xlsx", status=2)
+    for suffix in (".xlsx", ".ndjson", ".md"):
+        assert f"not as {suffix}" in sgpo("export", *own, tmp_path / f"table{suffix}", status=2)
     sgpo("export", recipe, "--what", "table", "--to", tmp_path / "whole.csv")
     assert made(run(recipe, finished, f"plan.table={tmp_path / 'whole.csv'}")) == {"plan", "report"}
 

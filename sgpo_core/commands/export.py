@@ -30,7 +30,7 @@ from sgpo_core.store.artifact import MANIFEST
 from sgpo_core.training.options import ADAPTER
 
 _WEIGHTS = ("model", "adapter")
-_FORMATS = (".parquet", ".jsonl", ".csv")
+_FORMATS = (".parquet", ".pq", "", ".jsonl", ".csv")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -77,7 +77,7 @@ def export(opened: AbstractContextManager[Results], what: str, target: Path, bes
         raise InputError("--checkpoint applies only to a model or an adapter.")
     is_folder = what in _WEIGHTS
     if not is_folder and target.suffix.lower() not in _FORMATS:
-        raise InputError(f"A {what} is written as .parquet, .jsonl or .csv, and not as {target.suffix or target}.")
+        raise InputError(f"A {what} is written as .parquet, .jsonl or .csv, and not as {target.suffix}.")
     _require_free(target, is_folder)
     draft = target.absolute().with_name(f".{target.absolute().name}.{uuid4().hex}")
     with opened as run:

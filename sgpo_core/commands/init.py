@@ -23,6 +23,7 @@ from sgpo_core.pipeline.evidence import ModelOutline
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import Needs, ProblemSet, load_problems
 from sgpo_core.problems.cleaning.holdout import held_out, trained_on
+from sgpo_core.problems.cleaning.programs import quotes_its_tests
 from sgpo_core.problems.cleaning.suites import Suite, suite_of
 from sgpo_core.problems.problem_set import Unusable
 from sgpo_core.rewards.grader import Grader
@@ -160,14 +161,14 @@ def _glance(settings: Settings) -> ProblemSet:
     return load_problems(source, settings.data.seed, lambda golds: [True] * len(golds), None, needs)
 
 
-def _suites(read: ProblemSet) -> list[Suite]:
-    """The tests of some rows. A gold that is a list also parses as Python, but asserts nothing."""
+def _suites(read: ProblemSet) -> list[tuple[str, Suite]]:
+    """The problems among some that have tests. A gold that is a list also parses as Python, but asserts nothing."""
     found = []
-    for (record,) in _some(read, "record"):
+    for problem, record in _some(read, "problem", "record"):
         with suppress(Unusable):
             suite = suite_of(json.loads(record)["columns"])
             if suite.calls or suite.streams or "assert" in suite.assertions:
-                found.append(suite)
+                found.append((problem, suite))
     return found
 
 
@@ -214,8 +215,11 @@ def _choose_prompt(draft: Draft, cluster: Cluster) -> None:
     if draft.is_given("prompt.template") or verifier == "gym":
         return
     if verifier == "code":
-        suites = _suites(_glance(settings))
-        reads = "Read standard input, and print the result. " * bool(suites and all(own.streams for own in suites))
+        suites = _suites(read := _glance(settings))
+        quote_their_tests = 2 * sum(quotes_its_tests(*own) for own in suites) > len(suites)
+        if quote_their_tests and "description" in read.names and not draft.is_given("data.problem_column"):
+            draft.choose("data.problem_column", "description", "The usual column quotes the tests.")
+        reads = "Read standard input, and print the result. " * bool(suites and all(own.streams for _, own in suites))
         draft.choose("prompt.template", f"{{problem}}\n\n{reads}{settings.reward.code.instruction}")
     elif verifier == "choice":
         asked = "Please reason step by step, and put the letter of your answer within \\boxed{}."
@@ -258,7 +262,7 @@ def _choose_benchmark(draft: Draft, read: ProblemSet, cluster: Cluster) -> int:
 
     def split(share: float) -> tuple[int, int]:
         """How many are held out, and how many are left once their twins are gone too."""
-        chosen = held_out(read.problems, share, settings.data.seed, by_text)
+        chosen = held_out(read.problems, share, settings.data.seed)
         return int(chosen.sum()), int(trained_on(read.problems, chosen, by_text).sum())
 
     if draft.is_given("data.eval"):
@@ -266,7 +270,7 @@ def _choose_benchmark(draft: Draft, read: ProblemSet, cluster: Cluster) -> int:
         return split(share)[1] if (share := settings.data.train_sources()[0].holdout) else count
     why = "There are too few problems to hold some out."
     if share * count >= _LEAST_HELD_OUT:
-        why = "These problems are so alike that any held-out one would have its twins in training."
+        why = "These problems are so alike that none would be left once the twins of the held-out ones are gone."
         with suppress(InputError):
             held, left = split(share)
     if not held:

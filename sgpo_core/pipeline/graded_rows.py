@@ -12,6 +12,7 @@ from sgpo_core.problems import messages_for, prefill_for
 from sgpo_core.problems.cells import as_inline, lookup
 from sgpo_core.problems.cleaning.choices import Options
 from sgpo_core.problems.cleaning.collector import Collector
+from sgpo_core.problems.cleaning.programs import as_programming_tasks
 from sgpo_core.problems.cleaning.questions import Question
 from sgpo_core.problems.columns import Layout
 from sgpo_core.problems.formats import reading
@@ -70,6 +71,8 @@ def read_graded(path: Path, needs: Needs, options: Reading) -> list[GradedRow]:
     usable, dropped = collector.candidates()
     for number, reason in dropped["row", "reason"].head(1).rows():
         raise InputError(f"{path}, line {number}: {reason}, so training would drop this row.")
+    if needs.tests:
+        usable, _ = as_programming_tasks(usable, is_column_named=True)
     rows, names = [], list(collector.names)
     for row in usable.to_dicts():
         line, problem, history = given[number := row["row"]], row["problem"], row["history"]

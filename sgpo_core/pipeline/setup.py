@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -115,7 +115,9 @@ class Setup:
         is_trained_on = isinstance(source, TrainSource) and not source.is_holdout
         is_the_row = bool(settings.environment.factory)
         whole_rows = reads_rows or is_the_row or (is_trained_on and bool(settings.reward.functions))
+        verifiers = (grader.verifier, *(self.added_functions.values() if is_trained_on else ()))
         needs = Needs(settings.prompt_for(source), not reads_rows, whole_rows, is_the_row=is_the_row)
+        needs = replace(needs, reads_gold=any(verifier.reads_gold for verifier in verifiers))
         return with_tests(needs, grader.settings) if grader.verifier.runs_programs else needs
 
     @property

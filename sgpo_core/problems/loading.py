@@ -20,6 +20,7 @@ from sgpo_core.problems.cleaning.golds import is_object
 from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 from sgpo_core.problems.cleaning.numerals import comparable
 from sgpo_core.problems.cleaning.pairs import PairCollector
+from sgpo_core.problems.cleaning.programs import UNCLEAR_RESULTS, as_programming_tasks
 from sgpo_core.problems.cleaning.unused import telling_apart, warning
 from sgpo_core.problems.formats import read_rows, reading
 from sgpo_core.problems.formats.rows import MAX_ROW_SIZE_WITH_TESTS, ROW_LIMIT
@@ -134,6 +135,11 @@ def _cleaned(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     rows, dropped = collector.candidates()
     rows, dropped = drop(rows, dropped, rows["problem"] == "", "empty problem")
+    if collector.needs.tests and collector.needs.whole_rows:
+        with reading(collector.source.path):
+            is_column_named = bool(collector.source.problem_column or collector.needs.prompt.columns)
+            rows, unclear = as_programming_tasks(rows, is_column_named)
+        rows, dropped = drop(rows, dropped, unclear, UNCLEAR_RESULTS)
     if equal_golds:
         reason = "solution boxes several results, and marks none as final"
         rows, dropped = drop(rows, dropped, _has_other_result(rows, equal_golds), reason)

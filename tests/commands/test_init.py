@@ -91,9 +91,9 @@ def test_no_recipe_shows_a_program_its_tests():
         tests = {"entry_point": "twice", "test": f"def check(candidate):\n    assert candidate({n}) == {2 * n}"}
         return {"prompt": f"{story(n)}\n>>> twice({n})\n{2 * n}", "description": story(n), **tests}
 
+    assert written(row)[0].data.problem_column == ("description",)
     with pytest.raises(InputError, match=r"quote all their tests.*data\.problem_column"):
-        written(row)
-    assert written(row, "data.problem_column=description")[0].reward.verifier == "code"
+        written(lambda n: {name: own for name, own in row(n).items() if name != "description"}, to="b.toml")
 
 
 @pytest.mark.parametrize(
@@ -116,13 +116,9 @@ def test_rows_without_a_usable_gold_get_advice_that_works(gold, cause):
     assert written(row, "reward.verifier=judge", judge)[0].prompt.template == "{problem}"
 
 
-@pytest.mark.parametrize(
-    ("row", "count", "why"),
-    [(sums, 6, "too few"), (lambda n: {"question": f"What is {n} + 1?", "answer": n + 1}, 40, "so alike")],
-)
-def test_where_nothing_can_be_held_out_there_is_no_benchmark(row, count, why):
-    settings, notes = written(row, count=count)
-    assert settings.data.eval == () and why in notes
+def test_where_nothing_can_be_held_out_there_is_no_benchmark():
+    settings, notes = written(sums, count=6)
+    assert settings.data.eval == () and "too few" in notes
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,14 @@ def sandboxes(process):
 
 def test_a_sandbox_that_is_killed_gives_an_error():
     def kill():
-        wait_until(lambda: [own.kill() for own in sandboxes(psutil.Process()) if own not in earlier], "a sandbox")
+        def running():
+            """Only once its program has started does a sandbox end with its parent."""
+            return [
+                own for own in sandboxes(psutil.Process()) if own not in earlier and own.children(recursive=True)[1:]
+            ]
+
+        for own in wait_until(running, "a sandbox"):
+            own.kill()
 
     isolation(VerifierSettings().sandbox)
     earlier = sandboxes(psutil.Process())

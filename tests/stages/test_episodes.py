@@ -14,7 +14,7 @@ from sgpo_core.rollout.batch import DecodeBatch
 from sgpo_core.stages.model_source import find_model
 from sgpo_core.stages.shards import ShardWriter
 from support.plain import plain_model
-from support.runs import all_steps, made, run, scores, sgpo_json
+from support.runs import all_steps, made, run, scores, sgpo_json, stage_path
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4")
 
@@ -73,7 +73,8 @@ def test_an_environment_pays_and_its_rows_may_share_one_text(recipe, caller, tmp
     ]
     result = run(recipe, tmp_path, *own, "plan.strategy=frugal", "plan.profiled=8")
     steps = all_steps(result)
-    assert steps["prompts"].sum() == 24 and 0 < steps["accuracy"].mean() < 1
+    held_out = pl.read_parquet(stage_path(result, "problems-eval-holdout") / "problems.parquet")
+    assert 3 <= len(held_out) == 30 - steps["prompts"].sum() and 0 < steps["accuracy"].mean() < 1
     # From the stored outcomes alone.
     again = run(recipe, tmp_path, *own, "plan.strategy=frugal", "plan.profiled=8", "reward.score_range=[0, 2]")
     assert "evaluate-base-holdout-samples" not in made(again)

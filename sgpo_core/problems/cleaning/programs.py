@@ -57,7 +57,7 @@ def as_programming_tasks(rows: pl.DataFrame, is_column_named: bool) -> tuple[pl.
         suite = suite_of(json.loads(record)["columns"])
         problems.append(_with_names(problem, suite))
         wrapped.append(suite.seems_wrapped)
-        quoting += not is_column_named and _quotes_its_tests(problem, suite)
+        quoting += not is_column_named and quotes_its_tests(problem, suite)
     if 2 * quoting > len(rows):
         raise Malformed(
             f"{quoting:,} of {len(rows):,} problems quote all their tests, so a program could pass by copying them. "
@@ -84,7 +84,7 @@ def _with_names(problem: str, suite: Suite) -> str:
     return f"{problem}\n\nThe tests will use {names}."
 
 
-def _quotes_its_tests(problem: str, suite: Suite) -> bool:
+def quotes_its_tests(problem: str, suite: Suite) -> bool:
     if suite.streams:
         lines = set(map(_bare, problem.split("\n"))) | {""}
         return all(_bare(line) in lines for pair in suite.streams for text in pair for line in text.split("\n"))

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -31,6 +32,15 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """The engines collect garbage for each learner that they drop, which would walk all that the tests imported."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _blank_plots(request, monkeypatch):
+    """They take half of a tiny run's time, so only the tests of reports and real commands draw them."""
+    if "recipe" in request.fixturenames and request.path.parent.name != "reporting":
+        from sgpo_core.report import page, plots
+
+        monkeypatch.setattr(page, "plots", SimpleNamespace(**dict.fromkeys(vars(plots), lambda *_, **__: "")))
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,16 @@ from sgpo_core.pipeline.disk import require_disk_for_run
 from sgpo_core.pipeline.preflight import check_before_training
 from sgpo_core.pipeline.profiling import make_plan
 from sgpo_core.pipeline.reading import read_inputs, read_problems
+from sgpo_core.pipeline.run import up_to_training
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.pipeline.trial import try_rewards
 from sgpo_core.problems import training_by_name
 from sgpo_core.report.trackers import require_trackers
 from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.cache import Cache
+from sgpo_core.stages.log import Silent
+from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.states import PARTS
 
 
 def check_before_work(setup: Setup, cache: Cache, *, trains: bool) -> None:
@@ -23,7 +27,7 @@ def check_before_work(setup: Setup, cache: Cache, *, trains: bool) -> None:
     workers = cache.workers
     workers.before_start.append(workers.group.choose)
     if trains:
-        workers.before_start += [partial(require_disk_for_run, setup, cache.shelf), partial(_require_fit, setup, cache)]
+        workers.before_start.append(partial(_require_room_to_train, setup, cache))
     if not cache.shelf.store.keys("shard"):
         workers.check_host()
     check_rewards(setup, cache, trains=trains)
@@ -77,6 +81,25 @@ def check_training(setup: Setup, cache: Cache) -> None:
     elif users:
         users.rehearse_function(read_problems(setup, cache).frame, settings.profile.samples, least)
     check_before_training(setup)
+
+
+def is_untrained(setup: Setup, dry: Cache) -> bool:
+    up_to_training(setup, dry)
+    return not all(own.cached for own in dry.made.values() if own.kind == "phase")
+
+
+def _require_room_to_train(setup: Setup, cache: Cache) -> None:
+    shelf = cache.shelf
+    dry = Cache(Shelf(shelf.store, pinned=shelf.pinned), cache.workers, Silent(), redo=cache.redo)
+    if not is_untrained(setup, dry):
+        return
+    # Of the states that an interrupted attempt left, only those on this path will make way for later ones.
+    path = {own.key.partition("-")[0] for own in dry.made.values() if own.key}
+    for kind, _, key in (claim.partition("/") for claim in list(shelf.lease.inherited)):
+        if kind in PARTS and key.partition("-")[0] in path:
+            shelf.keep(kind, key)
+    require_disk_for_run(setup, shelf)
+    _require_fit(setup, cache)
 
 
 def _require_fit(setup: Setup, cache: Cache) -> None:

@@ -10,7 +10,7 @@ from math import ceil
 from typing import Any, Self
 
 from sgpo_core.commands.arguments import Launch, Output, add_recipe, count
-from sgpo_core.commands.checks import check_before_work, check_rewards, check_training
+from sgpo_core.commands.checks import check_before_work, check_rewards, check_training, is_untrained
 from sgpo_core.commands.run import summarise
 from sgpo_core.commands.session import Session
 from sgpo_core.commands.terminal import Shown
@@ -19,6 +19,7 @@ from sgpo_core.engines.group import WorkerGroup
 from sgpo_core.engines.hardware import Demands
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline import run as pipeline
+from sgpo_core.pipeline.disk import peak_disk, saving_bytes
 from sgpo_core.pipeline.profiling import Planned
 from sgpo_core.pipeline.reading import read_inputs
 from sgpo_core.pipeline.training import IsDue
@@ -27,7 +28,7 @@ from sgpo_core.report.variants import Variant, check_target, load_variants
 from sgpo_core.results.comparison import Finished, compared
 from sgpo_core.results.runs import find_run
 from sgpo_core.stages.cache import Runner, directly
-from sgpo_core.stages.log import Events
+from sgpo_core.stages.log import Events, Silent
 from sgpo_core.stages.plan import planned_steps
 from sgpo_core.stages.report import REPORT
 from sgpo_core.store.digests import digest
@@ -123,7 +124,16 @@ class Comparison:
                     check_rewards(setup, cache, trains=True)
                     check_training(setup, cache)
                     read_inputs(setup, cache)
+        self._require_disk()
         return self
+
+    def _require_disk(self) -> None:
+        """For what all the runs leave behind. Each also checks for its own peak."""
+        needed = 0
+        for _, settings in self.schedule():
+            with replace(self._session, store=self._store_for(settings), events=Silent()).looking(settings) as own:
+                needed += peak_disk(own[0]) - saving_bytes(own[0]) if is_untrained(*own) else 0
+        self._session.store.require_space(needed, "Keeping the comparison's models")
 
     def __exit__(self, *_: object) -> None:
         self._close_workers()

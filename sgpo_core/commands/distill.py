@@ -1,6 +1,7 @@
 """`sgpo distill`: teach a student the trained model's shortest right answers."""
 
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from typing import Any
 
 from sgpo_core.commands.arguments import Launch, add_recipe, as_overrides, launch
@@ -16,6 +17,7 @@ from sgpo_core.pipeline.engines import working
 from sgpo_core.pipeline.reading import read_benchmarks
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.results.summary import ledger
+from sgpo_core.stages.states import state_bytes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,8 +37,10 @@ def distill(session: Session, settings: Settings) -> dict[str, Any]:
             "A student learns single answers, which would lack an episode's other turns. Unset `environment`."
         )
     with session.opened(settings, "distill") as (teacher, cache):
-        check_before_work(teacher, cache, trains=settings.distill.teacher == "trained")
         student = Setup(_student_settings(teacher), teacher.files)
+        needed = 2 * state_bytes(student.model.shape.parameters, bool(settings.sft.lora_rank))
+        cache.workers.before_start.append(partial(session.store.require_space, needed, "Training the student"))
+        check_before_work(teacher, cache, trains=settings.distill.teacher == "trained")
         benchmarks = read_benchmarks(student, cache, "problems-student")
         problems, answers = ask_teacher(teacher, cache)
         cache.shelf.settle()

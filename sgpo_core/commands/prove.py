@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from traceback import format_exc
 from typing import Any
 
 from sgpo_core.commands.arguments import Output
@@ -61,11 +62,15 @@ def prove(session: Session, settings: Settings) -> dict[str, Any]:
     with TemporaryDirectory(prefix=".sgpo-proof-", dir=beside) as scratch:
         try:
             return result | _measured(replace(session, store=Store(Path(scratch))), settings)
-        except SgpoError as error:
+        except Exception as error:
             logs = {
                 log.name: log.read_text(errors="replace")[-2000:] for log in Path(scratch).glob("runs/**/rank-*.log")
             }
-            return result | {"ok": False, "error": str(error), "logs": logs}
+            return result | {
+                "ok": False,
+                "error": str(error) if isinstance(error, SgpoError) else format_exc(),
+                "logs": logs,
+            }
 
 
 def _measured(session: Session, settings: Settings) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from sgpo_core.stages.made import Made
 from sgpo_core.stages.shelf import Shelf
 from sgpo_core.store.lease import Lease, leased
 from sgpo_core.store.migrations import open_store
-from sgpo_core.store.records import Part
+from sgpo_core.store.records import Part, profile_to_keep, read_records
 from sgpo_core.store.store import KINDS, Store
 from sgpo_core.store.upkeep import changed_settings
 
@@ -60,12 +60,16 @@ class Session:
         """A command that `trains` is listed as a run. One that is not `resumable` only reads, or checks."""
         setup, values = Setup(settings, self.files), settings.model_dump(mode="json")
         described = {"title": self.title or settings.name or "", "trains": trains, "resumable": resumable}
-        with leased(self.store, command, values, **described) as lease, ExitStack() as stack:
+        pinned = [] if only in ("profile", "plan") else profile_to_keep(read_records(self.store)[0], command, values)
+        with (
+            leased(self.store, command, values, redo=redo, trained_on=pinned, **described) as lease,
+            ExitStack() as stack,
+        ):
             _claim_stored_models(settings, self.store, lease)
-            shelf = Shelf(self.store, lease, self.files.require_unchanged)
+            shelf = Shelf(self.store, lease, self.files.require_unchanged, pinned)
             workers = stack.enter_context(working(setup, shelf, self.events, group))
             stack.enter_context(closing(shelf))
-            cache = Cache(shelf, workers, self.events, self.runner, only, redo)
+            cache = Cache(shelf, workers, self.events, self.runner, only, lease.redo[0] if lease.redo else None)
             if resumable and only not in ("profile", "plan"):
                 stack.enter_context(cache.trackers.opened(settings.log, values, self.store.root))
             try:
@@ -76,7 +80,8 @@ class Session:
     @contextmanager
     def looking(self, settings: Settings, redo: str | None = None) -> Iterator[tuple[Setup, Cache]]:
         """For a dry run, which writes nothing."""
-        setup, shelf = Setup(settings, self.files), Shelf(self.store)
+        pinned = profile_to_keep(read_records(self.store)[0], "run", settings.model_dump(mode="json"))
+        setup, shelf = Setup(settings, self.files), Shelf(self.store, pinned=pinned)
         with self.store.explaining_disk_errors(), working(setup, shelf, self.events) as workers:
             yield setup, Cache(shelf, workers, self.events, redo=redo)
 

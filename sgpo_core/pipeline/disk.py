@@ -15,14 +15,24 @@ _PHASES_OF_A_PROFILED_EPOCH = 3
 
 def peak_disk(setup: Setup) -> int:
     phases = _PHASES_OF_A_PROFILED_EPOCH if setup.strategy.profiles else 1 + setup.strategy.profiles_as_it_trains
-    return peak_bytes(setup.settings, setup.model.shape.parameters, phases)
+    return peak_bytes(setup.settings, setup.model.shape.parameters, phases, _critic_parameters(setup))
 
 
-def peak_bytes(settings: Settings, parameters: int, phases_of_an_epoch: int) -> int:
+def saving_bytes(setup: Setup) -> int:
+    """The part of the peak that is free again once the run has ended."""
+    own = state_bytes(setup.model.shape.parameters, bool(setup.settings.train.lora_rank))
+    return own + state_bytes(_critic_parameters(setup), lora=False)
+
+
+def _critic_parameters(setup: Setup) -> int:
+    return critic.shape.parameters if (critic := setup.other_model(setup.settings.train.critic)) else 0
+
+
+def peak_bytes(settings: Settings, parameters: int, phases_of_an_epoch: int, critic: int = 0) -> int:
     """The newest state stays until the next is written, beside all that is kept for good."""
     sft, checkpoints, epochs = settings.sft, settings.checkpoints, settings.plan.epochs
     state, tuning = (state_bytes(parameters, bool(own.lora_rank)) for own in (settings.train, sft))
-    weights = 4 * parameters
+    state, weights = state + state_bytes(critic, lora=False), 4 * parameters
     earlier = {"last": 0, "epochs": (epochs - 1) * weights, "all": (epochs * phases_of_an_epoch - 1) * state}
     keeps_best = bool(settings.eval.every and checkpoints.keep_best)
     kept = earlier[checkpoints.keep] + (keeps_best + bool(sft.before)) * weights

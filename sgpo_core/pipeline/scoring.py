@@ -28,7 +28,7 @@ def score(setup: Setup, cache: Cache, benchmarks: Benchmarks, weights: Weights, 
     for benchmark, stage in benchmark_samples(setup, benchmarks, weights).items():
         sampled, scored = scoring_roles(benchmark, stage, policy, step)
         evaluation = cache.get(ScoresStage(cache.get(stage, sampled), stage.problems), scored)
-        scores += [] if cache.shelf.is_dry else [read_score(evaluation)]
+        scores += [read_score(evaluation)] if evaluation.found and not cache.shelf.is_dry else []
     for own in scores if step is not None else ():
         cache.trackers.scores(own["benchmark"], own["step"], own)
     if scores and policy != "step":

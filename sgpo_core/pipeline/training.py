@@ -89,6 +89,8 @@ def train(
                 earlier=tuple(made for _, made in phases),
                 steps_before=phases[-1][0].most_steps if phases else 0,
             )
+            if ended := bool(phases and all(own.found for own in paid) and stage.limits.spent([])):
+                break  # A new profile took the rest of the budget.
             made = cache.get(stage, Role(part="train", name=place.rows.name, epoch=epoch))
             weights = Weights(start.model, made, start=start, stage=stage)
             phases.append((stage, made))
@@ -128,7 +130,8 @@ def phase(setup: Setup, problems: Subset, place: Place, start: Weights, paid: tu
         critic=setup.other_model(own.critic),
         reward_model=setup.other_model(settings.reward.model),
         resources=setup.numerics,
-        overlapped=setup.overlaps,
+        separate=setup.overlaps,
+        in_blocks=bool(own.max_staleness) and not (setup.overlaps or own.continuous),
         limits=limits,
         pace=limits if own.lr_schedule != "constant" else Limits(own.max_steps) if is_cut else None,
         saving=Saving(*saving, place.ends_epoch, place.follows_epoch),
@@ -148,10 +151,12 @@ def _after_phase(cache: Cache, stage: PhaseStage, made: Made) -> bool:
     if not made.found:
         return not stage.rows.plan.found or stage.most_steps >= (stage.limits.max_steps or inf)
     cache.trackers.steps(made.path / STEPS)
-    steps = range(made.facts["first_step"], made.facts["last_step"] + 1)
+    ends, last = stage.ends_training(made.artifact), made.facts["last_step"]
+    # The last step of all is scored as the final model, unless it is due too.
+    steps = range(made.facts["first_step"], last + bool(not ends or (stage.held_out and stage.held_out.is_due(last))))
     for _, beaten in stage.held_out.catch_up(made.identity().partition("-")[0], steps) if stage.held_out else ():
         evict_beaten(cache.shelf, beaten)
-    return stage.ends_training(made.artifact)
+    return ends
 
 
 def _profile_to_train_on(setup: Setup, cache: Cache, problems: Subset, start: Weights) -> Made | None:

@@ -12,6 +12,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.results.results import Results
 from sgpo_core.stages.made import Made
 from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.stage import FAILURES
 from sgpo_core.store.lease import leased
 from sgpo_core.store.records import Role, RunRecord, is_running, listed_runs, read_records, work_of
 from sgpo_core.store.store import Store
@@ -37,9 +38,15 @@ class Run:
     @cached_property
     def stages(self) -> list[Made]:
         stages = {stage.name: stage for stage in self.record.stages}
+        found = ((own, self.store.find(*own.artifact.split("/"))) for own in stages.values() if own.benchmark)
+        spoiled = {(own.policy, own.step, own.benchmark) for own, its in found if its and its.facts.get(FAILURES)}
         # The same settings train another model once the data or the verifier has changed.
         for other in (other for other in self.later if other.artifacts("phase") == self.record.artifacts("phase")):
-            stages |= {stage.name: stage for stage in other.stages if stage.name not in stages}
+            mends, spoiled = spoiled if other.started > self.record.started else set(), set()
+            new = (
+                own for own in other.stages if own.name not in stages or (own.policy, own.step, own.benchmark) in mends
+            )
+            stages |= {own.name: own for own in new}
         made = []
         for stage in stages.values():
             kind, _, key = stage.artifact.partition("/")

@@ -112,10 +112,7 @@ class Cache:
             return False
         if role.step and role.policy == "step" and found.manifest.kind == "samples":
             return False  # Those weights are gone.
-        # A mended table may give another plan, and an interrupted run would then lose all its training.
-        inherited = set() if self.shelf.is_dry else self.shelf.lease.inherited
-        has_trained = any(claim.startswith("optimizer/") for claim in inherited)
-        return not (role.part == "profile" and has_trained and found.name in inherited)
+        return found.name not in self.shelf.pinned
 
     def _as_redone(self, stage: Stage, role: Role) -> Stage:
         """A step is scored only as training passes it, so its samples are redone with that training."""
@@ -127,8 +124,8 @@ class Cache:
             return stage
         follows = any(parent.role.name in self._redone for parent in stage.parents)
         if role.name not in self._redone and (follows or self.redo in (role.part, role.name)):
-            if family not in self._redone and not self.shelf.is_dry:
-                store.redo(family)
-            self._redone |= {role.name, family}
+            if not self.shelf.is_dry and (asked := self.shelf.lease.redo):
+                store.redo(family, asked[1])
+            self._redone.add(role.name)
         times = store.redone(family) + (self.shelf.is_dry and role.name in self._redone)
         return replace(stage, redone=times) if times else stage

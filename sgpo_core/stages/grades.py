@@ -71,7 +71,7 @@ class GradesStage(Stage):
     def notes(self, artifact: Artifact, name: str) -> Iterator[str]:
         timeouts, errors = (artifact.facts["verdicts"].get(verdict, 0) for verdict in _MAY_PASS)
         if timeouts or errors:
-            yield f"{name}: {timeouts} grading time-outs and {errors} errors. The next run tries those again."
+            yield f"{name}: {timeouts} grading time-outs and {errors} errors. The same command tries those again."
         if declined := artifact.facts["verdicts"].get(Verdict.NOT_APPLICABLE):
             yield f"{name}: the verifier returned None for {declined:,} samples, which are left out."
         if beyond := artifact.facts["beyond_range"]:

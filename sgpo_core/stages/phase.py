@@ -92,8 +92,10 @@ class PhaseStage(TrainingStage):
     added: AddedRewards
     critic: ModelSource | None = None
     reward_model: ModelSource | None = None
-    overlapped: bool = False
-    """Whether samplers of their own work during the updates. Otherwise stale steps are sampled in blocks."""
+    separate: Unkeyed[bool] = False
+    """Whether samplers of their own work during the updates."""
+    in_blocks: bool = False
+    """Otherwise stale steps are sampled in blocks, which takes other steps, unless sampling is continuous."""
     pace: Limits | None = None
     """The limits, where they change the steps and do not only end them."""
     replayed: Made | None = None
@@ -122,7 +124,7 @@ class PhaseStage(TrainingStage):
     @property
     def schedule(self) -> Schedule:
         own = self.train
-        return Schedule(replays=True) if self.replayed else Schedule(own.max_staleness, own.continuous, self.overlapped)
+        return Schedule(replays=True) if self.replayed else Schedule(own.max_staleness, own.continuous, self.separate)
 
     def options(self, start: str) -> UpdateOptions:
         own = self.train.model_dump(include={field.name for field in fields(UpdateOptions)})

@@ -1,6 +1,6 @@
 """The store as one run sees it. What the run finds or publishes there stays for as long as the run is kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,9 +11,17 @@ from sgpo_core.store.store import Store
 
 
 class Shelf:
-    def __init__(self, store: Store, lease: Lease | None = None, guard: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        lease: Lease | None = None,
+        guard: Callable[[], None] = lambda: None,
+        pinned: Sequence[str] = (),
+    ) -> None:
         """Without a lease it is for a dry run, and writes nothing. `guard` may refuse to have anything more stored."""
         self.store, self._lease, self._guard = store, lease, guard
+        self.pinned = pinned
+        """The artifacts that the run uses as they are, although later revisions may mend them."""
         self._thread = ThreadPoolExecutor(1, "publishing")
         self._background: Future[None] | None = None
 
@@ -33,6 +41,11 @@ class Shelf:
     def find(self, kind: str, key: str) -> Artifact | None:
         self.keep(kind, key)
         return self.store.find(kind, key)
+
+    def revision(self, kind: str, key: str) -> str:
+        """The key of the one that is pinned, or else of the newest. Each after the first has mended something."""
+        stored = self.store.keys(kind, key)
+        return max([own for own in stored if f"{kind}/{own}" in self.pinned] or stored, default=key)
 
     def draft(self) -> Path:
         return self.lease.draft()

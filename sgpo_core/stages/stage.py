@@ -78,8 +78,7 @@ class Stage(ABC):
         return Manifest(stage=name, **described | own)
 
     def find(self, shelf: Shelf) -> Artifact | None:
-        """The newest revision. Each one after the first has mended something."""
-        return shelf.find(self.kind, max(shelf.store.keys(self.kind, self.key), default=self.key))
+        return shelf.find(self.kind, shelf.revision(self.kind, self.key))
 
     def lacking(self, shelf: Shelf, workers: Workers) -> list[tuple["Stage", Role]]:
         """The earlier stages that must run again first, since a state that it needs was evicted."""

@@ -40,7 +40,8 @@ def require_disk(shelf: Shelf, peak: int) -> None:
     if (there := room()) < needed:
         raise SgpoError(
             f"Training needs about {needed / 1e9:.3g} GB of disk space in {shelf.store.root}, and it has "
-            f"{there / 1e9:.3g} GB. Run `sgpo artifacts gc`, choose another --store, or set train.lora_rank."
+            f"{there / 1e9:.3g} GB. Run `sgpo artifacts gc`, with --keep-runs to give up older runs. It names the "
+            "unfinished ones, which hold states too. Or choose another --store, or set train.lora_rank."
         )
 
 

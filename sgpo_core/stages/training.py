@@ -101,16 +101,17 @@ class TrainingStage(Trainable):
     def parts_at(self, is_end: bool) -> tuple[str, ...]:
         return self.parts
 
-    def reason_to_stop(self, record: StepLog, but_last: int = 0) -> str | None:
+    def reason_to_stop(self, record: StepLog, but_last: int = 0, key: str | None = None) -> str | None:
         """The setting of the budget or the patience that these steps have used up."""
         rows, first = record.steps[: max(len(record.steps) - but_last, 0)], record.step - len(record.steps) + 1
-        if self.held_out and self.held_out.has_stalled(self.key, range(first, first + len(rows))):
+        if self.held_out and self.held_out.has_stalled(key or self.key, range(first, first + len(rows))):
             return "eval.patience"
         return self.limits.spent(rows)
 
     def reason_at(self, artifact: Artifact, but_last: int = 0) -> str | None:
         may_stop = self.limits.max_flops or self.limits.max_hours or (self.held_out and self.held_out.insists)
-        return self.reason_to_stop(StepLog.read(artifact.path), but_last) if may_stop else None
+        key = artifact.key.partition("-")[0]  # The artifact may be that of this stage as it was redone.
+        return self.reason_to_stop(StepLog.read(artifact.path), but_last, key) if may_stop else None
 
     def ends_training(self, artifact: Artifact) -> bool:
         return artifact.facts["last_step"] == self.limits.max_steps or bool(self.reason_at(artifact))

@@ -17,7 +17,9 @@ CLAIMS_LOCK = "claims"
 
 
 class Lease:
-    def __init__(self, store: Store, command: str, settings: dict[str, Any], **described: Any) -> None:
+    def __init__(
+        self, store: Store, command: str, settings: dict[str, Any], redo: str | None = None, **described: Any
+    ) -> None:
         """`described` are further fields of its record."""
         store.create()
         run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid4().hex[:6]}"
@@ -32,6 +34,8 @@ class Lease:
             attempts = [record for record in self._earlier() if not record.finished]
             self.inherited = {claim for record in attempts for claim in record.claims}
             """What the interrupted attempts at the same work had claimed."""
+            self.redo = (redo, run_id) if redo else next((own.redo for own in reversed(attempts) if own.redo), None)
+            self._record.redo = self.redo
             self._record.earlier_ids = [own for record in attempts for own in (*record.earlier_ids, record.id)]
             self._write()
             for record in attempts:
@@ -58,9 +62,9 @@ class Lease:
                 self._write()
 
     def claimed_alone(self) -> set[str]:
-        """What it could evict."""
+        """What it uses and could evict."""
         others = (record.claims for record in read_records(self._store)[0] if record.id != self._record.id)
-        return set(self._record.claims).difference(*others)
+        return self._own.difference(*others)
 
     def evict(self, kind: str, key: str) -> None:
         """Removes an artifact, unless another run needs it, or may have named it in a record that is now damaged."""

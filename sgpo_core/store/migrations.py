@@ -156,10 +156,15 @@ def _unspell_defaults(settings: Json) -> None:
     if reward.get("judge", {}).get("key_variable") == "OPENAI_API_KEY":
         del reward["judge"]["key_variable"]
     asks_otherwise = reward.get("verifier") == "code" or "gym:" in json.dumps(data.get("train"))
-    if asks_otherwise and prompt.get("template", "").endswith("put your final answer within \\boxed{}."):
+    verifiers = set(re.findall(r'"verifier": "([^"]*)"', json.dumps(settings)))
+    asks_alike = verifiers <= {"math", "choice"} and not settings.get("environment", {}).get("factory")
+    if (asks_otherwise or asks_alike) and prompt.get("template", "").endswith(
+        "put your final answer within \\boxed{}."
+    ):
         del prompt["template"]
-    if reward.get("verifier") == "math":
-        del reward["verifier"]
+    for name, default in {"verifier": "math", "score_range": [0, 1]}.items():
+        if reward.get(name) == default:
+            del reward[name]
 
 
 def _stages_by_claims(store: Store, claims: list[str], settings: Json) -> dict[str, str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sgpo_core.store.artifact import MANIFEST, Artifact, Damaged
 
-KEY = re.compile(r"[0-9a-f]{24}(-[0-9a-f]+)?")
+KEY = re.compile(r"(whole-)?[0-9a-f]{24}(-[0-9a-f]+)?")
 RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}")
 RECORD = re.compile(rf"{RUN_ID.pattern}\.json")
 REMOVED = re.compile(r"removed-[0-9a-f]{32}")

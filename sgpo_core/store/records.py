@@ -15,6 +15,13 @@ from sgpo_core.store.store import Store
 
 Part = Literal["problems", "profile", "plan", "train", "evaluate", "distill", "merge", "report"]
 
+_BESIDE_THE_PATH = {
+    "train": ("max_steps", "max_flops", "max_hours"),
+    "plan": ("epochs",),
+    "data": ("eval",),
+    "sft": ("after",),
+}
+
 
 class Role(BaseModel):
     """What a stage is for in one run. Another run may use the same artifact for something else."""
@@ -56,6 +63,10 @@ class RunRecord(BaseModel):
     """Artifacts as kind/key. One that ends in `-` stands for every key that starts so."""
     earlier_ids: list[str] = Field(default_factory=list)
     """Of the attempts that it took over."""
+    redo: tuple[str, str] | None = None
+    """What `--redo` named, and the id of the attempt that was given it."""
+    trained_on: list[str] = Field(default_factory=list)
+    """The revisions of the profile that the training which it goes on from began with."""
 
     @property
     def finished(self) -> bool:
@@ -86,14 +97,18 @@ def read_records(store: Store) -> tuple[list[RunRecord], list[Path]]:
 
 
 def listed_runs(records: Iterable[RunRecord]) -> list[RunRecord]:
-    """A command that only repeated another, or was part of a later one, is no run of its own."""
+    """A command that only repeated another, was part of a later one or had its scores mended is no run of its own."""
     runs = [record for record in records if record.trains]
     made = {run.id: run.artifacts("profile", "plan", "phase", "evaluation") for run in runs}
+    models = {run.id: (run.name, run.artifacts("phase")) for run in runs}
 
     def covers(one: RunRecord, other: RunRecord) -> bool:
-        is_alike = one.name == other.name and one.finished and other.finished
-        is_repeat = made[one.id] == made[other.id] and one.started < other.started
-        return is_alike and (made[one.id] > made[other.id] or is_repeat)
+        if not (one.finished and other.finished and models[one.id] == models[other.id]):
+            return False
+        own, others = made[one.id], made[other.id]
+        if own <= others:
+            return own == others and one.started < other.started
+        return own > others or (one.started > other.started and work_of(one.settings) == work_of(other.settings))
 
     return [run for run in runs if not any(covers(one, run) for one in runs)]
 
@@ -126,3 +141,24 @@ def work_of(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     numerics = whole.resources.model_dump(include={"precision", "vllm"})
     return whole.model_dump(exclude={"log", "name", "checkpoints"}) | {"resources": numerics}
+
+
+def profile_to_keep(records: Iterable[RunRecord], command: str, settings: dict[str, Any]) -> list[str]:
+    """A mended profile may give another plan, so a run that goes on from stored training keeps the one that it had.
+
+    Only the very command that finished that training, given again, asks for the failures to be tried again.
+    """
+    trained = (own for own in records if own.trains and (own.trained_on or own.artifacts("phase")))
+    path = _path_of(settings)
+    if not (alike := [own for own in trained if _path_of(own.settings) == path]):
+        return []
+    newest = alike[-1]
+    if newest.finished and (newest.command, work_of(newest.settings)) == (command, work_of(settings)):
+        return []
+    return sorted({*newest.trained_on, *(stage.artifact for stage in newest.stages if stage.part == "profile")})
+
+
+def _path_of(settings: dict[str, Any]) -> dict[str, Any]:
+    """Its work, without what only says where to stop and what to score."""
+    work = {name: own for name, own in work_of(settings).items() if name not in ("eval", "distill", "merge")}
+    return work | {name: work.get(name, {}) | dict.fromkeys(beside) for name, beside in _BESIDE_THE_PATH.items()}

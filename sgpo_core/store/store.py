@@ -161,9 +161,10 @@ class Store:
         """How often the stage with this key was asked for anew, with `--redo`."""
         return sum(1 for _ in (self.root / "redone").glob(f"{key}-*"))
 
-    def redo(self, key: str) -> None:
+    def redo(self, key: str, run_id: str) -> None:
+        """It counts once for a run, however often that resumes."""
         (self.root / "redone").mkdir(exist_ok=True)
-        (self.root / "redone" / f"{key}-{uuid4().hex[:8]}").touch()
+        (self.root / "redone" / f"{key}-{run_id}").touch()
 
     def lock(self, name: str) -> BaseFileLock:
         """The kernel releases it when its holder dies. Any thread may release it."""

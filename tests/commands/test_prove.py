@@ -8,7 +8,6 @@ from sgpo.flows.cli import main
 from sgpo_core.commands import estimate, prove
 from sgpo_core.engines import host
 from sgpo_core.engines.local import LocalEngines
-from sgpo_core.errors import SgpoError
 from sgpo_core.estimate import cluster
 from support.runs import session
 
@@ -36,7 +35,7 @@ def test_the_report_sets_each_measured_part_beside_its_estimate(proved, tmp_path
 
 def test_a_failure_is_reported_too(proved, monkeypatch):
     def fail(*_):
-        raise SgpoError("The GPU fell off the bus")
+        raise RuntimeError("The GPU fell off the bus")
 
     monkeypatch.setattr(LocalEngines, "update", fail)
     status, result, report = proved()

@@ -27,7 +27,9 @@ def test_a_run_ends_where_it_ended(unpacked, once, monkeypatch, case):
     monkeypatch.setattr("sgpo_core.commands.run.write_report", lambda *_: None)
     command = "run" if own.command == "train" else own.command
     then, now = release.result(case), run("tiny.toml", store, *own.settings, command=command)
-    steps = [all_steps(each).select(COLUMNS).cast({pl.Null: pl.Float64}) for each in (then, now)]
+    # When episodes reach the sampler decides which of them share a prompt's pass.
+    columns = COLUMNS[:-1] if case == "episodes" else COLUMNS
+    steps = [all_steps(each).select(columns).cast({pl.Null: pl.Float64}) for each in (then, now)]
     if (release.folder / "arithmetic.txt").read_text() == arithmetic():
         assert_frame_equal(*steps, check_exact=True)
         assert final_weights(now) == final_weights(then)

@@ -103,7 +103,7 @@ def test_the_server_serves_only_reports_that_were_published(tmp_path, monkeypatc
     settings = SimpleNamespace(home=tmp_path / "home", api=SimpleNamespace(url=None))
     monkeypatch.setattr(reports, "get_current_settings", lambda: settings)
     (tmp_path / "report.html").write_text("<h1>report</h1>")
-    reports.publish_report(SimpleNamespace(artifact=SimpleNamespace(path=tmp_path), stage=SimpleNamespace(key="ab12")))
+    reports.publish_report(SimpleNamespace(path=tmp_path, identity=lambda: "ab12"))
     assert links == ["http://127.0.0.1:4200/sgpo-reports/ab12"]
 
     client = TestClient(reports.serve_reports(Starlette(routes=[Mount("/", PlainTextResponse("the UI"))])))

@@ -1,5 +1,6 @@
 """`gc` and `verify` on the stores of real runs."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from sgpo_core.store.garbage import collect_garbage
 from sgpo_core.store.lease import Lease
 from sgpo_core.store.store import Store
 from sgpo_core.store.upkeep import damage
-from support.judges import judge_server
-from support.runs import Heard, made, run, session
+from support.judges import answer_and_gold, judge_server
+from support.runs import Heard, all_steps, made, run, session
 
 SHORT = ("plan.strategy=grpo", "train.max_steps=1", "eval.limit=2", "eval.samples=2")
 
@@ -69,7 +70,7 @@ def test_a_record_that_is_cut_short_costs_no_model(recipe, finished, left):
 
 
 def test_a_judges_verdicts_are_verified_survive_damage_and_go_with_their_runs(recipe, finished):
-    with judge_server(lambda rubric: f"Score: {int(len(set(rubric.split())) == 1)}") as server:
+    with judge_server(lambda rubric: json.dumps({"score": int(len(set(answer_and_gold(rubric))) == 1)})) as server:
         judge = f"url='{server.url}', model='m', rubric='{{completion}} {{gold}}', scale=1"
         own = *SHORT, "reward.verifier=judge", f"reward.judge={{{judge}}}"
         run(recipe, finished, *own)
@@ -95,3 +96,10 @@ def test_the_stores_of_a_comparison_of_resources_are_covered(finished, tmp_path)
     assert collect_garbage(Store(finished), None, dry_run=False)["removed"] and not list(
         inner.glob("*/*/manifest.json")
     )
+
+
+def test_a_run_that_ends_with_a_phase_stays_listed_beside_a_longer_one(recipe, finished):
+    first_phase = all_steps(run(recipe, finished))["stage"].rle().struct.field("len")[0]
+    for steps in (first_phase, first_phase + 1):
+        run(recipe, finished, "train.lr=1e-3", f"train.max_steps={steps}", command="train")
+    assert len({own.row()["model"] for own in all_runs(Store(finished), listed=True)}) == 3

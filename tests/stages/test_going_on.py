@@ -70,3 +70,10 @@ def test_scoring_along_the_way_leaves_the_weights_as_they_were(recipe, finished,
     assert final_weights(result) == final_weights(before)
     assert [point["step"] for point in result["curve"]] == list(range(3, result["scores"][-1]["step"] + 1, 3))
     assert made(run(recipe, tmp_path / "fresh", "eval.every=3")) == set()
+
+
+def test_a_new_profile_that_uses_up_the_budget_ends_the_training(recipe, finished):
+    spent = run(recipe, finished)["flops"]["executed"]
+    with taken_steps() as steps:
+        ended = run(recipe, finished, "plan.reprofile=true", "plan.epochs=2", f"train.max_flops={spent * 1.02}")
+    assert not steps and "profile-epoch2-table" in made(ended) and ended["model"] == run(recipe, finished)["model"]

@@ -10,7 +10,10 @@ from sgpo_core.commands.evaluate import evaluate_model
 from sgpo_core.config.load import load_settings
 from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import InputError
-from support.judges import judge_server
+from sgpo_core.results.runs import all_runs
+from sgpo_core.stages.samples import SamplesStage
+from sgpo_core.store.store import Store
+from support.judges import answer_and_gold, judge_server
 from support.runs import dry, final_weights, made, run, scores, session, taken_steps
 
 PHASES = {"train-epoch1-g2", "train-epoch1-g4", "train-epoch1-g8"}
@@ -84,8 +87,8 @@ def test_a_judges_refusal_is_asked_again_and_nothing_else(recipe, finished):
     refusing, asked = True, Counter()
 
     def reply(rubric):
-        asked[rubric] += 1
-        return 429 if refusing and rubric == "7 7" else f"Score: {int(len(set(rubric.split())) == 1)}"
+        asked[pair := answer_and_gold(rubric)] += 1
+        return 429 if refusing and pair == ("7", "7") else json.dumps({"score": int(len(set(pair)) == 1)})
 
     with judge_server(reply) as server:
         judge = f"url='{server.url}', model='m', rubric='{{completion}} {{gold}}', scale=1, retries=0"
@@ -93,7 +96,7 @@ def test_a_judges_refusal_is_asked_again_and_nothing_else(recipe, finished):
         spoiled, refusing = base_score(recipe, finished, *own), False
         asked.clear()
         mended = base_score(recipe, finished, *own)
-    assert set(asked) == {"7 7"} and scores(spoiled) != scores(mended) == scores(base_score(recipe, finished))
+    assert set(asked) == {("7", "7")} and scores(spoiled) != scores(mended) == scores(base_score(recipe, finished))
 
 
 def test_a_failed_episode_is_played_again_and_no_other(recipe, finished, flaky, tmp_path):
@@ -112,19 +115,57 @@ def test_a_failed_episode_is_played_again_and_no_other(recipe, finished, flaky, 
     )
 
 
-def test_a_failure_that_stays_costs_no_training_and_neither_does_a_resume(recipe, finished, flaky, monkeypatch):
-    own = f"reward.verifier={flaky}:erring", "reward.max_failure_share=1", "data.eval=[]", "checkpoints.every_seconds=0"
+def interrupted(step, monkeypatch, *arguments, **options):
     update = LocalEngines.update
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(LocalEngines, "update", lambda self, *own: update(self, *own) if own[1] < 4 else 1 / 0)
-        run(recipe, finished, *own)
-    flaky.with_name("down").rename(flaky.with_name("up"))
+        patch.setattr(LocalEngines, "update", lambda self, *own: update(self, *own) if own[1] < step else 1 / 0)
+        run(*arguments, **options)
+
+
+def test_a_run_that_goes_on_keeps_its_profile_and_a_repeat_mends_it(recipe, finished, flaky, monkeypatch):
+    own = f"reward.verifier={flaky}:erring", "reward.max_failure_share=1", "data.eval=[]", "checkpoints.every_seconds=0"
+    interrupted(3, monkeypatch, recipe, finished, *own, "train.max_steps=4")
+    flaky.with_name("down").unlink()
+    mended = run(recipe, finished, *own, command="profile")
     with taken_steps() as steps:
-        assert "profile-table" not in made(run(recipe, finished, *own))
-    flaky.with_name("up").rename(flaky.with_name("down"))
-    assert steps[0] == 4 and not made(run(recipe, finished, *own))
+        results = [run(recipe, finished, *own, f"train.max_steps={limit}") for limit in (4, 5)]
+    assert steps == [3, 4, 5] and results[0]["histogram"] == results[1]["histogram"] != mended["histogram"]
+    assert run(recipe, finished, *own, "train.max_steps=5")["histogram"] == mended["histogram"]
+
+
+def test_a_failure_that_stays_costs_no_training(recipe, finished, flaky):
+    own = f"reward.verifier={flaky}:erring", "reward.max_failure_share=1", "data.eval=[]", "train.max_steps=1"
+    assert made(run(recipe, finished, *own)) and not made(run(recipe, finished, *own))
     [table] = (stage for stage in dry(recipe, finished, *own)["stages"] if stage["name"] == "profile-table")
     assert "tried again" in table["why"][0]
+
+
+@pytest.mark.parametrize("command", ["evaluate", "run"])
+def test_a_mended_score_is_the_runs_own(recipe, finished, flaky, command):
+    own = f"reward.verifier={flaky}:erring", "reward.max_failure_share=1", "plan.strategy=grpo", "train.max_steps=1"
+    spoiled = run(recipe, finished, *own)
+    flaky.with_name("down").unlink()
+    mended = run(recipe, finished, *own, command=command)
+    _, listed = all_runs(Store(finished), listed=True)
+    assert scores(listed.row()) == scores(mended) != scores(spoiled)
+
+
+def test_an_interrupted_redo_goes_on_to_its_end(recipe, finished, monkeypatch):
+    sample = SamplesStage._sample
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(SamplesStage, "_sample", lambda *own: sample(*own) or 1 / 0)
+        run(recipe, finished, redo="evaluate")
+    resumed = run(recipe, finished)
+    assert (
+        made(resumed) == BASE | FINAL
+        and resumed["ledger"][-1]["new"]["rollouts"] * 2 == resumed["ledger"][-1]["rollouts"]
+    )
+    assert not made(run(recipe, finished))
+
+
+def test_patience_counts_the_scores_of_the_redone_training(recipe, finished):
+    again = run(recipe, finished, "eval.every=1", "eval.patience=3", "eval.limit=4", "eval.samples=2", redo="train")
+    assert "train-epoch1-g2" in made(again) and len(again["curve"]) > 3
 
 
 @pytest.mark.parametrize(
@@ -138,7 +179,10 @@ def test_a_failure_that_stays_costs_no_training_and_neither_does_a_resume(recipe
 )
 def test_redo_makes_a_stage_and_what_follows_and_spares_the_earlier_run(recipe, finished, stage, expected):
     before = run(recipe, finished)
-    assert made(dry(recipe, finished, redo=stage)) == expected
+    # Without the plan, a dry run does not know the phases.
+    assert made(dry(recipe, finished, redo=stage)) == (
+        expected - PHASES | {"train"} if "plan" in expected else expected
+    )
     again = run(recipe, finished, redo=stage)
     assert made(again) == expected and all(Path(own["path"]).is_dir() for own in before["stages"])
     assert (again["model"] != before["model"]) == (expected > PHASES) and final_weights(again) == final_weights(before)

@@ -1,6 +1,7 @@
 """An OpenAI-compatible endpoint on loopback, whose replies the test decides."""
 
 import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -55,3 +56,8 @@ def judge_server(reply):
             yield seen
         finally:
             server.shutdown()
+
+
+def answer_and_gold(question):
+    """Under the rubric `{completion} {gold}`."""
+    return re.match(r"<(answer-\w+)>\n(.*)\n</\1> (\S+)", question, re.DOTALL).groups()[1:]

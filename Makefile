@@ -15,7 +15,8 @@ demo: setup
 	$(BIN)/sgpo run quickstart
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	@# Tests of processes spend some of their time waiting, so three keep two cores busy.
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

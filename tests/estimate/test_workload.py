@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 
 from sgpo_core.config.load import load_settings
+from sgpo_core.config.settings import Settings
 from sgpo_core.estimate.architecture import read_architecture
 from sgpo_core.estimate.evidence import Evidence, Measurement, Stored, expected_answers
 from sgpo_core.estimate.published import MODELS
@@ -14,7 +15,7 @@ MODEL = Models(read_architecture(MODELS["Qwen/Qwen2.5-Math-7B"]))
 
 def workload(*overrides, rate=0.25, problems=6400):
     """Of problems that all have this pass rate."""
-    settings = load_settings(None, overrides)
+    settings = load_settings(Settings(), overrides)
     table = pl.DataFrame({"problem_id": list(map(str, range(problems)))})
     table = table.with_columns(successes=round(rate * 10**6), samples=10**6, prompt_tokens=10)
     return build_workload(settings, MODEL, Evidence(table, expected_answers(settings, Stored([]))))
@@ -64,10 +65,12 @@ def test_a_step_limit_cuts_the_plan_short(limit, steps):
 
 def test_stored_lengths_of_the_same_problems_come_first():
     def expected(*measurements, limit=1024):
-        answers = expected_answers(load_settings(None, [f"sampling.max_tokens={limit}"]), Stored(list(measurements)))
+        answers = expected_answers(
+            load_settings(Settings(), [f"sampling.max_tokens={limit}"]), Stored(list(measurements))
+        )
         return round(answers.lengths.mean), answers.source, answers.is_certain
 
-    alike, other = load_settings(None, []), load_settings(None, ["data.train=other.jsonl"])
+    alike, other = load_settings(Settings(), []), load_settings(Settings(), ["data.train=other.jsonl"])
     held_out, profile = Measurement("evaluations", alike, 100, True), Measurement("profile", alike, 200, False)
     assert expected() == (512, "a guess: half of sampling.max_tokens", False)
     assert expected(held_out) == (100, "from a stored run's evaluations of other problems", False)

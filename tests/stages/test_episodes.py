@@ -14,7 +14,7 @@ from sgpo_core.rollout.batch import DecodeBatch
 from sgpo_core.stages.model_source import find_model
 from sgpo_core.stages.shards import ShardWriter
 from support.plain import plain_model
-from support.runs import all_steps, made, run, scores, sgpo_json, stage_path
+from support.runs import all_steps, made, run, scores, stage_path
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4")
 
@@ -24,10 +24,8 @@ def recipe(caller):
     return caller / "caller.toml"
 
 
-def test_a_model_learns_to_call_its_tool(recipe, tmp_path, prefect_api):
-    result = sgpo_json(
-        "run", recipe, "--set", "plan.strategy=grpo", "--set", "plan.epochs=4", "--store", tmp_path, env=prefect_api
-    )
+def test_a_model_learns_to_call_its_tool(recipe, tmp_path):
+    result = run(recipe, tmp_path, "plan.strategy=grpo", "plan.epochs=4")
     steps = all_steps(result)
     assert scores(result)["final"] > scores(result)["base"] + 0.15
     assert steps["tool_calls"].tail(4).mean() > steps["tool_calls"].head(2).mean() and steps["logprob_gap"].max() < 1e-5

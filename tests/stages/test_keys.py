@@ -69,11 +69,11 @@ CHANGES = {
         'resources.vllm={load_format="dummy"}', "sft.before=PAIRS", VOTE,
     ],
     "profile table plan": ["plan.table=TABLE"],
-    "problems table train": ["reward.verifier=JUDGE", "reward.timeout_seconds=9", "reward.memory_mb=99"],
+    "problems table train": ["reward.timeout_seconds=9", "reward.memory_mb=99"],
     "problems plan train base": [(GRPO, "prompt.template={problem}{answer}", "prompt.columns=answer")],
     "problems train": ["reward.functions=FUNCTIONS"],
     "table train": [(FRUGAL, "plan.cooling=0.5")],
-    "problems table plan train": ["reward.extract=boxed", "reward.grade_cut_off=true"],
+    "problems table plan train": ["reward.verifier=JUDGE", "reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
         "seed=1", (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
         "plan.curriculum=false", "plan.adaptive_groups=false", "plan.filter=false",
@@ -171,7 +171,10 @@ def keys(recipe, _finished_store, tmp_path_factory):
     def keys(*overrides):
         named = (override.partition("=") for override in overrides)
         settings = load_settings(str(recipe), [f"{name}={files.get(value, value)}" for name, _, value in named])
-        with patch.object(Cache, "_run", cheaply), session(store.root).opened(settings, "check") as (setup, cache):
+        with (
+            patch.object(Cache, "_run", cheaply),
+            session(store.root).opened(settings, "check", resumable=False) as (setup, cache),
+        ):
             pipeline.run(setup, cache)
         *_, last = (own for own in cache.made.values() if own.kind == "phase" and not own.role.policy)
         found = {name: own.key for name, own in cache.made.items()} | {"train": last.key and last.key[:24]}

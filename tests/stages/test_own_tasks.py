@@ -6,11 +6,23 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from sgpo.flows.cli import main
+from sgpo_core.commands.doctor import examine
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
 from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
-from support.runs import STEADY_GAIN, Heard, all_steps, final_weights, made, run, scores, sgpo, sgpo_json, stage_path
+from support.runs import (
+    STEADY_GAIN,
+    Heard,
+    all_steps,
+    final_weights,
+    made,
+    run,
+    scores,
+    session,
+    stage_path,
+)
 from support.tiny import save_problems
 
 FUNCTIONS = """
@@ -67,7 +79,7 @@ def table_of(result):
 
 
 def options(store, *overrides):
-    return ["--store", store, *(f"--set={override}" for override in overrides)]
+    return [f"--store={store}", *(f"--set={override}" for override in overrides)]
 
 
 def added(*functions):
@@ -206,7 +218,9 @@ def test_each_source_has_its_own_verifier_prompt_weight_and_scores(recipe, finis
     steps = all_steps(result)
     assert {row["name"] for row in result["rewards"]} == {"reward/half", "accuracy/a", "accuracy/b"}
     assert steps["reward/half"].is_null().equals(steps["accuracy/b"].is_null(), check_names=False)
-    sgpo("export", recipe, "--what", "plan", "--to", tmp_path / "plan.parquet", *options(finished, *overrides))
+    assert not main(
+        ["export", f"{recipe}", "--what=plan", f"--to={tmp_path}/plan.parquet", *options(finished, *overrides)]
+    )
     plan = pl.read_parquet(tmp_path / "plan.parquet")
     assert sorted(plan.group_by("epoch", "data_source").len().rows()) == [
         (1, "a", 20),
@@ -218,12 +232,12 @@ def test_each_source_has_its_own_verifier_prompt_weight_and_scores(recipe, finis
     assert {(row["data_source"], row["prompt"][0]["content"][0]) for row in plan.to_dicts()} == {("a", "?"), ("b", " ")}
 
 
-def test_sources_are_profiled_and_distilled_by_their_own_verifiers(recipe, finished, sources, prefect_api):
+def test_sources_are_profiled_and_distilled_by_their_own_verifiers(recipe, finished, sources):
     result = run(recipe, finished, sources(), "data.keep_overlap=true")
     assert [(row["source"], row["problems"]) for row in result["sources"]] == [("a", 40), ("b", 20)]
     assert made(run(recipe, finished, sources(b=2), "data.keep_overlap=true", command="plan")) == {"plan"}
     overrides = [sources(), "data.keep_overlap=true", "distill.teacher=base", "distill.samples=32"]
-    distilled = sgpo_json("distill", recipe, *options(finished, *overrides), env=prefect_api)
+    distilled = run(recipe, finished, *overrides, command="distill")
     pairs = pl.read_parquet(stage_path(distilled, "problems-pairs-student") / "pairs.parquet")
     assert set(pairs.filter(source="b").select("answer", pl.col("prompt").str.head(1)).rows()) == {("7", " ")}
 
@@ -258,8 +272,7 @@ def test_bad_settings_are_named(override, cause):
 
 
 def test_the_smoke_test_takes_added_functions(recipe, tmp_path, mine):
-    result = sgpo_json("doctor", recipe, "--smoke", *options(tmp_path / "store", added(f'"{mine("half")}"')))
-    *_, smoke = result["checks"]
+    *_, smoke = examine(session(tmp_path / "store"), load_settings(str(recipe), [added(f'"{mine("half")}"')]), True)
     assert smoke["ok"], smoke
 
 
@@ -267,8 +280,8 @@ def test_patience_follows_a_benchmarks_own_verifier(recipe, finished, mine):
     for name, score in {"never": 0, "half": 0.5}.items():
         own = f'reward = {{verifier="{mine(name)}", grade_cut_off=true}}'
         benchmark = f'data.eval=[{{path="{recipe.with_name("test.jsonl")}", {own}}}]'
-        steps = all_steps(run(recipe, finished, benchmark, "eval.every=1", "eval.patience=1"))
-        assert steps["held_out_score"].to_list() == [score, score]
+        result = run(recipe, finished, benchmark, "eval.every=1", "eval.patience=1")
+        assert len(all_steps(result)) == 2 and [point["avg"] for point in result["curve"]] == [score, score]
 
 
 def test_a_group_that_is_topped_up_is_ranked_as_a_whole():

@@ -76,9 +76,8 @@ def test_shaping_changes_training_alone_and_is_counted(recipe, finished, tmp_pat
     assert shaped["scores"][-1]["avg"] == pytest.approx((grades["verdict"] == "right").mean())
 
     moved = judge.rename(tmp_path / "moved")
-    assert not made(
-        run(recipe, finished, f"reward.model={moved}", "reward.model_weight=0.1", "reward.length_weight=0.3")
-    )
+    again = run(recipe, finished, f"reward.model={moved}", "reward.model_weight=0.1", "reward.length_weight=0.3")
+    assert made(again) == {"report"}, "which names the model"
 
 
 def test_a_reward_model_alone_is_learned_from_on_two_ranks_as_on_one(recipe, finished, tmp_path, ray):

@@ -42,11 +42,11 @@ def test_a_damaged_file_is_named_and_rebuilt(recipe, finished, file, rebuilt):
 def test_damaged_samples_are_drawn_again(recipe, finished):
     for shard in finished.glob("shard/*/samples.parquet"):
         shard.write_bytes(shard.read_bytes()[:100])
-    assert made(run(recipe, finished)) == {
-        "profile-samples",
-        "evaluate-base-test-samples",
-        "evaluate-final-test-samples",
+    # On a GPU the new samples would differ, so they are graded anew. An equal table gives the same plan.
+    graded = {"profile-samples": "profile-table"} | {
+        f"evaluate-{own}-test-samples": f"evaluate-{own}-test" for own in ("base", "final")
     }
+    assert made(run(recipe, finished)) == {*graded, *graded.values(), "report"}
 
 
 def test_a_store_holds_nothing_that_can_run_code(finished):

@@ -178,4 +178,4 @@ def test_a_student_with_another_tokenizer_learns_the_shortest_right_answers(reci
     shortest = right.group_by("problem_id").agg(pl.min("tokens")).sort("problem_id")
     assert pl.read_parquet(folder / "answers.parquet").select("problem_id", "tokens").equals(shortest)
     assert result["flops"]["executed"] == sum(p["executed"] for p in result["ledger"] if p["part"] != "evaluate")
-    assert not made(sgpo_json(*arguments, env=prefect_api))
+    assert not made(run(recipe, finished, *FAST, "sft.epochs=25", f"distill.student={student}", command="distill"))

@@ -203,9 +203,9 @@ def _roles(store: Store, named: dict[str, str], settings: Json) -> list[Json]:
         if when := re.fullmatch(r"(?:train-sft|problems-pairs)-(\w+)", name):
             role["policy"] = when[1]
         if kind == "problems":
-            _, use, *named = name.split("-", 2)
-            role["source"] = named[0] if named else _name_of(settings["data"]["train"])
-            role["benchmark"] = None if use == "train" else named[0]
+            _, use, *rest = name.split("-", 2)
+            role["source"] = rest[0] if rest else _name_of(settings["data"]["train"])
+            role["benchmark"] = None if use == "train" else rest[0]
         stem = name.removesuffix("-samples") if kind == "samples" else name
         if scored := re.fullmatch(r"evaluate-([a-z]+)(\d*)-(.+)", stem, re.DOTALL):
             policy, step, benchmark = scored.groups()

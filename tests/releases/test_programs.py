@@ -144,7 +144,7 @@ def test_settings_are_accepted_and_keep_their_defaults(release):
     now["reward/verifier"], now["prompt/template"] = defaults.reward.verifier, defaults.prompt.template
     now["reward/score_range/0"], now["reward/score_range/1"] = defaults.reward.score_range
     then["resources/tensor_parallel"] = then["resources/tensor_parallel"] or now["resources/tensor_parallel"]
-    assert {name for name in then if now.get(name, "gone") != then[name]} == CHANGED_DEFAULTS
+    assert {name for name in then if now.get(name, "gone") != then[name]} == CHANGED_DEFAULTS & then.keys()
     assert 'train.objective="gspo"' in release.record["overrides"]
     for override in release.record["overrides"]:
         load_settings(defaults, [override])

@@ -3,14 +3,16 @@
 import functools
 import json
 import shutil
-import sys
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields, is_dataclass
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from unittest.mock import patch
 
 import pytest
 
+import sgpo_core.stages
 from sgpo_core.config.load import load_settings, setting_fields
 from sgpo_core.config.merge import MergeSettings
 from sgpo_core.config.train import TrainSettings
@@ -268,7 +270,7 @@ def test_a_new_field_changes_a_key_only_once_it_is_used():
 
 def defaults_left_out_of_keys():
     found = {key: field.get_default(call_default_factory=True) for key, field in setting_fields()}
-    modules = [module for name, module in sys.modules.items() if name.startswith("sgpo_core.stages.")]
+    modules = [import_module(own.name) for own in iter_modules(sgpo_core.stages.__path__, "sgpo_core.stages.")]
     for own in {
         own for module in modules for own in vars(module).values() if isinstance(own, type) and is_dataclass(own)
     }:

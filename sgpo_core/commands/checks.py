@@ -15,6 +15,7 @@ from sgpo_core.pipeline.setup import Setup
 from sgpo_core.pipeline.trial import try_rewards
 from sgpo_core.problems import training_by_name
 from sgpo_core.report.trackers import require_trackers
+from sgpo_core.rewards.code.isolation import isolation
 from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.log import Silent
@@ -48,7 +49,7 @@ def check_rewards(setup: Setup, cache: Cache, *, trains: bool) -> None:
     for verifier in dict.fromkeys((*verifiers, *functions.values())):
         cache.workers.grader(verifier).verify_setup()
     check_environment(setup)
-    for route in {require_sandbox(verifier) for verifier in sandboxed(setup.settings)}:
+    for route in {isolation(verifier.sandbox).described for verifier in sandboxed(setup.settings)}:
         if route.startswith("Landlock"):
             cache.events.say(f"Programs are isolated by {route}.")
 

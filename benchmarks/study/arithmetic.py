@@ -1,9 +1,16 @@
-"""The study's two tasks. Only the last number of an answer is graded."""
+"""Two tasks with one right chain of steps for each problem. Only the last number of an answer is graded."""
 
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
+from math import log
+from statistics import fmean
 
-from task import Task
+import torch
+from task import SmallTask, descend
 
 SEPARATORS = "|;:~"
 
@@ -29,35 +36,84 @@ def repeated_subtraction(rng, operations, divisors=()):
     return f"{number:04}%{divisor}=", steps[1:]
 
 
-TASKS = {
-    "totals": Task(
-        characters="0123456789+-=|",
-        chain=running_totals,
-        pretraining_chain=running_totals,
-        operations=lambda rng: rng.choice(range(2, 7)),
-        batch=lambda operations: 32,
-        splits={"train": 1024, "validation": 200, "test": 300},
-        width=192,
-        max_tokens=20,
-        skill=0.2,
-        evaluations=20,
-    ),
-    "remainders": Task(
-        characters="0123456789%=" + SEPARATORS,
-        # Two thirds of the problems have a divisor that pretraining seldom saw, which leaves something to learn.
-        chain=partial(repeated_subtraction, divisors=[*range(19, 23), *range(61, 69)]),
-        pretraining_chain=repeated_subtraction,
-        operations=lambda rng: min(72, 2 + int(rng.lognormvariate(2.3, 0.9))),
-        batch=lambda operations: 200 // operations,
-        splits={"train": 512, "validation": 200, "test": 300},
-        width=96,
-        max_tokens=370,
-        skill=0.1,
-        evaluations=None,
-        # Answers that start together have one length, which halves the time of an evaluation.
-        settings=("resources.max_samples=1200",),
-        budget_share=0.5,
-        cool_down=100,
-        synonyms=SEPARATORS,
-    ),
-}
+@dataclass(frozen=True, kw_only=True)
+class Arithmetic(SmallTask):
+    chain: Callable
+    """From a random generator and a number of operations: a problem and its worked answer."""
+    pretraining_chain: Callable
+    operations: Callable
+    """Draws a problem's number of operations."""
+    batch: Callable
+    """The worked answers in a batch of pretraining, by their number of operations."""
+    skill: float
+    """Pretraining stops once the model writes this share of whole worked answers right."""
+    cool_down: int = 0
+    """The further steps over which the rate then falls to zero, as it does for a published model."""
+    synonyms: str = ""
+    """Characters that may stand for each other in an answer."""
+    layers: int = 3
+    verifier: str = "last_number"
+
+    def problems(self):
+        rng, seen = random.Random(1), set()
+        while True:
+            problem, worked = self.chain(rng, self.operations(rng))
+            if problem not in seen:
+                seen.add(problem)
+                yield problem, str(int(re.findall(r"\d+", worked)[-1]))
+
+    def pretrain(self, model, held_out):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, betas=(0.9, 0.98))
+        chances = self._steps(model, optimizer, held_out)
+        while fmean(islice(chances, 100)) < self.skill:
+            pass
+        for left in range(self.cool_down, 0, -1):
+            optimizer.param_groups[0]["lr"] = 1e-3 * left / self.cool_down
+            next(chances)
+
+    def _steps(self, model, optimizer, held_out):
+        """Trains on worked answers, and yields each batch's chance of sampling a whole right answer."""
+        rng = random.Random(0)
+        while True:
+            operations = self.operations(rng)
+            drawn = (self.pretraining_chain(rng, operations) for _ in range(self.batch(operations)))
+            pairs = [(problem, worked) for problem, worked in drawn if problem not in held_out]
+            tokens, start = torch.stack([self.tokens(problem + worked) for problem, worked in pairs]), len(pairs[0][0])
+            logits = model(tokens[:, :-1]).logits[:, start - 1 :]
+            losses = torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, start:], reduction="none")
+            descend(losses.mean(), model, optimizer)
+            wordings = sum(map(pairs[0][1].count, self.synonyms)) * log(len(self.synonyms) or 1)
+            yield (wordings - losses.detach().sum(1)).exp().mean().item()
+
+
+TOTALS = Arithmetic(
+    characters="0123456789+-=|",
+    chain=running_totals,
+    pretraining_chain=running_totals,
+    operations=lambda rng: rng.choice(range(2, 7)),
+    batch=lambda operations: 32,
+    splits={"train": 1024, "validation": 200, "test": 300},
+    width=192,
+    max_tokens=20,
+    skill=0.2,
+    budget=560e9,
+    rates=(1e-4, 2e-4, 4e-4),
+)
+REMAINDERS = Arithmetic(
+    characters="0123456789%=" + SEPARATORS,
+    # Two thirds of the problems have a divisor that pretraining seldom saw, which leaves something to learn.
+    chain=partial(repeated_subtraction, divisors=[*range(19, 23), *range(61, 69)]),
+    pretraining_chain=repeated_subtraction,
+    operations=lambda rng: min(72, 2 + int(rng.lognormvariate(2.3, 0.9))),
+    batch=lambda operations: 200 // operations,
+    splits={"train": 512, "validation": 200, "test": 300},
+    width=96,
+    max_tokens=370,
+    skill=0.1,
+    cool_down=100,
+    synonyms=SEPARATORS,
+    budget=800e9,
+    rates=(2.5e-5, 5e-5, 1e-4),
+    # Answers that start together have one length, which halves the time of an evaluation.
+    overrides=("resources.max_samples=1200",),
+)

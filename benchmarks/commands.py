@@ -35,6 +35,15 @@ if __name__ == "__main__":
         begun = perf_counter()
         sgpo_plan(table, PlanSettings(), 0).summary()
         print(f"planning 1,000,000 problems: {perf_counter() - begun:.2f} s")
-        timed("the same as a whole command", "plan", "--table", f"{scratch}/table.parquet", "--store", scratch)
+        timed(
+            "the same as a whole command",
+            "plan",
+            "--set",
+            "plan.strategy=sgpo",
+            "--table",
+            f"{scratch}/table.parquet",
+            "--store",
+            scratch,
+        )
         timed("the demo", "run", "--store", store, show=True)
         timed("the demo, cached", "run", "--store", store)

@@ -29,6 +29,7 @@ SETTINGS = [
     "data.limit=48",
     "eval.limit=16",
     "eval.samples=4",
+    "plan.strategy=sgpo",
     "plan.epochs=1",
     "train.batch_prompts=8",
     "resources.sampler=vllm",

@@ -43,7 +43,8 @@ def merge(made: Made) -> None:
 
 def difficulty(threshold: float, made: Made) -> None:
     table = tables.histogram_table(histogram(read_difficulty(made), threshold))
-    publish("difficulty", "The training problems, by how often the model solved them.", table)
+    key = "difficulty" if made.role.part == "profile" else made.role.name
+    publish(key, "The training problems, by how often the model solved them.", table)
 
 
 def plan(made: Made) -> None:

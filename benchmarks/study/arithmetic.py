@@ -113,7 +113,7 @@ REMAINDERS = Arithmetic(
     cool_down=100,
     synonyms=SEPARATORS,
     budget=800e9,
-    rates=(2.5e-5, 5e-5, 1e-4),
+    rates=(5e-5,),
     # Answers that start together have one length, which halves the time of an evaluation.
     overrides=("resources.max_samples=1200",),
 )

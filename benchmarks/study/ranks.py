@@ -21,8 +21,9 @@ class Ranks(Task):
 
 RANKS = Ranks(
     splits={"train": 192, "validation": 0, "test": 128},
-    budget=12e12,
+    budget=8e12,
     rates=(2e-5,),
     saving=2,
     seeds=range(3),
+    overrides=("sampling.max_tokens=16",),
 )

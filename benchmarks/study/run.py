@@ -12,7 +12,13 @@ from catalogue import TASKS
 from runs import Run
 from scipy.special import stdtrit
 
+
+def same_weight(self, problem_id):
+    return 1.0
+
+
 STRATEGIES = {
+    "online": ("plan.strategy=online",),
     "dapo": ("plan.strategy=dapo",),
     "grpo": ("plan.strategy=grpo",),
     "rft": ("plan.strategy=grpo", "train.objective=rft"),
@@ -21,6 +27,18 @@ STRATEGIES = {
     "knapsack": ("plan.strategy=knapsack",),
     "greso": ("plan.strategy=greso",),
 }
+_ONLINE = "sgpo_core.rl.strategies.online.Online"
+ABLATIONS = {
+    "no-table": ((), (f"{_ONLINE}._weight", same_weight)),
+    "no-wrong-answers": ((), (f"{_ONLINE}._imitates", True)),
+    "no-imitation": ((), (f"{_ONLINE}._imitates", False)),
+    "no-growth": ((), ("sgpo_core.rl.strategies.online._MOST_GROWTH", 1)),
+    "no-cooling": (("plan.cooling=1",), ()),
+    "stale": (("train.max_staleness=8", "resources.samplers=0"), ()),
+}
+"""Of `online`, at its rate: further settings, and a patch."""
+WHOLE_BUDGET = ("dapo", "rft")
+"""These are tuned for it."""
 TUNING_SEED = 100
 
 
@@ -31,9 +49,12 @@ class Study:
 
     def measure(self, variant, savings):
         """Its rate, and for each saving the seeds' scores at that many times fewer FLOPs than DAPO's."""
-        rate, budgets = self._tuned(variant, min(savings)), {own: self._task.budget / own for own in savings}
-        overrides = (*STRATEGIES[variant], f"train.lr={rate}")
-        runs = [self._start("test", overrides, seed, budgets.values()) for seed in self._task.seeds]
+        strategy = "online" if variant in ABLATIONS else variant
+        more, patched = ABLATIONS.get(variant, ((), ()))
+        rate = self._tuned(strategy, 1 if strategy in WHOLE_BUDGET else self._task.saving)
+        overrides = (*STRATEGIES[strategy], *more, f"train.lr={rate}")
+        budgets = {saving: self._task.budget / saving for saving in savings}
+        runs = [self._start("test", overrides, seed, budgets.values(), patched) for seed in self._task.seeds]
         return rate, {saving: [run.result()[budget] for run in runs] for saving, budget in budgets.items()}
 
     def _tuned(self, strategy, saving):
@@ -70,7 +91,7 @@ def _compared(seeds, baseline, field):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("variants", nargs="*", metavar="VARIANT[@SAVING,...]", help=", ".join(STRATEGIES))
+    parser.add_argument("variants", nargs="*", metavar="VARIANT[@SAVING,...]", help=", ".join(STRATEGIES | ABLATIONS))
     parser.add_argument("--folder", type=Path, default=Path("build/study"))
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()

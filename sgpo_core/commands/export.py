@@ -18,11 +18,12 @@ from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.run import up_to_plan, up_to_profile, up_to_scores, up_to_training
+from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import messages_for
 from sgpo_core.problems.formats.delimited import FORMULA
 from sgpo_core.results.model_card import model_card
 from sgpo_core.results.results import Results
-from sgpo_core.stages.cache import NotCached
+from sgpo_core.stages.cache import Cache, NotCached
 from sgpo_core.stages.grades import read_difficulty
 from sgpo_core.stages.made import Made
 from sgpo_core.stages.plan import PLAN
@@ -62,13 +63,22 @@ def cached_run(session: Session, settings: Settings, what: str) -> Iterator[Resu
         # No step is then due, but one whose weights and scores are stored is still found.
         settings = settings.model_copy(update={"eval": settings.eval.model_copy(update={"every": sys.maxsize})})
     with session.opened(settings, "export", only="report", resumable=False) as (setup, cache):
-        up_to_table = up_to_training if setup.strategy.profiles_as_it_trains else up_to_profile
         try:
-            {"table": up_to_table, "plan": up_to_plan}.get(what, up_to_scores)(setup, cache)
+            {"table": _up_to_table, "plan": up_to_plan}.get(what, up_to_scores)(setup, cache)
         except NotCached as lack:
             if lack.missing.role.part != "evaluate":
                 raise
         yield session.results(setup, cache)
+
+
+def _up_to_table(setup: Setup, cache: Cache) -> None:
+    """A profile of every problem comes before the table that training left."""
+    try:
+        up_to_profile(setup, cache)
+    except NotCached:
+        if not setup.strategy.keeps_table:
+            raise
+        up_to_training(setup, cache)
 
 
 def export(opened: AbstractContextManager[Results], what: str, target: Path, best: bool = False) -> dict[str, Any]:
@@ -148,7 +158,7 @@ def _write_rows(run: Results, what: str, file: Path, suffix: str) -> dict[str, A
     """TRL reads `prompt` and hands the other columns to a reward function. verl reads the nested ones."""
     if what == "table" and not run.table:
         raise InputError(f"This run has no difficulty table, since {run.settings.plan.name} does not profile.")
-    rows = read_difficulty(run.table) if what == "table" and run.table else run.plans[0].table(PLAN)
+    rows = read_difficulty(run.visits or run.table) if what == "table" and run.table else run.plans[0].table(PLAN)
     problems = run.problems.join(rows, on="problem_id", how="semi")
     sources = zip(run.sources, run.settings.data.train_sources(), strict=True)
     prompts = {made.role.source: run.settings.prompt_for(source) for made, source in sources}

@@ -27,7 +27,8 @@ from sgpo_core.store.store import Store
 
 _SECONDS = 15 * 60
 _PROBLEMS = (4096, 2048, 1024, 512, 256, 128)
-_SHORT = ("plan.epochs=1", "eval.limit=8", "eval.samples=4")
+# Only uncooled samples give a log-prob gap.
+_SHORT = ("plan.epochs=1", "plan.cooling=1", "eval.limit=8", "eval.samples=4")
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.estimate.display import estimate_tables
 from sgpo_core.pipeline import run as pipeline
 from sgpo_core.pipeline.setup import Setup
-from sgpo_core.report.tables import Table
+from sgpo_core.report.tables import WARNINGS, Table
 from sgpo_core.results.report import REPORT_ROLE, report_stage
 from sgpo_core.results.summary import summary_of
 from sgpo_core.stages.cache import Cache
@@ -60,7 +60,7 @@ def dry_run(session: Session, settings: Settings, redo: str | None = None) -> di
 def summarise(session: Session, setup: Setup, cache: Cache) -> dict[str, Any]:
     results = session.results(setup, cache)
     summary = summary_of(results)
-    if why := summary.get("no_signal"):
+    for why in filter(None, map(summary.get, WARNINGS)):
         session.events.say(why)
     return summary | ({"model": str(results.model(results.last))} if results.phases else {})
 

@@ -59,7 +59,8 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        problems = {_dotted(detail["loc"]): _explain(detail) for detail in reversed(error.errors())}
+        faults = [detail for detail in error.errors() if detail["type"] != "default_factory_not_called"]
+        problems = {_dotted(detail["loc"]): _explain(detail) for detail in reversed(faults)}
         # A union also fails as each of its other members, which says nothing of the fault within it.
         deepest = (text for key, text in problems.items() if not any(own.startswith(f"{key}.") for own in problems))
         raise InputError("\n".join(reversed(list(deepest)))) from None

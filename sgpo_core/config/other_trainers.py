@@ -39,7 +39,7 @@ EQUIVALENTS = {
             "plan.group_size",
             "num_generations",
             f"{_ROLLOUT}.n",
-            'Set `plan.strategy="grpo"` too, since the default strategy sizes each group by its difficulty.',
+            'Set `plan.strategy="grpo"` too, since the default strategy trains on only two answers of a group.',
         ),
         Equivalent(
             "sampling.max_tokens", "max_completion_length", f"data.max_response_length {_ROLLOUT}.response_length"

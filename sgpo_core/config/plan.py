@@ -3,23 +3,26 @@
 import re
 from pathlib import PurePath
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from sgpo_core.config.section import Section
 from sgpo_core.config.strategies import STRATEGIES, USERS_CLASS, Strategy
 
+ABLATIONS = ("redraw_unsolved", "curriculum", "adaptive_groups", "filter", "reprofile")
+"""Of the paper's method, so they choose it unless a strategy is named."""
+
 
 class PlanSettings(Section):
-    strategy: str = "sgpo"
-    """`sgpo`, `frugal`, `grpo`, `dapo`, `adaptive`, `knapsack`, `greso`, or your own `file.py:name`."""
-    group_size: PositiveInt = 8
-    """Rollouts per problem, where no table decides it. By default 4 for `frugal`, and up to 32 for `adaptive`."""
+    strategy: str = "online"
+    """`online`, `sgpo`, `frugal`, `grpo`, `dapo`, `knapsack`, `greso`, or your own `file.py:name`."""
+    group_size: PositiveInt = Field(default_factory=lambda own: STRATEGIES.get(own["strategy"], USERS_CLASS).group_size)
+    """Rollouts per problem, where no table decides it. By default 4 for `online` and `frugal`, and otherwise 8."""
     table: str | None = Field(default=None, min_length=1)
     """A difficulty table of your own, to plan from instead of a profile."""
     alpha: float = Field(default=0.1, ge=0, le=1)
-    """The share of the unsolved problems that joins every phase."""
+    """How often the unsolved problems are retried. For `sgpo` it is the share of them that joins every phase."""
     threshold: float = Field(default=0.75, gt=0, le=1)
-    """Problems with a higher pass rate are trivial, and dropped."""
+    """Problems with a higher pass rate are trivial, and `sgpo` drops them."""
     epochs: PositiveInt = 1
     """Passes over the plan."""
     redraw_unsolved: bool = False
@@ -35,9 +38,7 @@ class PlanSettings(Section):
     max_rounds: PositiveInt = 10
     """The most batches that `dapo` and `greso` sample for one step."""
     cooling: float = Field(default=0.7, gt=0, le=1)
-    """`frugal`: it samples at this share of `sampling.temperature`."""
-    profiled: NonNegativeInt = 32
-    """`frugal`: the first so many problems are profiled, and trained on from those cached samples."""
+    """`online` and `frugal` sample at this share of `sampling.temperature`."""
 
     @field_validator("strategy")
     @classmethod
@@ -50,10 +51,8 @@ class PlanSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_strategys_defaults(cls, given: object) -> object:
-        if isinstance(given, dict) and (strategy := STRATEGIES.get(str(given.get("strategy")))):
-            return {"group_size": strategy.group_size, **given}
-        return given
+    def _with_the_ablations_strategy(cls, given: object) -> object:
+        return {"strategy": "sgpo", **given} if isinstance(given, dict) and given.keys() & ABLATIONS else given
 
     @property
     def method(self) -> Strategy:

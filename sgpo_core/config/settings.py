@@ -10,7 +10,7 @@ from sgpo_core.config.data import GYM, DataSettings, ProblemSource, Texts
 from sgpo_core.config.environment import EnvironmentSettings
 from sgpo_core.config.logging import LogSettings
 from sgpo_core.config.merge import MergeSettings
-from sgpo_core.config.plan import PlanSettings
+from sgpo_core.config.plan import ABLATIONS, PlanSettings
 from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.config.resources import CheckpointSettings, ResourceSettings
 from sgpo_core.config.reward import RewardSettings, VerifierSettings
@@ -19,6 +19,9 @@ from sgpo_core.config.section import Section
 from sgpo_core.config.strategies import STRATEGIES
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
 from sgpo_core.config.train import BASELINE_FREE, TrainSettings
+
+_ON_POLICY = ("ppo", "m2po")
+"""The objectives that need samples of the policy itself: for its values, or to measure how far it has drifted."""
 
 
 @contextmanager
@@ -141,12 +144,14 @@ class Settings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_strategys_objective(cls, given: object) -> object:
-        if isinstance(given, dict) and isinstance(plan := given.get("plan"), dict):
-            strategy, train = STRATEGIES.get(str(plan.get("strategy"))), given.get("train", {})
-            if strategy and strategy.imitates and isinstance(train, dict):
-                return given | {"train": {"objective": "rft", **train}}
-        return given
+    def _with_what_the_strategy_and_objective_need(cls, given: object) -> object:
+        if not isinstance(given, dict) or not _are_tables(
+            plan := given.get("plan", {}), train := given.get("train", {})
+        ):
+            return given
+        if (strategy := STRATEGIES.get(str(plan.get("strategy")))) and strategy.imitates:
+            return given | {"train": {"objective": "rft", **train}}
+        return given | {"plan": {"cooling": 1, **plan}} if train.get("objective") in _ON_POLICY else given
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -155,17 +160,20 @@ class Settings(Section):
             raise ValueError(
                 f'plan.strategy="{plan.strategy}" imitates right answers, so it needs train.objective="rft"'
             )
+        if self.train.objective in _ON_POLICY and "cooling" in plan.method.arguments and plan.cooling < 1:
+            raise ValueError(f'train.objective="{self.train.objective}" needs uncooled samples, so unset plan.cooling')
         if plan.table and not (plan.profiles or plan.is_users):
-            raise ValueError('plan.table only applies to plan.strategy="sgpo", or to a function of your own')
+            raise ValueError(
+                'plan.table only applies to plan.strategy="online" or "sgpo", or to a function of your own'
+            )
         if plan.table and plan.reprofile:
             raise ValueError("plan.table stands in for the profile, so unset plan.reprofile")
-        uniform = not plan.profiles or not plan.adaptive_groups
         method = plan.method
-        compares = method.resamples or method.tops_up or method.imitates or self.train.objective not in BASELINE_FREE
+        uniform = not (method.plans_by_bucket and plan.adaptive_groups)
+        compares = method.resamples or method.keeps_table or self.train.objective not in BASELINE_FREE
         if uniform and plan.group_size == 1 and compares:
             raise ValueError("plan.group_size=1 leaves a rollout nothing to be compared with, so nothing is learned")
-        ablations = plan.changed("redraw_unsolved", "curriculum", "adaptive_groups", "filter", "reprofile")
-        if ablations and not plan.profiles:
+        if (ablations := plan.changed(*ABLATIONS)) and not method.plans_by_bucket:
             raise ValueError(f'plan.{ablations[0]} only applies to plan.strategy="sgpo"')
         if (self.reward.overlong_tokens or 0) > self.sampling.max_tokens:
             raise ValueError("reward.overlong_tokens cannot be more than sampling.max_tokens")

@@ -10,35 +10,37 @@ class Strategy:
     arguments: tuple[str, ...] = ()
     """The `plan` settings that the source is given. They are in each phase's key."""
     profiles: bool = False
-    """Whether the plan is made from a difficulty table. Otherwise it has every problem, at one group size."""
+    """Whether it starts from a difficulty table."""
+    keeps_table: bool = False
+    """Whether its own rollouts fill in the table as it trains. A profile then covers only some of the problems."""
     resamples: bool = False
     """Whether a step draws further problems until its batch is full, so that a phase takes fewer steps."""
     skips: bool = False
     """Whether it may pass over planned problems, so that a phase takes fewer steps."""
-    tops_up: bool = False
-    """Whether a group starts small, and grows while it has no success."""
     group_size: int = 8
     """The default of `plan.group_size`."""
     imitates: bool = False
     """Whether it trains on one right answer of a group, by its likelihood, with no baseline."""
-    profiles_as_it_trains: bool = False
-    """Whether only its first phase is profiled, and trains on those samples. Its own rollouts complete the table."""
+
+    @property
+    def plans_by_bucket(self) -> bool:
+        """Otherwise its plan has every problem, at one group size."""
+        return self.profiles and not self.keeps_table
+
+    def profiled(self, problems: int) -> int:
+        """How many it profiles. A first visit in training tells as much and teaches too, so a few may stand for all."""
+        return min(problems, max(32, problems // 8)) if self.keeps_table else problems
 
 
 STRATEGIES = {
+    "online": Strategy("online:Online", ("alpha", "cooling"), profiles=True, keeps_table=True, group_size=4),
     "sgpo": Strategy("sources:FixedPlan", profiles=True),
     "grpo": Strategy("sources:FixedPlan"),
     "dapo": Strategy("dapo:DynamicSampling", ("max_rounds",), resamples=True),
-    "adaptive": Strategy("adaptive:AdaptiveSampling", tops_up=True, group_size=32),
-    "frugal": Strategy("frugal:LikeliestRight", ("cooling",), group_size=4, imitates=True, profiles_as_it_trains=True),
+    "frugal": Strategy("frugal:LikeliestRight", ("cooling",), keeps_table=True, group_size=4, imitates=True),
     "knapsack": Strategy("knapsack:Knapsack"),
     "greso": Strategy("greso:Greso", ("max_rounds",), resamples=True, skips=True),
 }
 USERS_FUNCTION = STRATEGIES["sgpo"]
 """It only makes the plan, so a phase is known by its rows."""
 USERS_CLASS = Strategy("users:UsersSizes", skips=True)
-
-
-def smallest_group(most: int) -> int:
-    """Of a strategy that tops groups up."""
-    return max(2, most // 4)

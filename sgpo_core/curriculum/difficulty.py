@@ -73,6 +73,11 @@ def checked_table(table: pl.DataFrame, path: Path) -> pl.DataFrame:
     return table.with_columns(pl.col("problem_id").cast(pl.String), pl.col("successes", "samples").cast(pl.Int64))
 
 
+def has_signal(table: pl.DataFrame) -> bool:
+    """Whether its samples were neither all wrong nor all right."""
+    return bool(0 < table.select(credit().sum()).item() < table["samples"].sum())
+
+
 def advice(table: pl.DataFrame, threshold: float) -> str:
     """Why a profile has nothing learnable, and what to change."""
     solved = table.filter(credit() > 0).height

@@ -22,6 +22,8 @@ class Plan:
     trivial: int = 0
     unsolved: int = 0
     empty_buckets: tuple[int, ...] = ()
+    profiled: int | None = None
+    """The problems that `trivial` and `unsolved` are among, if training goes on to sort them all anew."""
 
     def summary(self) -> dict[str, Any]:
         size = pl.col("group_size")
@@ -31,7 +33,8 @@ class Plan:
             unsolved=pl.col("unsolved").sum(),
             rollouts=size.sum(),
         )
-        return {"trivial": self.trivial, "unsolved": self.unsolved, "phases": phases.to_dicts()}
+        counts = {"trivial": self.trivial, "unsolved": self.unsolved}
+        return counts | {"phases": phases.to_dicts()} | ({"profiled": self.profiled} if self.profiled else {})
 
 
 def credit() -> pl.Expr:
@@ -57,17 +60,17 @@ def bucket(threshold: float) -> pl.Expr:
 
 
 def make_plan(table: pl.DataFrame, settings: PlanSettings, seed: int) -> Plan:
-    return sgpo_plan(table, settings, seed) if settings.profiles else uniform_plan(table["problem_id"], settings, seed)
+    if settings.method.plans_by_bucket:
+        return sgpo_plan(table, settings, seed)
+    return uniform_plan(table["problem_id"], settings, seed)
 
 
-def with_profiled_start(plan: Plan, problems: int, samples: int) -> Plan:
-    """The first problems of a uniform plan become a phase of their own, at the profile's size."""
-    first, *later = plan.rows.partition_by("epoch")
-    parts = (
-        first.head(problems).with_columns(group_size=pl.lit(samples, first["group_size"].dtype)),
-        first.slice(problems),
-    )
-    return Plan(_numbered([[part for part in parts if len(part)], *([epoch] for epoch in later)]))
+def with_pass_rates(plan: Plan, table: pl.DataFrame, threshold: float) -> Plan:
+    """For a strategy that goes on from them. The table may have only some of the plan's problems."""
+    known = table.select("problem_id", pass_rate=credit() / pl.col("samples"), bucket=bucket(threshold))
+    rows = plan.rows.join(known.drop("bucket"), on="problem_id", how="left", maintain_order="left")
+    trivial, unsolved = (known.filter(bucket=name).height for name in ("trivial", "unsolved"))
+    return Plan(rows.with_columns(unsolved=pl.col("pass_rate").eq_missing(0)), trivial, unsolved, profiled=len(known))
 
 
 def weighted(plan: Plan, sources: pl.DataFrame, seed: int) -> Plan:

@@ -91,8 +91,9 @@ def gather_evidence(
         table = stored.table.head(len(train)).with_columns(prompt_tokens=pl.Series(train[: len(stored.table)]))
         return Evidence(table, answers, tuple(benchmarks))
     notes.append(
-        f"No profile is cached. {len(train):,} problems are assumed to be as hard as in the paper's 7B profile, with "
-        f"{np.mean(train):.0f} tokens a prompt. `sgpo profile` measures the pass rates and the answers' lengths."
+        f"No profile of all problems is cached. {len(train):,} problems are assumed to be as hard as in the paper's "
+        f"7B profile, with {np.mean(train):.0f} tokens a prompt. `sgpo profile` measures the pass rates and the "
+        "answers' lengths."
     )
     return Evidence(assumed_table(train), answers, tuple(benchmarks))
 

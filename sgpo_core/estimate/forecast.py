@@ -98,10 +98,9 @@ def forecast(workload: Workload, layout: Parallelism, cluster: Cluster) -> Forec
 
     def train(phase: PhaseShape) -> StageForecast:
         one, blocks = phase.sampled, sampled_together(phase.steps, layout)
-        drawn, graded = (part * phase.top_ups for part in sample(one))
+        drawn = graded = Part()
         for size, count in blocks.items():
-            own, share = sample(one, size), count / phase.steps
-            ahead = share * (phase.rounds - phase.top_ups)
+            own, ahead = sample(one, size), count / phase.steps * phase.rounds
             drawn, graded = drawn + own[0] * ahead, graded + own[1] * ahead
         syncs = 1 if layout.streams else blocks.total() / phase.steps
         reference = roofline.reference_pass(models, phase.trained, layout, cluster)

@@ -9,19 +9,18 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.config.settings import Settings
+from sgpo_core.rl.strategies.online import IMITATION_STEPS, Online
 from sgpo_core.rl.strategies.sources import Draw, FixedPlan
 from sgpo_core.training.groups import Completion, Group
 
 # About this many visits of problems, and at least this many batches, stand for a longer phase in all its epochs.
 _VISITS, _BATCHES = 2048, 8
-_ANSWER = Completion((), ())
 
 
 @dataclass
 class Tally:
     steps: float = 0
     rounds: float = 0
-    top_ups: float = 0
     groups: float = 0
     rollouts: float = 0
     trained_groups: float = 0
@@ -49,6 +48,8 @@ class Rehearsal:
             self._rates.setdefault(name, self._random.betavariate(successes + 0.5, samples - successes + 0.5))
         kind = FixedPlan if plan.is_users else resolve_name(f"sgpo_core.rl.strategies.{plan.method.source}")
         given = plan.model_dump(include=set(plan.method.arguments)) | self._state | {"position": 0}
+        if kind is Online:
+            given["imitation_steps"] = IMITATION_STEPS * len(own) / len(rows)
         planned: list[Any] = own.select("problem_id", "group_size").rows()
         source, tally = kind(planned, size, has_critic=self._train.objective == "ppo", **given), Tally()
         while tally.steps < most_steps and (draws := source.next()):
@@ -58,7 +59,7 @@ class Rehearsal:
         if by_batches.steps > most_steps:
             return tally * (most_steps / tally.steps)
         by_rollouts = tally * (sum(rows["group_size"]) / sum(own["group_size"]))
-        return replace(by_rollouts, steps=by_batches.steps, rounds=by_batches.rounds, top_ups=by_batches.top_ups)
+        return replace(by_rollouts, steps=by_batches.steps, rounds=by_batches.rounds)
 
     def _step(self, source: FixedPlan, draws: list[Draw], tally: Tally) -> None:
         while True:
@@ -67,8 +68,7 @@ class Rehearsal:
             tally.rollouts += sum(draw.size for draw in draws)
             if (batch := source.observe([self._group(draw) for draw in draws])) is not None:
                 break
-            tally.top_ups += bool(draws := source.top_ups())
-            draws = draws or source.next()
+            draws = source.next()
         trained = list(filter(None, map(self._with_a_gradient, batch)))
         tally.steps += 1
         tally.trained_groups += len(trained)
@@ -76,9 +76,12 @@ class Rehearsal:
 
     def _group(self, draw: Draw) -> Group:
         right = [self._random.random() < self._rates[draw.problem_id] for _ in range(draw.size)]
-        return Group(draw.problem_id, (), [_ANSWER] * draw.size, list(map(float, right)), right)
+        # Long answers are all distinct.
+        return Group(
+            draw.problem_id, (), [Completion((index,), ()) for index in draw.indices], list(map(float, right)), right
+        )
 
     def _with_a_gradient(self, group: Group) -> int:
-        size, right = len(group.successes), sum(group.successes)
+        size, right = sum(bool(own.tokens) for own in group.rollouts), sum(group.successes)
         counts = {"ppo": size, "pos_neg": size, "rft": right, "masked_grpo": right * group.mixed}
         return size if self._train.kl or self._train.entropy else counts.get(self._train.objective, size * group.mixed)

@@ -8,7 +8,7 @@ from statistics import fmean
 import polars as pl
 
 from sgpo_core.config.settings import Settings
-from sgpo_core.curriculum.plan import make_plan, with_profiled_start
+from sgpo_core.curriculum.plan import make_plan
 from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.evidence import Evidence
 from sgpo_core.estimate.lengths import Lengths
@@ -45,11 +45,9 @@ class PhaseShape:
     steps: int
     sampled: BatchShape
     rounds: float
-    """Batches sampled for a step: more than one for DAPO and top-ups, and none for supervised training."""
+    """Batches sampled for a step: more than one for DAPO, and none for supervised training."""
     trained: BatchShape
     """The part of a step's rollouts that has a gradient."""
-    top_ups: float = 0
-    """Those of its rounds that cannot start ahead, since they depend on the one before."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,6 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Wo
         return BatchShape(len(rows), group, float(rows["prompt_tokens"].sum()) / len(rows), evidence.answers.to(rows))
 
     planned = make_plan(table.filter(~pl.col("problem_id").is_in(list(evidence.left_out))), plan, settings.seed)
-    if starts_profiled := plan.method.profiles_as_it_trains and plan.profiled and len(planned.rows):
-        planned = with_profiled_start(planned, plan.profiled, settings.profile.samples)
     phases: list[PhaseShape] = []
     rehearsal, room = Rehearsal(settings), settings.train.max_steps or 2**62
     for rows in planned.rows.join(table, on="problem_id", maintain_order="left").partition_by("epoch", "phase"):
@@ -123,10 +119,8 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Wo
             room -= phases[-1].steps
 
     whole, steps = batch(table, settings.profile.samples), sum(phase.steps for phase in phases)
-    profiles = (whole,) * (plan.epochs if plan.reprofile else 1) if plan.profiles and not plan.table else ()
-    if starts_profiled:
-        profiles = (replace(whole, prompts=min(plan.profiled, len(table))),)
-        phases[0] = replace(phases[0], rounds=0)
+    profiled = replace(whole, prompts=plan.method.profiled(len(table)))
+    profiles = (profiled,) * (plan.epochs if plan.reprofile else 1) if plan.profiles and not plan.table else ()
     answers = whole.answers.moved(limit, settings.eval_max_tokens)
     # A policy's benchmarks share one queue.
     prompts = evidence.benchmark_prompts
@@ -149,4 +143,4 @@ def _phase(name: str, shape: BatchShape, tally: Tally) -> PhaseShape:
     sampled = replace(shape, prompts=tally.groups / tally.rounds, group=tally.rollouts / tally.groups)
     group = tally.trained_rollouts / tally.trained_groups if tally.trained_groups else 1
     trained = replace(shape, prompts=max(tally.trained_groups, 1) / steps, group=group)
-    return PhaseShape(name, steps, sampled, tally.rounds / steps, trained, tally.top_ups / steps)
+    return PhaseShape(name, steps, sampled, tally.rounds / steps, trained)

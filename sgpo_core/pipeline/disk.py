@@ -14,7 +14,7 @@ _PHASES_OF_A_PROFILED_EPOCH = 3
 
 
 def peak_disk(setup: Setup) -> int:
-    phases = _PHASES_OF_A_PROFILED_EPOCH if setup.strategy.profiles else 1 + setup.strategy.profiles_as_it_trains
+    phases = _PHASES_OF_A_PROFILED_EPOCH if setup.strategy.plans_by_bucket else 1
     return peak_bytes(setup.settings, setup.model.shape.parameters, phases, _critic_parameters(setup))
 
 

@@ -1,10 +1,14 @@
 """From a policy and its problems to the difficulty table, and from that to the plan."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+import polars as pl
 
 from sgpo_core.pipeline.reading import Inputs
 from sgpo_core.pipeline.setup import Setup
+from sgpo_core.problems import take
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.given_table import GivenTable
 from sgpo_core.stages.grades import TableStage
@@ -47,7 +51,8 @@ def make_plan(setup: Setup, cache: Cache, inputs: Inputs | None, policy: Weights
     given = GivenTable(Path(settings.plan.table).expanduser()) if settings.plan.table else None
     samples = table = None
     if inputs and policy and strategy.profiles and not given:
-        samples, table = profile(setup, cache, inputs.problems, policy, epoch)
+        problems = inputs.problems.among(partial(_to_profile, setup, inputs.problems))
+        samples, table = profile(setup, cache, problems, policy, epoch)
     function = setup.users_strategy if strategy.profiles else None
     stage = PlanStage(
         plan=settings.plan,
@@ -58,9 +63,12 @@ def make_plan(setup: Setup, cache: Cache, inputs: Inputs | None, policy: Weights
         overlap=inputs.overlap if inputs else None,
         function=function,
         least_size=settings.train.least_group_size if function else PlanStage.least_size,
-        profile_samples=settings.profile.samples if strategy.profiles_as_it_trains and settings.plan.profiled else None,
     )
     return Planned(cache.get(stage, _role("plan", epoch)), samples, table)
+
+
+def _to_profile(setup: Setup, problems: Subset) -> pl.Series:
+    return take(problems.frame, setup.strategy.profiled(len(problems.frame)), setup.settings.profile.seed)["problem_id"]
 
 
 def _role(part: Part, epoch: int, suffix: str = "") -> Role:

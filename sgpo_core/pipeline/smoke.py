@@ -49,7 +49,7 @@ def _try_training(setup: Setup, cache: Cache) -> str:
     stage = replace(stage, added=replace(stage.added, count_steps=lambda: 2))
     layout, engines = workers.reserve(), workers.running().engines
     try_rewards(setup, cache, trains=True)
-    graded, options = stage.collector(workers, settings.sampling.temperature), stage.options(setup.model.with_weights())
+    graded, options = stage.collector(workers), stage.options(setup.model.with_weights())
     rows = [(problem_id, _GROUP_SIZE) for problem_id in problems.frame["problem_id"].head(2 * layout.ranks)]
 
     def alternating(groups: list[list[Trajectory]], step: Step) -> list[list[Trajectory]]:

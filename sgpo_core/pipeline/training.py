@@ -7,7 +7,7 @@ from itertools import accumulate
 from math import inf
 
 from sgpo_core.pipeline.disk import peak_disk
-from sgpo_core.pipeline.profiling import Planned, make_plan, training_samples
+from sgpo_core.pipeline.profiling import Planned, make_plan
 from sgpo_core.pipeline.reading import Inputs
 from sgpo_core.pipeline.scoring import benchmark_samples
 from sgpo_core.pipeline.setup import Setup
@@ -78,12 +78,9 @@ def train(
             paid += filter(None, [planned.samples])
         for place in _places(planned.plan, epoch, plan.epochs):
             problems = inputs.problems.among(place.rows.problem_ids)
-            replayed = None if phases else _profile_to_train_on(setup, cache, problems, start)
-            paid += filter(None, [replayed])
             stage = replace(
                 phase(setup, problems, place, start, tuple(paid)),
                 parent=weights if phases else None,
-                replayed=replayed,
                 held_out=held_out,
                 profile=planned.table,
                 earlier=tuple(made for _, made in phases),
@@ -100,9 +97,9 @@ def train(
         if ended:
             break
     cache.restore(weights)
-    if setup.strategy.profiles_as_it_trains:
-        visited = tuple(made for _, made in phases if made.role.epoch == 1)
-        cache.get(VisitsStage(visited), Role(part="profile", name="profile-table"))
+    if setup.strategy.keeps_table:
+        visits = VisitsStage(planned.table, tuple(made for _, made in phases))
+        cache.get(visits, Role(part="train", name="table-after-training"))
     return Trained(weights, made.facts["last_step"] if made.found else None, held_out)
 
 
@@ -157,14 +154,6 @@ def _after_phase(cache: Cache, stage: PhaseStage, made: Made) -> bool:
     for _, beaten in stage.held_out.catch_up(made.identity().partition("-")[0], steps) if stage.held_out else ():
         evict_beaten(cache.shelf, beaten)
     return ends
-
-
-def _profile_to_train_on(setup: Setup, cache: Cache, problems: Subset, start: Weights) -> Made | None:
-    settings = setup.settings
-    if not (setup.strategy.profiles_as_it_trains and settings.plan.profiled):
-        return None
-    stage = training_samples(setup, start, problems, "profile", settings.profile.samples, settings.profile.seed)
-    return cache.get(replace(stage, with_tokens=True), Role(part="profile", name="profile-samples", also_by="train"))
 
 
 def _held_out(setup: Setup, cache: Cache, inputs: Inputs, start: Weights, is_due: IsDue | None) -> HeldOut | None:

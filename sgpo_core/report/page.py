@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from sgpo_core.report import plots
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.record import FinishedRun
-from sgpo_core.report.tables import Table, flops, ledger_table, plan_table, result_tables, scores_table
+from sgpo_core.report.tables import WARNINGS, Table, flops, ledger_table, plan_table, result_tables, scores_table
 from sgpo_core.text import printable
 
 _LONGEST_TEXT = 6000
@@ -53,8 +53,8 @@ def _section(run: FinishedRun) -> dict[str, Any]:
         "training": plots.training(run.steps) if len(run.steps) else None,
         "plan": plan_table(result["plan"]),
         "scores": [scores_table(scores), *gains, _pass_at(scores)] if scores else [],
-        "rewards": result_tables({name: result.get(name) for name in ("sources", "rewards")}),
-        "no_signal": result.get("no_signal"),
+        "rewards": result_tables({name: result.get(name) for name in ("sources", "training_moves", "rewards")}),
+        "warnings": [result[name] for name in WARNINGS if name in result],
         "ledger": _ledger(result["ledger"]),
         "settings": Table("Settings", ("key", "value"), sorted(run.settings.items())),
     }

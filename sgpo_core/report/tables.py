@@ -6,6 +6,8 @@ from typing import Any
 
 from sgpo_core.text import markdown_text
 
+WARNINGS = ("no_signal", "collapse")
+"""The keys of a result that say why training went wrong."""
 _BAR = 32
 
 
@@ -27,6 +29,7 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
         "histogram": histogram_table,
         "sources": sources_table,
         "plan": plan_table,
+        "training_moves": training_moves_table,
         "rewards": rewards_table,
         "answers": answers_table,
         "merge": merge_table,
@@ -36,6 +39,7 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
         "moves": moves_table,
         "ledger": ledger_table,
         "no_signal": lambda why: Table("Nothing was learned", ("",), [(why,)]),
+        "collapse": lambda why: Table("The policy collapsed", ("",), [(why,)]),
     }
     return [make(result[name]) for name, make in makers.items() if result.get(name)]
 
@@ -60,6 +64,11 @@ def plan_table(plan: dict[str, Any]) -> Table:
         for p in plan["phases"]
     ]
     note = f"{plan['trivial']:,} trivial and {plan['unsolved']:,} unsolved in all."
+    if profiled := plan.get("profiled"):
+        note = (
+            f"{plan['trivial']:,} of the {profiled:,} problems in the table are trivial, and {plan['unsolved']:,} "
+            "unsolved. Training keeps the table current, and visits the learnable ones most."
+        )
     if plan.get("left_out"):
         note += f" {plan['left_out']:,} left out, since a benchmark has them."
     return Table("Plan", ("epoch", "G", "learnable", "unsolved", "rollouts"), rows, note)
@@ -145,6 +154,13 @@ def moves_table(moves: dict[str, list[dict[str, Any]]]) -> Table:
         "first row a small gain, and the last a small loss."
     )
     return Table("How the held-out problems moved", header, rows, note)
+
+
+def training_moves_table(moves: list[dict[str, Any]]) -> Table:
+    rows = [(row["bucket"], row["problems"], *row["now"].values()) for row in moves]
+    header = ("at first", "problems", *(f"now {name}" for name in moves[0]["now"]))
+    note = "From the first and the latest samples of each problem that was drawn twice. Luck alone moves a few."
+    return Table("How the training problems moved", header, rows, note)
 
 
 def curve_table(curve: list[dict[str, Any]]) -> Table:

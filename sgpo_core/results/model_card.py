@@ -4,14 +4,14 @@ import json
 from dataclasses import replace
 from pathlib import PurePath
 
-from sgpo_core.report.tables import Table, result_tables
+from sgpo_core.report.tables import WARNINGS, Table, result_tables
 from sgpo_core.results.results import Results
 from sgpo_core.results.shown_settings import shown_settings
 from sgpo_core.results.summary import summary_of
 from sgpo_core.stages.made import Made
 from sgpo_core.text import markdown_text
 
-_RESULTS = ("no_signal", "scores", "gains", "moves", "curve", "rewards", "histogram", "sources", "plan", "ledger")
+_RESULTS = (*WARNINGS, "scores", "gains", "moves", "curve", "rewards", "histogram", "sources", "plan", "ledger")
 
 
 def model_card(run: Results, what: str, best_step: int | None) -> str:

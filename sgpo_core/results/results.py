@@ -50,7 +50,9 @@ class Results:
         """`spent` is what this command computed itself, by part."""
         self.settings, self.shelf, self.title, self.spent = settings, shelf, title, spent
         self.stages = [stage for stage in stages if stage.found]
-        self.table = next(iter(self.of("profile", "profile")), None)
+        self.visits = next(iter(self.of("train", "profile")), None)
+        """The difficulty table as training left it."""
+        self.table = next(iter(self.of("profile", "profile")), self.visits)
         self.profile_samples, self.plans = self.of("profile", "samples"), self.of("plan", "plan")
         self.phases = [own for own in self.of("train", "phase") if not own.role.policy]
         self.supervised = {own.role.policy: own for own in self.of("train", "phase") if own.role.policy}

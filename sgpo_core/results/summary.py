@@ -12,9 +12,11 @@ from sgpo_core.curriculum.difficulty import histogram
 from sgpo_core.curriculum.plan import bucket
 from sgpo_core.evaluation.gain import gain
 from sgpo_core.evaluation.moves import moves
+from sgpo_core.results.collapse import why_collapsed
 from sgpo_core.results.results import Results
-from sgpo_core.stages.grades import read_difficulty
+from sgpo_core.stages.grades import GRADES, read_difficulty
 from sgpo_core.stages.made import Made
+from sgpo_core.stages.visits import FIRST_GRADES
 
 
 def summary_of(run: Results) -> dict[str, Any]:
@@ -29,7 +31,10 @@ def summary_of(run: Results) -> dict[str, Any]:
     if run.phases:
         result |= {"rewards": rewards} if (rewards := _rewards(run.steps)) else {}
         result |= {"no_signal": run.no_signal} if run.no_signal else {}
+    if run.visits and len(first := run.visits.table(FIRST_GRADES)):
+        result["training_moves"] = moves(first, run.visits.table(GRADES), threshold)
     if run.evaluations:
+        result |= {"collapse": why} if (why := why_collapsed(run)) else {}
         scores = sorted((own.score for own in run.evaluations), key=lambda score: score["step"] or 0)
         grades = {name: [own.grades for own in pair] for name, pair in run.before_and_after.items()}
         result["scores"] = [score for score in scores if score["policy"] != "step"]

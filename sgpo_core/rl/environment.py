@@ -1,7 +1,7 @@
 """An environment plays a problem's episodes: it asks for the policy's turns, and grades what comes of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,18 +48,6 @@ class OneAnswer(Environment):
 
         turns = sample(Request(job.problem.prompt, job.seeds, job.problem.expected_tokens))
         return [_then(turn, partial(answered, index)) for index, turn in enumerate(turns)]
-
-
-@dataclass(frozen=True)
-class Replay(Environment):
-    """Grades the trajectories that were drawn earlier, and samples nothing."""
-
-    stored: Mapping[str, Sequence[Trajectory]]
-    """By their problem's id."""
-    grade: Grading
-
-    def play(self, job: Job, sample: Sample, decoding: Decoding) -> list[Future[Trajectory]]:
-        return [_graded(own, self.grade) for own, _ in zip(self.stored[job.problem.id], job.seeds, strict=True)]
 
 
 def text_of(turn: Rollout, tokenizer: Any, decoding: Decoding) -> str:

@@ -74,16 +74,19 @@ class SampledSteps(Steps):
                 started, sampled_before = perf_counter(), self.usage.seconds
                 step, batch = Step(number), None
                 while batch is None:
-                    drawn = self._top_ups(number, progress) or self._round(number, progress)
+                    drawn = self._round(number, progress)
                     if not (drawn or step.sampled):
                         self.last_state = self._backlog.state
                         return
                     groups = [sorted(each.trajectories, key=lambda own: own.index) for each in drawn]
                     groups = self._collector.shape(groups, step) if groups else []
-                    step.add([each.draw for each in drawn], groups)
+                    step.sampled += groups
                     batch = self._source.observe([group_of(group) for group in groups])
                     assert drawn or batch is not None, "a source must end its step when the problems have run out"
                 self._collector.queue.confirm()
+                if self._source.cooling < 1:
+                    # Importance weights against the cooled log-probs would undo the cooling.
+                    batch = [group.without_logprobs() for group in batch]
                 step.batch, step.source_state = batch, self._backlog.state
                 step.seconds["score"] = max(0.0, perf_counter() - started - (self.usage.seconds - sampled_before))
                 yield step
@@ -100,12 +103,6 @@ class SampledSteps(Steps):
             next(progress)
         self._next_round = number + 1
         return taken
-
-    def _top_ups(self, number: int, progress: Iterator[None]) -> list[Drawn]:
-        self._starting += (drawn := [Drawn(draw, number) for draw in self._source.top_ups()])
-        while not all(each.finished for each in drawn):
-            next(progress)
-        return drawn
 
     def _finished_groups(self) -> Generator[None, None, None]:
         """Samples and grades, and yields whenever a group has finished."""

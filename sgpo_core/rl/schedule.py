@@ -26,8 +26,6 @@ class Schedule:
     """The share of the run that the steps so far have used up."""
     should_stop: Callable[[], bool] = lambda: False
     """Once it is true, the steps that may have begun to sample are the last."""
-    replays: bool = False
-    """Whether the rollouts are stored ones, which no bound on staleness covers."""
     sync_last_only: bool = False
     """For batches that are given rather than sampled."""
 
@@ -71,9 +69,7 @@ class Scheduler:
             step = self._ahead.popleft().result()
         if step is None:
             self._sync(last=True)
-        elif not schedule.replays and (
-            stale := [lag for lag in step.staleness if not 0 <= lag <= schedule.max_staleness]
-        ):
+        elif stale := [lag for lag in step.staleness if not 0 <= lag <= schedule.max_staleness]:
             version = step.number - 1 - stale[0]
             raise SgpoError(f"The weight sync failed: step {step.number} was sampled by version {version}.")
         self._count, self._taken = self._count + 1, perf_counter()

@@ -4,7 +4,6 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sgpo_core.rl.strategies.sources import Draw
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.rollout.sample_queue import Usage
 from sgpo_core.training.groups import Group, Update
@@ -36,15 +35,6 @@ class Step:
     def staleness(self) -> set[int]:
         """The numbers of updates that the policies of its tokens lacked."""
         return {self.number - 1 - version for each in self.trajectories for version in set(each.versions)}
-
-    def add(self, draws: list[Draw], groups: list[list[Trajectory]]) -> None:
-        """A top-up joins the group that an earlier round began."""
-        earlier = {group[0].problem.id: group for group in self.sampled}
-        for draw, group in zip(draws, groups, strict=True):
-            if draw.first_index and draw.problem_id in earlier:
-                earlier[draw.problem_id].extend(group)
-            else:
-                self.sampled.append(list(group))
 
 
 class Steps:

@@ -77,7 +77,8 @@ class Cache:
         if self.shelf.is_dry:
             self.made[role.name] = self.look_up(stage, role)
             return
-        if not (stage.is_cheap or self._covers(role)) and not (looked := self.look_up(stage, role)).found:
+        may_make = self._covers(role) or stage.is_at_hand(self.shelf)
+        if not may_make and not (looked := self.look_up(stage, role)).found:
             raise NotCached(looked)
         pending = [(stage, role)]
         while not self._found(*pending[-1]) and (lacking := pending[-1][0].lacking(self.shelf, self.workers)):

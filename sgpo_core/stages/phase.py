@@ -14,9 +14,8 @@ from sgpo_core.config.reward import AddedFunction, RewardSettings
 from sgpo_core.config.settings import SamplingSettings
 from sgpo_core.config.strategies import Strategy
 from sgpo_core.config.train import TrainSettings
-from sgpo_core.cost.ledger import PAPER_SAMPLING, PAPER_TRAINING, Cost
+from sgpo_core.cost.ledger import PAPER_TRAINING, Cost
 from sgpo_core.rewards.verifier import Verifier
-from sgpo_core.rl.environment import Replay
 from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
@@ -33,7 +32,6 @@ from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.no_signal import why_no_signal
 from sgpo_core.stages.plan import Rows
 from sgpo_core.stages.shaping import Shaper
-from sgpo_core.stages.shards import Shards
 from sgpo_core.stages.states import step_key
 from sgpo_core.stages.step_log import STEPS, StepLog, step_cost
 from sgpo_core.stages.subset import Subset
@@ -98,8 +96,6 @@ class PhaseStage(TrainingStage):
     """Otherwise stale steps are sampled in blocks, which takes other steps, unless sampling is continuous."""
     pace: Limits | None = None
     """The limits, where they change the steps and do not only end them."""
-    replayed: Made | None = None
-    """The profile's samples, if it trains on those and draws none."""
     profile: Unkeyed[Made | None] = None
     """Long answers start first where sampling is continuous, and timing decides the batches anyway."""
     earlier: Unkeyed[tuple[Made, ...]] = ()
@@ -124,7 +120,7 @@ class PhaseStage(TrainingStage):
     @property
     def schedule(self) -> Schedule:
         own = self.train
-        return Schedule(replays=True) if self.replayed else Schedule(own.max_staleness, own.continuous, self.separate)
+        return Schedule(own.max_staleness, own.continuous, self.separate)
 
     def options(self, start: str) -> UpdateOptions:
         own = self.train.model_dump(include={field.name for field in fields(UpdateOptions)})
@@ -133,17 +129,14 @@ class PhaseStage(TrainingStage):
 
     def steps(self, state: dict[str, Any], numbers: range, workers: Workers) -> Steps:
         source = self._source({name: value for name, value in state.items() if name != "pending"})
-        collector = self.collector(workers, source.temperature(self.sampling.temperature))
-        return SampledSteps(source, collector, numbers, state.get("pending", ()))
+        return SampledSteps(source, self.collector(workers, source.cooling), numbers, state.get("pending", ()))
 
-    def collector(self, workers: Workers, temperature: float) -> Collector:
+    def collector(self, workers: Workers, cooling: float = 1) -> Collector:
         """It may be called from another thread, where nothing may start engines or graders."""
         problems, sampling, engines = self.problems, self.sampling, workers.running().engines
         grading = Grading(workers, problems)
         functions = AddedFunctions(workers, self.added.functions, self.added.steps_planned)
-        stored = self.replayed and Shards.of(self.replayed, problems.frame["prompt_key"]).trajectories(problems)
-        environment = Replay(stored, grading.submit) if stored else grading.environment(sampling.stop)
-        decoding = problems.model.decoding(sampling.max_tokens, sampling.stop, temperature)
+        decoding = problems.model.decoding(sampling.max_tokens, sampling.stop, cooling * sampling.temperature)
         shaper = Shaper(self.reward, sampling.max_tokens, problems, functions, self.reward_model, engines.reward_scores)
         means = pl.col("tokens") / pl.col("samples")
         lengths = dict(read_difficulty(self.profile).select("problem_id", means).rows()) if self.profile else {}
@@ -151,11 +144,12 @@ class PhaseStage(TrainingStage):
         def problem(problem_id: str) -> Problem:
             return replace(problems.problem(problem_id), expected_tokens=lengths.get(problem_id, 0))
 
-        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper)
+        return Collector(problem, grading.environment(sampling.stop), engines.queue, decoding, self.seed, shaper)
 
     def cost(self, step: Step, devices: int) -> Cost:
-        paper = PAPER_TRAINING - (PAPER_SAMPLING if self.replayed else 0)
-        return step_cost(step, self.start.model.shape, self.critic.shape if self.critic else None, devices, paper)
+        return step_cost(
+            step, self.start.model.shape, self.critic.shape if self.critic else None, devices, PAPER_TRAINING
+        )
 
     def done(self, record: StepLog) -> tuple[int, int]:
         return int(record.source.get("position", 0)) - len(record.source.get("pending", ())), len(self.rows.frame)
@@ -166,7 +160,7 @@ class PhaseStage(TrainingStage):
     def show(self, record: StepLog, step: Step, log: Log) -> None:
         if len(self.problems.parts) > 1:
             record.add_sources(step, self.problems.sources)
-        if self.drawing.strategy.profiles_as_it_trains:
+        if self.drawing.strategy.keeps_table:
             record.add_grades(step)
         log.trackers.steps(record.steps)
         row, (done, rows) = record.steps[-1], self.done(record)
@@ -195,6 +189,8 @@ class PhaseStage(TrainingStage):
         drawing, own = self.drawing, self.drawing.arguments | {"seed": self.seed}
         if drawing.users:
             own |= {"users_class": drawing.users.load(), "least_size": self.train.least_group_size}
+        if "pass_rate" in self.rows.frame:
+            own["profiled"] = dict(self.rows.frame.select("problem_id", "pass_rate").drop_nulls().rows())
         source: type[FixedPlan] = resolve_name(f"sgpo_core.rl.strategies.{drawing.strategy.source}")
-        rows: list[Any] = self.rows.frame.rows()
+        rows: list[Any] = self.rows.frame.select("problem_id", "group_size").rows()
         return source(rows, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)

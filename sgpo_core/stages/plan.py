@@ -10,8 +10,8 @@ import polars as pl
 
 from sgpo_core.config.plan import PlanSettings
 from sgpo_core.config.train import TrainSettings
-from sgpo_core.curriculum.difficulty import advice, histogram
-from sgpo_core.curriculum.plan import Plan, given_plan, make_plan, weighted, with_profiled_start
+from sgpo_core.curriculum.difficulty import advice, has_signal, histogram
+from sgpo_core.curriculum.plan import Plan, given_plan, make_plan, weighted, with_pass_rates
 from sgpo_core.errors import InputError
 from sgpo_core.stages.given_table import GivenTable
 from sgpo_core.stages.grades import read_difficulty
@@ -45,7 +45,7 @@ def _as_planned(problems: Subset) -> str:
 def _planning(plan: PlanSettings) -> dict[str, Any]:
     """Without the names of files, and what only training reads."""
     others = {"strategy", "table", "reprofile", "max_rounds", "cooling"}
-    return plan.model_dump(exclude=others, exclude_defaults=True) | {"profiles": plan.profiles}
+    return plan.model_dump(exclude=others, exclude_defaults=True) | {"by_bucket": plan.method.plans_by_bucket}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,20 +63,25 @@ class PlanStage(Stage):
     """The user's, which then makes the plan."""
     least_size: int = 2
     """Of a group that such a function may ask for."""
-    profile_samples: int | None = None
-    """The group size of a first phase that trains on its profile, if there is one."""
 
     def build(self, folder: Path, workers: Workers, log: Log) -> Facts:
-        table, threshold = self._table(), self.plan.threshold
-        facts = {"left_out": len(left_out(self.overlap))}
+        table, threshold, overlapping = self._table(), self.plan.threshold, left_out(self.overlap)
+        goes_on = self.plan.profiles and self.plan.method.keeps_table
+        facts = {"left_out": len(overlapping)}
         if self.table and self.problems:
             facts["not_in_table"] = len(self.problems.frame) - len(table)
-        if (table := table.filter(~pl.col("problem_id").is_in(left_out(self.overlap)))).is_empty():
+        # Training fills in what such a strategy's own profile leaves open.
+        problems = self.problems.frame if goes_on and self.profile and self.problems else table
+        problems, table = (own.filter(~pl.col("problem_id").is_in(overlapping)) for own in (problems, table))
+        if problems.is_empty():
             raise InputError(
                 "Every training problem is also in a benchmark. Use other problems, or set data.keep_overlap=true."
             )
-        if (plan := self._made_from(table)).rows.is_empty():
-            raise InputError(f"There is nothing to learn from: {advice(table, threshold)}")
+        plan = self._made_from(problems)
+        if plan.rows.is_empty() or (goes_on and len(table) and not has_signal(table)):
+            among = f" in the {len(table):,} problems that were profiled" * (len(table) < len(problems))
+            raise InputError(f"There is nothing to learn from{among}: {advice(table, threshold)}")
+        plan = with_pass_rates(plan, table, threshold) if goes_on else plan
         plan.rows.write_parquet(folder / PLAN)
         buckets = {"empty_buckets": plan.empty_buckets}
         sorted_by = {"histogram": histogram(table, threshold), **buckets} if self.plan.profiles or self.function else {}
@@ -106,7 +111,7 @@ class PlanStage(Stage):
         if self.problems and set((weights := _weights(self.problems)).values()) != {1}:
             weight = pl.col("source").replace_strict(weights)
             plan = weighted(plan, self.problems.frame.select("problem_id", "source", weight=weight), self.seed)
-        return with_profiled_start(plan, self.plan.profiled, self.profile_samples) if self.profile_samples else plan
+        return plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +121,7 @@ class Rows:
     plan: Made
     name: str
     planned: pl.DataFrame | None
-    """problem_id and group_size, in order. A dry run has none while there is no plan."""
+    """problem_id, group_size and any pass_rate, in order. A dry run has none while there is no plan."""
 
     @property
     def frame(self) -> pl.DataFrame:
@@ -126,7 +131,7 @@ class Rows:
         return self.frame["problem_id"]
 
     def identity(self) -> str:
-        return table_digest(self.frame, "problem_id", "group_size")
+        return table_digest(self.frame, *self.frame.columns)
 
 
 def planned_steps(plan: Made, train: TrainSettings) -> int:
@@ -144,5 +149,5 @@ def phases_of(plan: Made, epoch: int) -> list[Rows]:
     phases = []
     for name, rows in zip(names, parts, strict=True):
         part = f"-part{rows['phase'][0]}" if names.count(name) > 1 else ""
-        phases.append(Rows(plan, f"train-epoch{epoch}-{name}{part}", rows.select("problem_id", "group_size")))
+        phases.append(Rows(plan, f"train-epoch{epoch}-{name}{part}", rows.drop("epoch", "phase", "unsolved")))
     return phases

@@ -54,8 +54,6 @@ class SamplesStage(Stage):
     problems: Annotated[Subset, KeyedBy(Subset.as_asked)]
     """Their verifiers grade while the rest still decode. Those grades are no part of this artifact."""
     shard_problems: Unkeyed[int]
-    with_tokens: bool = False
-    """Then only the shards that hold token ids and log-probs count."""
     beside: Unkeyed[Sequence[Subset]] = ()
     """Those of other stages that sample alike. They join the queue, so that no set waits for its longest answer."""
 
@@ -72,6 +70,9 @@ class SamplesStage(Stage):
     def is_drawn(self, shelf: Shelf) -> bool:
         """The shards that other problem sets left may hold everything."""
         return not self._shards(shelf, self.problems).missing
+
+    def is_at_hand(self, shelf: Shelf) -> bool:
+        return self.is_drawn(shelf)
 
     def lacking(self, shelf: Shelf, workers: Workers) -> list[tuple[Stage, Role]]:
         is_retry = self.find(shelf) is not None
@@ -92,7 +93,7 @@ class SamplesStage(Stage):
         return self.publish(shelf, shelf.draft(), facts, log.name, perf_counter() - started)
 
     def _shards(self, shelf: Shelf, problems: Subset) -> Shards:
-        return Shards.covering(shelf, self.family, problems.frame["prompt_key"], self.with_tokens)
+        return Shards.covering(shelf, self.family, problems.frame["prompt_key"])
 
     def _sample(self, shelf: Shelf, workers: Workers, log: Log) -> None:
         """Streams all that is missing through one queue, and stores each shard as its last sample ends."""

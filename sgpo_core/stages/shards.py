@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from math import fsum
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgpo_core.rewards.grade import Failure, Grade, Verdict
-from sgpo_core.rl.trajectory import EpisodeRecord, Problem, Trajectory
+from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.stages.made import Made
 from sgpo_core.stages.shelf import Shelf
 from sgpo_core.stages.subset import Subset
@@ -30,7 +29,6 @@ _SCHEMA = pa.schema(
         "tokens": pa.int64(),
         "prompt_tokens": pa.int64(),
         "token_ids": pa.list_(pa.int32()),
-        "logprob": pa.float64(),
         # Only episodes fill these.
         "mask": pa.list_(pa.bool_()),
         "starts": pa.list_(pa.int32()),
@@ -47,9 +45,9 @@ class Shards:
     wanted: set[str]
 
     @classmethod
-    def covering(cls, shelf: Shelf, family: str, prompt_keys: Iterable[str], with_tokens: bool) -> "Shards":
+    def covering(cls, shelf: Shelf, family: str, prompt_keys: Iterable[str]) -> "Shards":
         """A shard that mends others comes before them, and otherwise the oldest comes first."""
-        stored = [own for own in shelf.store.listing("shard", prefix=family) if own.facts["logprobs"] >= with_tokens]
+        stored = list(shelf.store.listing("shard", prefix=family))
         stored.sort(key=lambda own: -own.manifest.created if own.facts["mends"] else own.manifest.created)
         wanted, used = set(prompt_keys), []
         left = set(wanted)
@@ -92,17 +90,6 @@ class Shards:
                     part = pl.DataFrame(pl.from_arrow(batch))
                     yield shard, part.filter(pl.col("prompt_key").is_in(keys)).select(columns)
 
-    def trajectories(self, problems: Subset) -> dict[str, list[Trajectory]]:
-        """By their problem's id, and ungraded."""
-        columns = ["problem_id", "index", "text", "finished", "token_ids", "logprob"]
-        columns += ["mask", "starts", "episode"] if problems.episodes else []
-        groups = pl.concat(part for _, part in self.read(*columns)).sort("index").partition_by("problem_id")
-        asked = (problems.problem(group["problem_id"][0]) for group in groups)
-        return {
-            problem.id: [_trajectory(problem, row) for row in group.to_dicts()]
-            for problem, group in zip(asked, groups, strict=True)
-        }
-
     def _shares(self) -> Iterator[tuple[Artifact, set[str]]]:
         left = set(self.wanted)
         for shard in self.shards:
@@ -140,7 +127,7 @@ class ShardWriter:
         self.lacking, self.seconds = self.lacking - 1, self.seconds + seconds
         row = {"prompt_key": key, "problem_id": problem.id, "index": index, "prompt_tokens": len(problem.prompt)}
         row |= {"text": trajectory.text, "finished": trajectory.finished, "tokens": trajectory.length}
-        self._unwritten.append(row | {"token_ids": trajectory.tokens, "logprob": fsum(trajectory.logprobs)})
+        self._unwritten.append(row | {"token_ids": trajectory.tokens})
         if episode := trajectory.episode:
             self._unwritten[-1] |= {"mask": trajectory.mask, "starts": trajectory.starts, "episode": episode.dump()}
             if isinstance(episode.outcome, Failure):
@@ -159,7 +146,6 @@ class ShardWriter:
             "samples": len(self) * self._samples,
             "failed": {key: sorted(indices) for key, indices in self._failed.items()},
             "mends": self._earlier is not None,
-            "logprobs": True,
         }
 
     def write_grades(self, file: Path) -> None:
@@ -179,22 +165,3 @@ class ShardWriter:
 def read_shard_grades(file: Path) -> dict[tuple[str, int], Grade]:
     rows = pl.read_parquet(file, glob=False).rows()
     return {(problem_id, index): Grade(Verdict(verdict), *rest) for problem_id, index, verdict, *rest in rows}
-
-
-def _trajectory(problem: Problem, row: dict[str, Any]) -> Trajectory:
-    """Only the sum of a sample's log-probs is stored, so its tokens share that evenly."""
-    tokens = tuple(row["token_ids"])
-    mask = tuple(row.get("mask") or [True] * len(tokens))
-    share, episode = row["logprob"] / max(sum(mask), 1), row.get("episode") and EpisodeRecord.load(row["episode"])
-    return Trajectory(
-        problem,
-        row["index"],
-        tokens,
-        mask,
-        logprobs=tuple(share * written for written in mask),
-        versions=(0,) * len(tokens),
-        starts=tuple(row.get("starts", ())),
-        text=row["text"],
-        finished=row["finished"],
-        episode=episode,
-    )

@@ -80,6 +80,9 @@ class Stage(ABC):
     def find(self, shelf: Shelf) -> Artifact | None:
         return shelf.find(self.kind, shelf.revision(self.kind, self.key))
 
+    def is_at_hand(self, shelf: Shelf) -> bool:
+        return self.is_cheap
+
     def lacking(self, shelf: Shelf, workers: Workers) -> list[tuple["Stage", Role]]:
         """The earlier stages that must run again first, since a state that it needs was evicted."""
         return []

@@ -33,13 +33,13 @@ class StepLog:
     """The last step taken, counted over the whole run."""
     source: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
-    grades: list[dict[str, Any]] = field(default_factory=list)
-    """Of every rollout, where the strategy makes its difficulty table from them."""
+    grades: list[pl.DataFrame] = field(default_factory=list)
+    """Of every rollout, where the strategy keeps the difficulty table current."""
 
     @classmethod
     def read(cls, folder: Path) -> "StepLog":
         steps = pl.read_parquet(folder / STEPS, glob=False).to_dicts()
-        grades = pl.read_parquet(folder / GRADES, glob=False).to_dicts() if (folder / GRADES).exists() else []
+        grades = [pl.read_parquet(folder / GRADES, glob=False)] if (folder / GRADES).exists() else []
         return cls(steps=steps, grades=grades, **json.loads((folder / _STATE).read_bytes()))
 
     def write(self, folder: Path) -> None:
@@ -49,7 +49,7 @@ class StepLog:
         steps = steps.cast(pl.Schema(types)).cast({cs.by_name("decode_passes", require_all=False): pl.Int64})
         steps.cast({cs.starts_with("reward/", "accuracy"): pl.Float64}).write_parquet(folder / STEPS)
         if self.grades:
-            pl.DataFrame(self.grades, infer_schema_length=None).write_parquet(folder / GRADES)
+            pl.concat(self.grades, how="vertical_relaxed", rechunk=True).write_parquet(folder / GRADES)
         (folder / _STATE).write_text(json.dumps({"step": self.step, "source": self.source}))
 
     def add(self, step: Step, cost: Cost) -> None:
@@ -90,12 +90,13 @@ class StepLog:
             self.steps[-1][f"accuracy/{name}"] = _mean(credits)
 
     def add_grades(self, step: Step) -> None:
-        self.grades += [
+        rows = [
             {"step": step.number, "problem_id": each.problem.id, "index": each.index, "finished": each.finished}
             | {"tokens": each.length, "prompt_tokens": len(each.problem.prompt), "verdict": str(each.grade.verdict)}
             | {PARTIAL: each.grade.partial_credit}
             for each in step.trajectories
         ]
+        self.grades.append(pl.DataFrame(rows, infer_schema_length=None))
 
     @property
     def cost(self) -> Cost:

@@ -1,4 +1,4 @@
-"""The difficulty table of a strategy that profiles as it trains: from each problem's first visit."""
+"""The difficulty table as training leaves it, for a strategy that keeps it current."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,19 +13,26 @@ from sgpo_core.stages.made import Made
 from sgpo_core.stages.stage import Facts, Stage
 from sgpo_core.stages.workers import Workers
 
+FIRST_GRADES = "first_grades.parquet"
+
 
 @dataclass(frozen=True, eq=False)
 class VisitsStage(Stage):
-    kind = "profile"
+    """Its table is from each problem's latest visit. It also keeps the first, where there was more than one."""
 
+    kind, version = "profile", 3
+
+    profile: Made | None
     phases: tuple[Made, ...]
-    """Those of the first epoch."""
 
     def build(self, folder: Path, workers: Workers, log: Log) -> Facts:
-        grades = pl.concat((phase.table(GRADES) for phase in self.phases), how="diagonal")
-        grades = (grades if grades[PARTIAL].sum() else grades.drop(PARTIAL)).sort(
-            "problem_id", "index", maintain_order=True
-        )
-        grades.write_parquet(folder / GRADES)
-        difficulty_table(grades).write_parquet(folder / DIFFICULTY)
+        visits = [phase.table(GRADES) for phase in self.phases]
+        if self.profile:
+            visits.append(self.profile.table(GRADES).with_columns(step=0))
+        grades = pl.concat(visits, how="diagonal_relaxed").select(visits[0].columns).fill_null(0)
+        grades = (grades if grades[PARTIAL].sum() else grades.drop(PARTIAL)).sort("problem_id", "step", "index")
+        first, last = pl.min("step").over("problem_id"), pl.max("step").over("problem_id")
+        grades.filter(first < last, step=first).write_parquet(folder / FIRST_GRADES)
+        (latest := grades.filter(step=last)).write_parquet(folder / GRADES)
+        difficulty_table(latest).write_parquet(folder / DIFFICULTY)
         return {}

@@ -86,7 +86,7 @@ def _copy_shard(store: Store, old: Artifact) -> str | None:
     devices = max(1, round(facts["cost"]["device_seconds"] / manifest.seconds)) if manifest.seconds else 1
     own = {"samples": facts["cost"]["rollouts"], "devices": devices, "failed": {}, "mends": False}
     key = f"{_family(manifest)}-{old.key.partition('-')[2]}"
-    changes = {"format": 2, "key": key, "facts": {"logprobs": False} | facts | own}
+    changes = {"format": 2, "key": key, "facts": facts | own}
     with _draft(store) as draft:
         shutil.copyfile(old.path / "samples.parquet", draft / "samples.parquet")
         # Its age says which of two shards with the same problem counts.
@@ -129,6 +129,7 @@ def _move_rollouts(store: Store, phase: Artifact) -> None:
 def _record(store: Store, record: Json, shards: dict[str, str]) -> Json:
     settings, command = without_secrets(record["settings"]), record["command"]
     _unspell_defaults(settings)
+    _forget_removed(settings.get("plan", {}))
     named = record.get("stages") or _stages_by_claims(store, record["claims"], settings)
     stages = _roles(store, named, settings)
     claims = {shards.get(claim, claim) for claim in record["claims"]}
@@ -165,6 +166,13 @@ def _unspell_defaults(settings: Json) -> None:
     for name, default in {"verifier": "math", "score_range": [0, 1]}.items():
         if reward.get(name) == default:
             del reward[name]
+
+
+def _forget_removed(plan: Json) -> None:
+    """A strategy that is gone goes by a name like that of a user's, which is shown and never loaded."""
+    plan.pop("profiled", None)
+    if plan.get("strategy") == "adaptive":
+        plan["strategy"] = "removed:adaptive"
 
 
 def _stages_by_claims(store: Store, claims: list[str], settings: Json) -> dict[str, str]:

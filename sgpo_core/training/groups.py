@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from math import inf
+from itertools import compress, count, pairwise
+from math import fsum, inf
 
 from sgpo_core.cost.work import Work
 
@@ -54,11 +54,13 @@ class Group:
     def judged(self) -> "Group":
         return self.only([index for index in range(len(self.rollouts)) if index not in self.unjudged])
 
-    def joined(self, more: "Group") -> "Group":
-        rollouts, rewards = self.rollouts + more.rollouts, self.rewards + more.rewards
-        unjudged = self.unjudged | {len(self.rollouts) + index for index in more.unjudged}
-        group = Group(self.problem_id, self.prompt, rollouts, rewards, self.successes + more.successes, unjudged)
-        return replace(group, task_rewards=[*self.task_rewards, *more.task_rewards]).ranked()
+    def likeliest(self, *kinds: Sequence[bool]) -> "Group":
+        """Of each kind of rollout, the one that the sampler found likeliest."""
+        likelihoods = [fsum(rollout.logprobs) for rollout in self.rollouts]
+        return self.only([max(compress(count(), kind), key=likelihoods.__getitem__) for kind in kinds])
+
+    def without_logprobs(self) -> "Group":
+        return replace(self, rollouts=[replace(rollout, logprobs=()) for rollout in self.rollouts])
 
     def only(self, kept: Sequence[int]) -> "Group":
         """These rollouts, all of which were judged."""

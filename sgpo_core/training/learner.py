@@ -99,6 +99,8 @@ class Learner:
         )
         with self._fitted_to(parts):
             norms = [self._optimizer_step(batches, own, tally, lr) for batches, own in work]
+        if not any(rollout.logprobs for group in groups for rollout in group.rollouts):
+            del tally.sums["logprob_gap"]
         return self._summarise(tally, len(work), {"lr": lr, "grad_norm": fmean(norms)})
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -54,7 +54,7 @@ def test_a_sampler_of_its_own_learns_and_files_carry_the_same_weights(recipe, fi
     assert "folder" in routes[-1] and not list((files / "scratch").rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("strategy", ["grpo", "dapo", "adaptive"])
+@pytest.mark.parametrize("strategy", ["grpo", "dapo", "online"])
 def test_blocks_resume_to_the_same_weights(recipe, finished, tmp_path, monkeypatch, strategy):
     blocks = ["train.max_staleness=2", ONE_PROCESS, f"plan.strategy={strategy}", "plan.group_size=4", "data.eval=[]"]
     blocks += ["checkpoints.every_seconds=0", "train.batch_prompts=4"]

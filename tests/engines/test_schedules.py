@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from functools import partial
 from random import Random
 
 import pytest
@@ -12,12 +13,12 @@ from hypothesis import strategies as st
 from sgpo_core.errors import SgpoError
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
-from sgpo_core.rl.strategies.adaptive import AdaptiveSampling
 from sgpo_core.rl.strategies.dapo import DynamicSampling
+from sgpo_core.rl.strategies.online import Online
 from sgpo_core.rl.strategies.sources import FixedPlan
 from support.scripted import Scripted
 
-SOURCES = {"fixed": FixedPlan, "dapo": DynamicSampling, "adaptive": AdaptiveSampling}
+SOURCES = {"fixed": FixedPlan, "dapo": DynamicSampling, "online": partial(Online, alpha=0.1, cooling=1)}
 
 
 def long_tailed(problem_id, seed):
@@ -71,7 +72,8 @@ def test_a_resume_trains_on_every_problem_once_and_within_the_bound(
             break
     steps += steps_from(step.number, json.loads(json.dumps(step.source_state)))
     assert [step.number for step in steps] == list(range(1, len(steps) + 1))
-    assert Counter(problems_of(steps)) == Counter(dict.fromkeys(dict(rows), 1))
+    assert len(visited := problems_of(steps)) == count
+    assert kind == "online" or Counter(visited) == Counter(dict.fromkeys(dict(rows), 1)), "only it chooses its own"
     assert schedule.continuous or problems_of(steps) == list(dict(rows))
     assert all(0 <= lag <= bound for step in steps for lag in step.staleness)
     if kind != "dapo":

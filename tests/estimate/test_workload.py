@@ -38,17 +38,16 @@ def test_dapo_samples_until_its_batch_is_full():
     assert rollouts(phase) == pytest.approx(2 * 6400)
 
 
-def test_adaptive_tops_up_the_groups_without_a_success():
-    [phase] = workload("plan.strategy=adaptive", rate=0.1).phases
-    assert rollouts(phase) == pytest.approx(6400 * (8 + 8 * 0.9**8 + 16 * 0.9**16), rel=0.03)
-    assert (phase.rounds, phase.top_ups) == pytest.approx((3, 2))
+def test_online_profiles_an_eighth_and_trains_on_one_answer_and_later_on_two():
+    found = workload("plan.strategy=online", "plan.epochs=3")
+    assert [batch.rollouts for batch in found.profiles] == [6400 // 8 * 8]
+    assert [rollouts(phase) for phase in found.phases] == pytest.approx([4 * 6400] * 3)
+    assert [phase.trained.group for phase in found.phases] == [1, 2, 2]
 
 
-def test_frugal_trains_its_first_phase_on_the_profile_and_imitates_one_answer():
+def test_frugal_needs_no_profile_and_imitates_one_answer():
     found = workload("plan.strategy=frugal")
-    assert [batch.rollouts for batch in found.profiles] == [32 * 8]
-    assert [rollouts(phase) for phase in found.phases] == pytest.approx([0, 4 * (6400 - 32)])
-    assert found.phases[1].trained.group == 1
+    assert not found.profiles and [phase.trained.group for phase in found.phases] == [1]
 
 
 def test_greso_remembers_which_problems_to_skip():

@@ -33,7 +33,14 @@ results = [
 compared = compare("tiny.toml", "sgpo,grpo", overrides=["train.max_steps=2", "seed=3"])
 Path("results.json").write_text(json.dumps({"results": results, "compared": compared}))
 """
-CHANGED_DEFAULTS = {"checkpoints/keep", "reward/judge/key_variable"}
+CHANGED_DEFAULTS = {
+    "checkpoints/keep",
+    "reward/judge/key_variable",
+    "plan/strategy",
+    "plan/group_size",
+    "plan/profiled",
+}
+REMOVED = ("plan.profiled=", 'plan.strategy="adaptive"')
 """CHANGELOG.md says why."""
 
 
@@ -146,7 +153,7 @@ def test_settings_are_accepted_and_keep_their_defaults(release):
     then["resources/tensor_parallel"] = then["resources/tensor_parallel"] or now["resources/tensor_parallel"]
     assert {name for name in then if now.get(name, "gone") != then[name]} == CHANGED_DEFAULTS & then.keys()
     assert 'train.objective="gspo"' in release.record["overrides"]
-    for override in release.record["overrides"]:
+    for override in (own for own in release.record["overrides"] if not own.startswith(REMOVED)):
         load_settings(defaults, [override])
     for recipe in release.record["recipes"]:
         load_settings(recipe)

@@ -96,7 +96,7 @@ def test_a_killed_run_keeps_its_samples(release, tmp_path, killed):
     store = open_store(shutil.copytree(release.folder / killed, tmp_path / "store"))
     profiled = [own for own in store.listing("shard") if own.manifest.stage == "profile-samples"]
     assert profiled and collect_garbage(store, keep_runs=1, dry_run=False)["unfinished_runs"]
-    result = run(RECIPE, store.root, EVERY_STEP)
+    result = run(RECIPE, store.root, "plan.strategy=sgpo", EVERY_STEP)
     assert new_rollouts(result, "profile") == 40 * 8 - sum(own.facts["samples"] for own in profiled)
     assert not collect_garbage(store, keep_runs=1, dry_run=False)["unfinished_runs"] and not store.keys("checkpoint")
 

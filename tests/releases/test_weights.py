@@ -12,6 +12,8 @@ from safetensors.numpy import load_file
 from support.runs import all_steps, final_weights, run, scores
 
 *_, (LAST, CASES) = RELEASES.items()
+GONE = ("adaptive", "frugal")
+"""The one is removed, and the other no longer starts on a profile."""
 COLUMNS = ("stage", "step", "prompts", "rollouts", "tokens", "reward", "loss", "grad_norm", "lr", "flops_executed")
 
 
@@ -19,14 +21,14 @@ def tensors(folder):
     return {name: own for file in Path(folder).glob("*.safetensors") for name, own in load_file(file).items()}
 
 
-@pytest.mark.parametrize("case", [name for name, own in CASES.items() if own.command != "compare"])
+@pytest.mark.parametrize("case", [name for name, own in CASES.items() if own.command != "compare" and name not in GONE])
 def test_a_run_ends_where_it_ended(unpacked, once, monkeypatch, case):
     release, own, store = unpacked(LAST), CASES[case], once("beside-the-release", Path.mkdir)
     monkeypatch.chdir(release.folder / "inputs")
     # Reports are not compared, and take longer than all the rest.
     monkeypatch.setattr("sgpo_core.commands.run.write_report", lambda *_: None)
     command = "run" if own.command == "train" else own.command
-    then, now = release.result(case), run("tiny.toml", store, *own.settings, command=command)
+    then, now = release.result(case), run("tiny.toml", store, "plan.strategy=sgpo", *own.settings, command=command)
     # When episodes reach the sampler decides which of them share a prompt's pass.
     columns = COLUMNS[:-1] if case == "episodes" else COLUMNS
     steps = [all_steps(each).select(columns).cast({pl.Null: pl.Float64}) for each in (then, now)]

@@ -37,8 +37,8 @@ def test_a_model_learns_to_call_its_tool(recipe, tmp_path):
     "own",
     [
         ["plan.strategy=sgpo"],
-        ["plan.strategy=frugal", "plan.profiled=16", "environment.controllers=vote"],
-        ["plan.strategy=adaptive", "plan.group_size=8", "train.objective=ppo", "environment.controllers=vote"],
+        ["plan.strategy=online", "environment.controllers=vote"],
+        ["plan.strategy=online", "plan.group_size=8", "train.objective=ppo", "environment.controllers=vote"],
         ["plan.strategy=dapo", "train.max_staleness=2", "train.continuous=true"],
     ],
     ids=" ".join,
@@ -69,12 +69,12 @@ def test_an_environment_pays_and_its_rows_may_share_one_text(recipe, caller, tmp
         "environment.tools=[]",
         f"environment.factory={caller / 'tools.py'}:Game",
     ]
-    result = run(recipe, tmp_path, *own, "plan.strategy=frugal", "plan.profiled=8")
+    result = run(recipe, tmp_path, *own, "plan.strategy=frugal")
     steps = all_steps(result)
     held_out = pl.read_parquet(stage_path(result, "problems-eval-holdout") / "problems.parquet")
     assert 3 <= len(held_out) == 30 - steps["prompts"].sum() and 0 < steps["accuracy"].mean() < 1
     # From the stored outcomes alone.
-    again = run(recipe, tmp_path, *own, "plan.strategy=frugal", "plan.profiled=8", "reward.score_range=[0, 2]")
+    again = run(recipe, tmp_path, *own, "plan.strategy=frugal", "reward.score_range=[0, 2]")
     assert "evaluate-base-holdout-samples" not in made(again)
     assert scores(again)["base"] == pytest.approx(scores(result)["base"] / 2)
 

@@ -15,6 +15,7 @@ import pytest
 import sgpo_core.stages
 from sgpo_core.config.load import load_settings, setting_fields
 from sgpo_core.config.merge import MergeSettings
+from sgpo_core.config.plan import PlanSettings
 from sgpo_core.config.train import TrainSettings
 from sgpo_core.engines.local import LocalEngines
 from sgpo_core.errors import SgpoError
@@ -40,7 +41,7 @@ WATCHED = {
     "sft": "train-sft-after",
 }
 PPO, GRPO, SFT = "train.objective=ppo", "plan.strategy=grpo", "sft.after=PAIRS"
-FRUGAL = "plan.strategy=frugal"
+FRUGAL, ONLINE = "plan.strategy=frugal", "plan.strategy=online"
 TOOL, PYTHON, VOTE = "environment.tools=calculator", "environment.tools=python", "environment.controllers=vote"
 SERVER = "resources.server=http://127.0.0.1:9"
 CODE = (GRPO, "data.train=CODE", "data.eval=[]", "reward.verifier=code", "reward.code.run=a")
@@ -64,7 +65,7 @@ CHANGES = {
     ],
     "profile table plan train": [
         "data.limit=50", ("data.limit=50", "data.seed=1"), "sampling.temperature=0.5", "profile.samples=4",
-        "profile.seed=1", GRPO, (FRUGAL, "plan.profiled=8"),
+        "profile.seed=1", GRPO,
     ],
     "profile table plan train base": [
         "sampling.stop=['<end>']", "resources.precision=bfloat16", 'resources.vllm={quantization="fp8"}',
@@ -74,14 +75,15 @@ CHANGES = {
     "problems table train": ["reward.timeout_seconds=9", "reward.memory_mb=99"],
     "problems plan train base": [(GRPO, "prompt.template={problem}{answer}", "prompt.columns=answer")],
     "problems train": ["reward.functions=FUNCTIONS"],
-    "table train": [(FRUGAL, "plan.cooling=0.5")],
     "problems table plan train": ["reward.verifier=JUDGE", "reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
         "seed=1", (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
+        (ONLINE, "plan.alpha=0.5"), (ONLINE, "plan.group_size=8"),
         "plan.curriculum=false", "plan.adaptive_groups=false", "plan.filter=false",
         ("plan.epochs=2", "plan.redraw_unsolved=true"), ("data.eval=LEAK", "data.keep_overlap=true"),
     ],
     "train": [
+        (FRUGAL, "plan.cooling=0.5"), (ONLINE, "plan.cooling=0.5"),
         PPO, "train.lr=1e-3", "train.batch_prompts=4", "train.max_staleness=1", "train.kl=0.1",
         ("train.max_staleness=1", "train.continuous=true"), ("train.objective=m2po", "train.second_moment=0.1"),
         "train.warmup_steps=2", "train.weight_decay=0.1", "train.max_grad_norm=2", "train.clip_low=0.1",
@@ -269,7 +271,8 @@ def test_a_new_field_changes_a_key_only_once_it_is_used():
 
 
 def defaults_left_out_of_keys():
-    found = {key: field.get_default(call_default_factory=True) for key, field in setting_fields()}
+    plan = PlanSettings().model_dump()
+    found = {key: field.get_default(call_default_factory=True, validated_data=plan) for key, field in setting_fields()}
     modules = [import_module(own.name) for own in iter_modules(sgpo_core.stages.__path__, "sgpo_core.stages.")]
     for own in {
         own for module in modules for own in vars(module).values() if isinstance(own, type) and is_dataclass(own)

@@ -10,7 +10,6 @@ from sgpo.flows.cli import main
 from sgpo_core.commands.doctor import examine
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
-from sgpo_core.rewards.grade import Grade, Verdict
 from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
 from support.runs import (
     STEADY_GAIN,
@@ -98,7 +97,7 @@ def test_a_binary_reward_gives_the_same_run_in_every_form(recipe, finished, mine
     assert steps["reward"].to_list() == pytest.approx((2 * steps["accuracy"] - 1).to_list())
 
 
-@pytest.mark.parametrize("strategy", ["sgpo", "dapo", "frugal", "adaptive", "knapsack", "greso"])
+@pytest.mark.parametrize("strategy", ["sgpo", "dapo", "frugal", "online", "knapsack", "greso"])
 def test_every_strategy_learns_from_partial_credit_alone(recipe, finished, mine, strategy):
     overrides = [
         f"reward.verifier={mine('closeness')}",
@@ -210,7 +209,7 @@ def sources(tmp_path, mine):
     return lambda a=1, b=1: f'data.train=[{{path="{first}", weight={a}}}, {{path="{second}", weight={b}, {own}}}]'
 
 
-@pytest.mark.parametrize("strategy", ["grpo", "adaptive", "frugal"])
+@pytest.mark.parametrize("strategy", ["grpo", "online", "frugal"])
 def test_each_source_has_its_own_verifier_prompt_weight_and_scores(recipe, finished, tmp_path, sources, mine, strategy):
     overrides = [sources(0.5, 2.5), "data.keep_overlap=true", f"plan.strategy={strategy}", "plan.epochs=2"]
     overrides.append(added(f'{{function="{mine("half")}", sources=["b"]}}'))
@@ -282,16 +281,6 @@ def test_patience_follows_a_benchmarks_own_verifier(recipe, finished, mine):
         benchmark = f'data.eval=[{{path="{recipe.with_name("test.jsonl")}", {own}}}]'
         result = run(recipe, finished, benchmark, "eval.every=1", "eval.patience=1")
         assert len(all_steps(result)) == 2 and [point["avg"] for point in result["curve"]] == [score, score]
-
-
-def test_a_group_that_is_topped_up_is_ranked_as_a_whole():
-    def group(*own):
-        return group_of(
-            [Trajectory(Problem("p", [1])).with_grade(Grade(Verdict.WRONG, None, score=one)) for one in own]
-        )
-
-    assert group(0.8, 0.8).joined(group(0.1, 0.2)).successes == [True, True, False, False]
-    assert group(0.0, 0.0).joined(group(0.5, 0.5)).mixed
 
 
 def test_rewards_that_differ_only_by_rounding_are_equal():

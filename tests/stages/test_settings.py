@@ -32,7 +32,7 @@ def test_overrides_are_toml_values_or_bare_strings():
         ("plan", "KEY=VALUE"),
         ("train.gae_lambda=0.5", 'only applies to train.objective="ppo"'),
         ("plan={strategy='grpo', group_size=1}", "nothing is learned"),
-        ("plan={strategy='adaptive', group_size=1}", "nothing is learned"),
+        ("plan={strategy='online', group_size=1}", "nothing is learned"),
         ("reward.length_weight=1", "or being wrong would pay"),
         ("reward.length_by_ease=true", "needs reward.length_weight"),
         ("reward.model_weight=2", "needs reward.model"),
@@ -107,6 +107,6 @@ def test_engines_are_chosen_from_the_hardware(installed, devices, resources, exp
     assert expected in outcome
 
 
-def test_adaptive_groups_have_a_larger_default_cap():
-    given = (["plan.strategy=grpo"], ["plan.strategy=adaptive"], ["plan.strategy=adaptive", "plan.group_size=8"])
-    assert [load_settings("demo", overrides).plan.group_size for overrides in given] == [8, 32, 8]
+def test_the_default_group_size_follows_the_strategy():
+    given = (["plan.strategy=grpo"], [], ["plan.group_size=8"])
+    assert [load_settings(load_settings("quickstart"), own).plan.group_size for own in given] == [8, 4, 8]

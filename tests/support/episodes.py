@@ -96,6 +96,7 @@ environment.tools = ['{folder / "tools.py"}:look']
 prompt.template = "{{problem}}"
 sampling.max_tokens = 40
 reward.extract = "lenient"
+plan.strategy = "sgpo"
 train = {{ lr = 3e-4, batch_prompts = 8 }}
 eval = {{ top_p = 1.0, samples = 8 }}
 resources.gpus = 0

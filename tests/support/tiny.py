@@ -119,6 +119,7 @@ data.eval = ['{save_problems(folder / "test.jsonl", range(105, 1000, 33))}']
 prompt.template = "{{problem}}"
 sampling.max_tokens = 3
 reward.extract = "lenient"
+plan.strategy = "sgpo"
 train = {{ lr = 3e-4, batch_prompts = 8 }}
 eval.top_p = 1.0
 resources.gpus = 0

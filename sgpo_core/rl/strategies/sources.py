@@ -22,7 +22,8 @@ class Draw:
 def draws_of(rows: Iterable[tuple[str, int]]) -> list[Draw]:
     draws: list[Draw] = []
     for problem_id, size in rows:
-        draws.append(Draw(problem_id, size, sum(draw.size for draw in draws if draw.problem_id == problem_id)))
+        earlier = sum(draw.size for draw in draws if draw.problem_id == problem_id)
+        draws.append(Draw(problem_id, size, earlier))
     return draws
 
 
@@ -36,6 +37,8 @@ class FixedPlan:
     position: int = 0
     has_critic: bool = False
     seed: int = 0
+    cooling: float = 1
+    """It samples at this share of the policy's temperature."""
 
     def next(self) -> list[Draw]:
         """The next problems, `batch_prompts` at most, and none at the phase's end. It may run ahead of `observe`."""
@@ -52,14 +55,6 @@ class FixedPlan:
         If it asks for more when the problems have run out, it is called once more, with no groups.
         """
         return groups
-
-    def top_ups(self) -> list[Draw]:
-        """More samples of the groups that it just saw. With none, a step that needs more takes the next problems."""
-        return []
-
-    def temperature(self, of_the_policy: float) -> float:
-        """The one to sample at."""
-        return of_the_policy
 
     @property
     def state(self) -> dict[str, Any]:

@@ -64,8 +64,10 @@ def test_plan_from_any_table(cli, tmp_path):
     pl.DataFrame({"problem_id": range(24), "successes": [0] * 20 + [1, 3, 9, 16], "samples": 16}).write_parquet(
         tmp_path / "t"
     )
-    plan = cli("plan", "--table", tmp_path / "t", "--store", tmp_path / "store", "--json")["plan"]
-    assert (plan["trivial"], plan["unsolved"]) == (1, 20)
+    command = "plan", "--table", tmp_path / "t", "--store", tmp_path / "store", "--json"
+    online, plan = (cli(*command, *own)["plan"] for own in ((), ("--set", "plan.strategy=sgpo")))
+    assert (plan["trivial"], plan["unsolved"]) == (online["trivial"], online["unsolved"]) == (1, 20)
+    assert [(p["group_size"], p["learnable"], p["unsolved"]) for p in online["phases"]] == [(4, 4, 20)]
     assert [(p["group_size"], p["learnable"], p["unsolved"]) for p in plan["phases"]] == [
         (2, 1, 2),
         (4, 1, 2),

@@ -73,11 +73,13 @@ def test_a_resume_trains_on_every_problem_once_and_within_the_bound(
     steps += steps_from(step.number, json.loads(json.dumps(step.source_state)))
     assert [step.number for step in steps] == list(range(1, len(steps) + 1))
     assert len(visited := problems_of(steps)) == count
-    assert kind == "online" or Counter(visited) == Counter(dict.fromkeys(dict(rows), 1)), "only it chooses its own"
-    assert schedule.continuous or problems_of(steps) == list(dict(rows))
+    if kind != "online":  # It chooses its own problems.
+        assert Counter(visited) == Counter(dict.fromkeys(dict(rows), 1))
+        assert schedule.continuous or visited == list(dict(rows))
     assert all(0 <= lag <= bound for step in steps for lag in step.staleness)
     if kind != "dapo":
-        assert [len(step.batch) for step in steps] == [min(3, count - first) for first in range(0, count, 3)]
+        assert [len(step.sampled) for step in steps] == [min(3, count - first) for first in range(0, count, 3)]
+    assert kind != "fixed" or all(len(step.batch) == len(step.sampled) for step in steps)
     if not schedule.continuous and not overlap:
         whole = [(step.sampled, step.batch) for step in steps_from(0, {})]
         assert [(step.sampled, step.batch) for step in steps] == whole, "a resume must change no rollout"

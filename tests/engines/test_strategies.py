@@ -20,13 +20,13 @@ def graded(problem_id, right, logprobs=None):
     return Group(problem_id, [0], rollouts, list(map(float, right)), list(map(bool, right)))
 
 
-def test_frugal_keeps_a_mixed_groups_likeliest_right_answer_without_an_importance_weight():
+def test_frugal_keeps_a_mixed_groups_likeliest_right_answer():
     groups = [graded("a", [1, 0, 1, 1], [-3, -1, -2, -4]), graded("b", [0, 0]), graded("c", [1, 1, 0], [-2, -1, 0])]
     groups.append(graded("d", [1, 1]))
     kept = LikeliestRight([], 3, cooling=0.7).observe(groups)
     assert [(group.problem_id, group.rollouts) for group in kept] == [
-        ("a", [Completion([2], ())]),
-        ("c", [Completion([1], ())]),
+        ("a", [groups[0].rollouts[2]]),
+        ("c", [groups[2].rollouts[1]]),
     ]
 
 

@@ -67,7 +67,7 @@ def model_setting(folder, config):
 def test_without_a_profile_the_plan_follows_from_the_papers_buckets(brief):
     estimate = brief()
     assert [stage["rollouts"] for stage in estimate["stages"][:4]] == [112_928, 8_776, 8_472, 20_896]
-    assert "No profile is cached" in " ".join(estimate["assumptions"])
+    assert "No profile of all problems is cached" in " ".join(estimate["assumptions"])
 
 
 def test_the_time_is_that_of_its_parts_with_start_up_and_saves(brief):

@@ -40,8 +40,9 @@ CHANGED_DEFAULTS = {
     "plan/group_size",
     "plan/profiled",
 }
-REMOVED = ("plan.profiled=", 'plan.strategy="adaptive"')
 """CHANGELOG.md says why."""
+REFUSED = ("plan.profiled=", 'plan.strategy="adaptive"', "plan.group_size=1", "plan.group_size=true")
+"""Two are removed. The former default strategy ignored the others."""
 
 
 def flat(value, name=""):
@@ -153,7 +154,7 @@ def test_settings_are_accepted_and_keep_their_defaults(release):
     then["resources/tensor_parallel"] = then["resources/tensor_parallel"] or now["resources/tensor_parallel"]
     assert {name for name in then if now.get(name, "gone") != then[name]} == CHANGED_DEFAULTS & then.keys()
     assert 'train.objective="gspo"' in release.record["overrides"]
-    for override in (own for own in release.record["overrides"] if not own.startswith(REMOVED)):
+    for override in (own for own in release.record["overrides"] if not own.startswith(REFUSED)):
         load_settings(defaults, [override])
     for recipe in release.record["recipes"]:
         load_settings(recipe)

@@ -168,7 +168,7 @@ def test_one_row_that_cannot_begin_is_left_out_of_a_run(recipe, tmp_path):
         "class Long:\n    def reset(self, problem): return '!' * 999 * (problem == '?129')"
     )
     own = [f"environment.factory={file}:Long", "reward.max_failure_share=0.3", "data.eval=[]", "plan.strategy=frugal"]
-    assert all_steps(run(recipe, tmp_path / "store", *own))["grading_failures"].sum() == 8
+    assert all_steps(run(recipe, tmp_path / "store", *own))["grading_failures"].sum() == 4, "its one group"
 
 
 def test_episodes_are_not_distilled_into_single_answers(recipe, tmp_path):

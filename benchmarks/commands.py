@@ -32,18 +32,17 @@ if __name__ == "__main__":
         ids = [f"{number:016x}" for number in rng.integers(2**63, size=10**6)]
         table = pl.DataFrame({"problem_id": ids, "successes": rng.integers(9, size=10**6), "samples": 8})
         table.write_parquet(f"{scratch}/table.parquet")
-        begun = perf_counter()
+        begun, paper = perf_counter(), ("--set", "plan.strategy=sgpo")
         sgpo_plan(table, PlanSettings(), 0).summary()
         print(f"planning 1,000,000 problems: {perf_counter() - begun:.2f} s")
         timed(
             "the same as a whole command",
             "plan",
-            "--set",
-            "plan.strategy=sgpo",
+            *paper,
             "--table",
             f"{scratch}/table.parquet",
             "--store",
             scratch,
         )
-        timed("the demo", "run", "--store", store, show=True)
-        timed("the demo, cached", "run", "--store", store)
+        timed("the demo", "run", *paper, "--store", store, show=True)
+        timed("the demo, cached", "run", *paper, "--store", store)

@@ -67,7 +67,8 @@ def plan_table(plan: dict[str, Any]) -> Table:
     if profiled := plan.get("profiled"):
         note = (
             f"{plan['trivial']:,} of the {profiled:,} problems in the table are trivial, and {plan['unsolved']:,} "
-            "unsolved. Training keeps the table current, and visits the learnable ones most."
+            "unsolved. Any others count as learnable for now. Training keeps the table current, visits the learnable "
+            "problems most, and draws larger groups while their answers repeat."
         )
     if plan.get("left_out"):
         note += f" {plan['left_out']:,} left out, since a benchmark has them."

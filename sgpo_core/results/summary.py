@@ -30,11 +30,11 @@ def summary_of(run: Results) -> dict[str, Any]:
         result["sources"] = _sources(run, read_difficulty(run.table))
     if run.phases:
         result |= {"rewards": rewards} if (rewards := _rewards(run.steps)) else {}
-        result |= {"no_signal": run.no_signal} if run.no_signal else {}
+        warnings = {"no_signal": run.no_signal, "collapse": why_collapsed(run)}
+        result |= {name: why for name, why in warnings.items() if why}
     if run.visits and len(first := run.visits.table(FIRST_GRADES)):
         result["training_moves"] = moves(first, run.visits.table(GRADES), threshold)
     if run.evaluations:
-        result |= {"collapse": why} if (why := why_collapsed(run)) else {}
         scores = sorted((own.score for own in run.evaluations), key=lambda score: score["step"] or 0)
         grades = {name: [own.grades for own in pair] for name, pair in run.before_and_after.items()}
         result["scores"] = [score for score in scores if score["policy"] != "step"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from sgpo_core.curriculum.difficulty import difficulty_table
-from sgpo_core.evaluation.scores import PARTIAL
+from sgpo_core.evaluation.scores import PARTIAL, judged
 from sgpo_core.stages.grades import DIFFICULTY, GRADES
 from sgpo_core.stages.log import Log
 from sgpo_core.stages.made import Made
@@ -31,8 +31,10 @@ class VisitsStage(Stage):
             visits.append(self.profile.table(GRADES).with_columns(step=0))
         grades = pl.concat(visits, how="diagonal_relaxed").select(visits[0].columns).fill_null(0)
         grades = (grades if grades[PARTIAL].sum() else grades.drop(PARTIAL)).sort("problem_id", "step", "index")
-        first, last = pl.min("step").over("problem_id"), pl.max("step").over("problem_id")
-        grades.filter(first < last, step=first).write_parquet(folder / FIRST_GRADES)
-        (latest := grades.filter(step=last)).write_parquet(folder / GRADES)
+        # A visit on which the verifier failed throughout says nothing.
+        ends = judged(grades).group_by("problem_id").agg(first=pl.min("step"), last=pl.max("step"))
+        grades, first, last = grades.join(ends, "problem_id", maintain_order="left"), pl.col("first"), pl.col("last")
+        grades.filter(first < last, step=first).drop("first", "last").write_parquet(folder / FIRST_GRADES)
+        (latest := grades.filter(step=last).drop("first", "last")).write_parquet(folder / GRADES)
         difficulty_table(latest).write_parquet(folder / DIFFICULTY)
         return {}

@@ -12,9 +12,11 @@ from sgpo_core.rl.strategies.sources import Draw, FixedPlan, draws_of
 from sgpo_core.training.groups import Completion, Group
 
 IMITATION_STEPS = 100
-"""Right answers alone give the first gains cheaply, and stall after a few hundred steps."""
+"""Right answers alone give the first gains cheaply. In published runs they stall after some hundreds of steps."""
 _UNSEEN_WEIGHT, _SOLVED_WEIGHT = 1 / 3, 0.1
-_FEW_ANSWERS, _MANY_ANSWERS, _MOST_GROWTH = 2, 3, 4
+_FEW_ANSWERS, _MANY_ANSWERS = 2, 3
+"""Distinct ones in a group, on average. Between these, groups keep their size."""
+_MOST_GROWTH = 4
 _BASELINE_ONLY = Completion((), ())
 """In place of an answer whose reward counts, and which gets no backward pass."""
 

@@ -7,6 +7,8 @@ from sgpo_core.evaluation.scores import judged
 
 # With a higher avg@k there is nothing left to gain, and entropy is meant to fall.
 _MASTERED = 0.9
+# Between avg@k and pass@k lie the problems that give mixed groups.
+_NO_ROOM, _AMPLE_ROOM = 0.05, 0.2
 
 
 def collapse(earlier: pl.DataFrame, final: pl.DataFrame, entropies: pl.Series) -> str | None:
@@ -21,8 +23,12 @@ def collapse(earlier: pl.DataFrame, final: pl.DataFrame, entropies: pl.Series) -
     scores = f"avg@{k} went from {means['avg']:.2f} to {means['avg_final']:.2f}"
     if difference_interval(problems["solved_final"] - problems["solved"])[1] < 0:
         return f"pass@{k} fell from {means['solved']:.2f} to {means['solved_final']:.2f} while {scores}"
+    if means["avg_final"] >= _MASTERED:
+        return None
+    if means["solved_final"] - means["avg_final"] < _NO_ROOM and means["solved"] - means["avg"] > _AMPLE_ROOM:
+        return f"{scores}, but pass@{k} is only {means['solved_final']:.2f}, so it fails the same problems every time"
     stands_still = difference_interval(problems["avg_final"] - problems["avg"])[0] <= 0
-    if stands_still and means["avg_final"] < _MASTERED and (fifth := len(entropies) // 5):
+    if stands_still and (fifth := len(entropies) // 5):
         first, last = (sum(part) / fifth for part in (entropies.head(fifth), entropies.tail(fifth)))
         if last < first / 2:
             return f"the entropy fell from {first:.2g} to {last:.2g} while {scores}"

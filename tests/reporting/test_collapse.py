@@ -9,6 +9,7 @@ from sgpo_core.evaluation.collapse import collapse
 from support.runs import Heard, run
 
 FALLING, STEADY = pl.Series([1.0] * 5 + [0.1] * 5), pl.Series([1.0] * 10)
+SAME = "the same problems every time"
 
 
 def grades(successes):
@@ -21,12 +22,18 @@ def grades(successes):
     [
         ([2] * 60, [4, 0] * 30, STEADY, "pass@4 fell from 1.00 to 0.50 while avg@4 went from 0.50 to 0.50"),
         ([4, 0] * 30, [4, 0] * 30, FALLING, "the entropy fell from 1 to 0.1 while avg@4 went from 0.50 to 0.50"),
+        (
+            [1, 0] * 30,
+            [4, 0] * 30,
+            STEADY,
+            "avg@4 went from 0.12 to 0.50, but pass@4 is only 0.50, so it fails " + SAME,
+        ),
         ([1] * 60, [3] * 60, FALLING, None),
         ([4] * 60, [4] * 60, FALLING, None),
         ([2] * 60, [2] * 58 + [0, 4], STEADY, None),
         ([2] * 60, [2] * 60, FALLING[:3], None),
     ],
-    ids=["narrower", "stuck", "learning", "mastered", "luck", "short"],
+    ids=["narrower", "stuck", "hardened", "learning", "mastered", "luck", "short"],
 )
 def test_only_a_narrower_policy_that_gains_nothing_has_collapsed(before, after, entropies, sign):
     assert collapse(grades(before), grades(after), entropies) == sign

@@ -34,9 +34,10 @@ def require_disk(shelf: Shelf, peak: int) -> None:
         return shelf.store.free_space + sum(map(folder_size, held))
 
     needed = int(peak * _MARGIN)
-    if room() < needed:
-        # A state that is still being written counts once it is there.
-        shelf.settle()
+    if room() >= needed:
+        return
+    # A state that is still being written counts once it is there.
+    shelf.settle()
     if (there := room()) < needed:
         raise SgpoError(
             f"Training needs about {needed / 1e9:.3g} GB of disk space in {shelf.store.root}, and it has "

@@ -16,8 +16,6 @@ import polars as pl
 
 from sgpo_core.config.plan import PlanSettings
 from sgpo_core.curriculum.plan import make_plan, with_pass_rates
-from sgpo_core.rl.strategies.online import Online
-from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.training.groups import Completion, Group
 
 RECORDED, BATCH_PROMPTS, SEEDS = 8, 64, range(5)
@@ -31,12 +29,8 @@ def replay(trace, strategy, whole_profile, seed):
     plan = with_pass_rates(make_plan(table, settings, seed), profile, settings.threshold).rows
     visits, signal, state = {name: chain(own[1:], repeat(own[-1])) for name, own in trace.items()}, [], {}
     for rows in plan.partition_by("epoch"):
-        planned = rows.select("problem_id", "group_size").rows()
-        source = FixedPlan(planned, BATCH_PROMPTS)
-        if settings.method.keeps_table:
-            profiled = dict(rows.select("problem_id", "pass_rate").drop_nulls().rows())
-            own = settings.model_dump(include={*settings.method.arguments})
-            source = Online(planned, BATCH_PROMPTS, profiled=profiled, **own, **state)
+        arguments = settings.model_dump(include={*settings.method.arguments})
+        source = settings.method.source_class.of(rows, BATCH_PROMPTS, **arguments, **state)
         while draws := source.next():
             groups = []
             for draw in draws:

@@ -69,5 +69,9 @@ class PlanSettings(Section):
         return self.strategy not in STRATEGIES
 
     @property
+    def cools(self) -> bool:
+        return "cooling" in self.method.arguments and self.cooling < 1
+
+    @property
     def profiles(self) -> bool:
         return self.method.profiles

@@ -160,7 +160,7 @@ class Settings(Section):
             raise ValueError(
                 f'plan.strategy="{plan.strategy}" imitates right answers, so it needs train.objective="rft"'
             )
-        if self.train.objective in _ON_POLICY and "cooling" in plan.method.arguments and plan.cooling < 1:
+        if self.train.objective in _ON_POLICY and plan.cools:
             raise ValueError(f'train.objective="{self.train.objective}" needs uncooled samples, so unset plan.cooling')
         if plan.table and not (plan.profiles or plan.is_users):
             raise ValueError(

@@ -1,6 +1,8 @@
 """The strategies, as values. Other code reads their fields, and never tests their names."""
 
 from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Strategy:
     """The default of `plan.group_size`."""
     imitates: bool = False
     """Whether it trains on one right answer of a group, by its likelihood, with no baseline."""
+
+    @property
+    def source_class(self) -> Any:
+        return resolve_name(f"sgpo_core.rl.strategies.{self.source}")
 
     @property
     def plans_by_bucket(self) -> bool:

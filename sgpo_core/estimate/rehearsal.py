@@ -2,7 +2,6 @@
 
 from dataclasses import astuple, dataclass, replace
 from math import ceil
-from pkgutil import resolve_name
 from random import Random
 from typing import Any
 
@@ -46,12 +45,11 @@ class Rehearsal:
         for name, successes, samples in own.select("problem_id", "successes", "samples").rows():
             # Jeffreys' posterior, since a few samples leave the true rate open.
             self._rates.setdefault(name, self._random.betavariate(successes + 0.5, samples - successes + 0.5))
-        kind = FixedPlan if plan.is_users else resolve_name(f"sgpo_core.rl.strategies.{plan.method.source}")
+        kind = FixedPlan if plan.is_users else plan.method.source_class
         given = plan.model_dump(include=set(plan.method.arguments)) | self._state | {"position": 0}
         if kind is Online:
             given["imitation_steps"] = IMITATION_STEPS * len(own) / len(rows)
-        planned: list[Any] = own.select("problem_id", "group_size").rows()
-        source, tally = kind(planned, size, has_critic=self._train.objective == "ppo", **given), Tally()
+        source, tally = kind.of(own, size, has_critic=self._train.objective == "ppo", **given), Tally()
         while tally.steps < most_steps and (draws := source.next()):
             self._step(source, draws, tally)
         self._state = source.state

@@ -8,7 +8,7 @@ from statistics import fmean
 import polars as pl
 
 from sgpo_core.config.settings import Settings
-from sgpo_core.curriculum.plan import make_plan
+from sgpo_core.curriculum.plan import make_plan, with_pass_rates
 from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.evidence import Evidence
 from sgpo_core.estimate.lengths import Lengths
@@ -109,7 +109,8 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Wo
         return BatchShape(len(rows), group, float(rows["prompt_tokens"].sum()) / len(rows), evidence.answers.to(rows))
 
     planned = make_plan(table.filter(~pl.col("problem_id").is_in(list(evidence.left_out))), plan, settings.seed)
-    phases: list[PhaseShape] = []
+    profile = table if plan.table else table.sample(plan.method.profiled(len(table)) * plan.profiles, seed=0)
+    planned, phases = with_pass_rates(planned, profile, plan.threshold), list[PhaseShape]()
     rehearsal, room = Rehearsal(settings), settings.train.max_steps or 2**62
     for rows in planned.rows.join(table, on="problem_id", maintain_order="left").partition_by("epoch", "phase"):
         sizes = rows["group_size"].unique()

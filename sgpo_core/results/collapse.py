@@ -30,5 +30,5 @@ def _remedy(settings: Settings) -> str:
         return 'train.objective="dapo", which also learns from wrong answers'
     if plan.method.plans_by_bucket:
         return 'plan.strategy="online", which keeps retrying the unsolved problems'
-    warmer = ", or plan.cooling=1" if "cooling" in plan.method.arguments and plan.cooling < 1 else ""
+    warmer = ", or plan.cooling=1" if plan.cools else ""
     return f"train.lr={train.lr / 2:g}{warmer}"

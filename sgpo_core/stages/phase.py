@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import ceil
-from pkgutil import resolve_name
 from statistics import fmean
 from typing import Annotated, Any
 
@@ -189,8 +188,5 @@ class PhaseStage(TrainingStage):
         drawing, own = self.drawing, self.drawing.arguments | {"seed": self.seed}
         if drawing.users:
             own |= {"users_class": drawing.users.load(), "least_size": self.train.least_group_size}
-        if "pass_rate" in self.rows.frame:
-            own["profiled"] = dict(self.rows.frame.select("problem_id", "pass_rate").drop_nulls().rows())
-        source: type[FixedPlan] = resolve_name(f"sgpo_core.rl.strategies.{drawing.strategy.source}")
-        rows: list[Any] = self.rows.frame.select("problem_id", "group_size").rows()
-        return source(rows, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)
+        source: type[FixedPlan] = drawing.strategy.source_class
+        return source.of(self.rows.frame, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)

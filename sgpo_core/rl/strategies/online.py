@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
 from sgpo_core.rl.strategies.sources import Draw, FixedPlan, draws_of
 from sgpo_core.training.groups import Completion, Group
@@ -47,6 +48,11 @@ class Online(FixedPlan):
         self._last = np.array(
             [self.last_visits.get(own, place - len(self._ids)) for own, place in self._places.items()]
         )
+
+    @classmethod
+    def of(cls, phase: pl.DataFrame, batch_prompts: int, **fields: Any) -> Self:
+        profiled = dict(phase.select("problem_id", "pass_rate").drop_nulls().rows())
+        return super().of(phase, batch_prompts, profiled=profiled, **fields)
 
     def next(self) -> list[Draw]:
         sizes = [self.growth * size for _, size in self.take(self.batch_prompts)]

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from sgpo_core.training.groups import Group
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class FixedPlan:
     seed: int = 0
     cooling: float = 1
     """It samples at this share of the policy's temperature."""
+
+    @classmethod
+    def of(cls, phase: "pl.DataFrame", batch_prompts: int, **fields: Any) -> Self:
+        """For one phase of a plan."""
+        return cls(list(zip(phase["problem_id"], phase["group_size"], strict=True)), batch_prompts, **fields)
 
     def next(self) -> list[Draw]:
         """The next problems, `batch_prompts` at most, and none at the phase's end. It may run ahead of `observe`."""

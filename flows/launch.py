@@ -5,12 +5,14 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from sgpo.flows.server import prefect_server
+from sgpo.flows.server import configured_url, prefect_server
 from sgpo_core.commands.arguments import Launch
 from sgpo_core.errors import SgpoError
 
 
 def run_flow(launch: Launch, arguments: Namespace) -> dict[str, Any]:
+    if not configured_url() and (cached := launch.if_cached()):
+        return cached
     parameters = {"recipe": arguments.recipe, "store": str(arguments.store), "overrides": arguments.overrides}
     # The terminal gets our own messages. Prefect's log, with its tracebacks, stays in the UI.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")

@@ -29,7 +29,7 @@ def prefect_server(port: int | None = None) -> Iterator[Callable[[], None]]:
     With a port it also serves the UI and runs deployments. Either way it uses Prefect's usual database, so every
     run shows in the UI.
     """
-    if _configured_url():
+    if configured_url():
         yield lambda: None
         return
     home = _prefect_home()
@@ -71,7 +71,7 @@ def _prefect_home() -> Path:
     return Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
 
 
-def _configured_url() -> str | None:
+def configured_url() -> str | None:
     """From the environment or the active profile. Asking Prefect would cost the seconds that the server needs."""
     if url := os.environ.get("PREFECT_API_URL"):
         return url

@@ -22,6 +22,8 @@ class Launch:
     deployment: str
     parameters: dict[str, Any] = field(default_factory=dict)
     show: Callable[[dict[str, Any]], Iterable[Shown]] = shown_result
+    if_cached: Callable[[], dict[str, Any] | None] = lambda: None
+    """Gives the result if there is no work to do, which is then not worth starting a Prefect server for."""
 
     def __post_init__(self) -> None:
         for name, given in self.parameters.items():

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 from sgpo_core.commands.arguments import Launch, Output, add_recipe, launch
@@ -12,7 +13,8 @@ from sgpo_core.commands.session import Session
 from sgpo_core.commands.terminal import shown_result
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
-from sgpo_core.errors import InputError
+from sgpo_core.config.titles import title_of
+from sgpo_core.errors import DownloadError, InputError
 from sgpo_core.estimate.display import estimate_tables
 from sgpo_core.pipeline import run as pipeline
 from sgpo_core.pipeline.setup import Setup
@@ -22,7 +24,7 @@ from sgpo_core.results.summary import summary_of
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.log import Silent
 from sgpo_core.stages.report import REPORT
-from sgpo_core.store.records import Part
+from sgpo_core.store.records import Part, read_records
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,7 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> Output | Launch:
     if not arguments.dry_run:
-        return launch(arguments, "full-pipeline", redo=arguments.redo)
+        flow = launch(arguments, "full-pipeline", redo=arguments.redo)
+        return flow if arguments.redo else replace(flow, if_cached=partial(_repeat, arguments))
     result = dry_run(
         Session.in_terminal(arguments), load_settings(arguments.recipe, arguments.overrides), arguments.redo
     )
@@ -44,9 +47,7 @@ def run(session: Session, settings: Settings, redo: str | None = None) -> dict[s
     _require_stage(session, settings, redo)
     with session.opened(settings, "run", trains=True, redo=redo) as (setup, cache):
         check_before_work(setup, cache, trains=True)
-        pipeline.run(setup, cache)
-        report = write_report(session, setup, cache)
-        return summarise(session, setup, cache) | {"report": report}
+        return _run_stages(session, setup, cache)
 
 
 def dry_run(session: Session, settings: Settings, redo: str | None = None) -> dict[str, Any]:
@@ -73,6 +74,33 @@ def write_report(session: Session, setup: Setup, cache: Cache) -> str | None:
 
     made = cache.get(report_stage(session.results(setup, cache), list(cache.made.values()), estimate), REPORT_ROLE)
     return str(made.path / REPORT) if made.found else None
+
+
+def _repeat(arguments: Namespace) -> dict[str, Any] | None:
+    """The result of a finished run with these settings, if all its stages are still cached."""
+    settings, title = (
+        load_settings(arguments.recipe, arguments.overrides),
+        title_of(arguments.recipe, arguments.overrides),
+    )
+    session, values = replace(Session.in_terminal(arguments), title=title), settings.model_dump(mode="json")
+    if not any(own.finished and own.settings == values for own in read_records(session.store)[0]):
+        return None
+    try:
+        with replace(session, events=Silent()).looking(settings) as (setup, cache):
+            pipeline.run(setup, cache)
+            write_report(session, setup, cache)
+    except DownloadError:
+        return None  # The flow tries again.
+    if not all(own.cached for own in cache.made.values()):
+        return None
+    with session.opened(settings, "run", trains=True) as (setup, cache):
+        return _run_stages(session, setup, cache)
+
+
+def _run_stages(session: Session, setup: Setup, cache: Cache) -> dict[str, Any]:
+    pipeline.run(setup, cache)
+    report = write_report(session, setup, cache)
+    return summarise(session, setup, cache) | {"report": report}
 
 
 def _require_stage(session: Session, settings: Settings, redo: str | None) -> None:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sgpo.flows.cli import main
+from sgpo.flows.cli import main, parse
+from sgpo_core.commands.run import _repeat
 from sgpo_core.report.tables import Table
-from support.runs import made, run, sgpo, sgpo_json
+from support.runs import made, run, sgpo, sgpo_json, stage_path
 
 
 @pytest.fixture
@@ -33,6 +35,15 @@ def test_a_cached_run_prints_its_summary_and_loads_no_model(recipe, finished, pr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "prefect" in imported
     assert not imported & {"torch", "transformers", "matplotlib"}
+
+
+def test_a_repeat_starts_no_prefect_server_unless_a_stage_is_gone(recipe, finished, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
+    environment["PREFECT_HOME"] = str(home := tmp_path / "prefect")
+    result = sgpo_json("run", recipe, "--store", finished, env=environment)
+    assert not made(result) and Path(result["report"]).is_file() and not home.exists()
+    shutil.rmtree(stage_path(result, "evaluate-final-test"))
+    assert _repeat(parse(["run", str(recipe), "--store", str(finished)])) is None
 
 
 def test_single_stages_as_json(recipe, finished, prefect_api):

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from time import monotonic
 
-PARTS = ("update", "learning", "save", "learner-1.5b", "sampler-1.5b", "learner-7b", "sampler-7b")
+PARTS = ("update", "learning", "save", "learner-1.5b", "sampler-1.5b", "learner-7b", "sampler-7b", "drafts")
 PART_SCRIPT = Path(__file__).with_name("gpu_check_parts.py")
 PART_SECONDS, TOTAL_SECONDS = 180, 570
 

@@ -4,7 +4,7 @@ import random
 import sys
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +17,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, Qwen2Config
 
-from sgpo_core.config.defaults import CUDA_LEARNER
+from sgpo_core.config.defaults import CUDA_LEARNER, DRAFT_TOKENS
 from sgpo_core.cost.shape import read_shape
 from sgpo_core.engines.host import host_faults
 from sgpo_core.engines.layout import Base, Layout
@@ -31,6 +31,7 @@ from sgpo_core.rl.loop import train
 from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.strategies.sources import FixedPlan
 from sgpo_core.rl.trajectory import Problem
+from sgpo_core.rollout.drafts import spelled
 from sgpo_core.rollout.sample_queue import LocalQueue, sample_all
 from sgpo_core.rollout.sampler import Decoding, Request
 from sgpo_core.rollout.torch_sampler import TorchSampler
@@ -243,7 +244,37 @@ def measure_sampler(size, bench):
     bench.measure(f"the torch sampler on {rollouts} answers", rollouts * length, partial(sample, length))
 
 
-PARTS = {"update": check_update, "learning": check_learning, "save": check_save}
+def measure_drafts(bench):
+    """Random weights have no habits to draft from, so an answer is drawn cold, and then drafted from a spoilt copy."""
+    rng, (batches, prompt_tokens, length) = (
+        random.Random(bench.seed),
+        ([2], 8, 32) if bench.tiny else ([8, 64], 512, 96),
+    )
+    sampler = TorchSampler(bench.model(SHAPES["7b"], torch.bfloat16), draft_tokens=DRAFT_TOKENS)
+
+    def sample(requests, tokens=length):
+        groups = sample_all(queue := LocalQueue(sampler), requests, Decoding(tokens, (), temperature=0.01))
+        return [rollout for [rollout] in groups], queue.usage
+
+    for rows in batches:
+        requests = [Request(random_tokens(rng, prompt_tokens), [seed]) for seed in range(rows)]
+        sample(requests, 8)
+        with sampler.without_drafts():
+            answers, plain = sample(requests)
+        copies = ([token + (rng.random() < 0.25) for token in answer.tokens] for answer in answers)
+        answers, drafted = sample(
+            [replace(own, earlier=spelled(copy)) for own, copy in zip(requests, copies, strict=True)]
+        )
+        if not (accepted := fmean(answer.drafted.accepted for answer in answers)):
+            sys.exit("No draft was accepted.")
+        print(
+            f"{rows} answers: {length / (length - accepted):.2f} tokens a pass, {drafted.passes} passes of "
+            f"{drafted.seconds / drafted.passes * 1e3:.1f} ms against {plain.passes} of "
+            f"{plain.seconds / plain.passes * 1e3:.1f} ms, so {plain.seconds / drafted.seconds:.2f} times as fast."
+        )
+
+
+PARTS = {"update": check_update, "learning": check_learning, "save": check_save, "drafts": measure_drafts}
 PARTS |= {f"learner-{size}": partial(measure_learner, size) for size in SHAPES}
 PARTS |= {f"sampler-{size}": partial(measure_sampler, size) for size in SHAPES}
 

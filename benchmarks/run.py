@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-BENCHMARKS = ("commands", "step", "operators", "sampling", "scaling", "schedules", "asynchrony")
+BENCHMARKS = ("commands", "step", "operators", "sampling", "drafts", "scaling", "schedules", "asynchrony")
 BENCHMARKS += ("grading", "reading", "estimate", "estimate_memory", "sharding", "routing")
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def replay(trace, strategy, whole_profile, seed):
     visits, signal, state = {name: chain(own[1:], repeat(own[-1])) for name, own in trace.items()}, [], {}
     for rows in plan.partition_by("epoch"):
         arguments = settings.model_dump(include={*settings.method.arguments})
-        source = settings.method.source_class.of(rows, BATCH_PROMPTS, **arguments, **state)
+        source = settings.method.source_class.of(rows.to_dict(as_series=False), BATCH_PROMPTS, **arguments, **state)
         while draws := source.next():
             groups = []
             for draw in draws:

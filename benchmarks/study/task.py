@@ -42,7 +42,14 @@ class Task(ABC):
     def settings(self, folder, split):
         """Changes to the `demo` recipe."""
         data = f"data.train={folder / 'train.jsonl'}", f"data.eval={folder / split}.jsonl"
-        return *data, "data.limit=none", "eval.limit=none", "eval.samples=8", *self.overrides
+        return (
+            *data,
+            "data.limit=none",
+            "eval.limit=none",
+            "eval.samples=8",
+            "resources.draft_tokens=0",
+            *self.overrides,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -140,6 +140,8 @@ def _estimate(
     stored = look_up_stored(setup, store)
     answers = expected_answers(settings, stored, answer_tokens)
     evidence = gather_evidence(settings, stored, model.prompt_tokens, answers, notes)
+    if stored.draft_gains is None and settings.resources.draft_tokens != 0:
+        notes.append("Drafts are taken to be accepted as often as in a 1.5B model's answers to GSM8K.")
     result = answer(Question(settings, models, evidence, cluster, price), search=thorough)
     return result | {
         "profile_cached": stored.samples is not None,

@@ -10,6 +10,10 @@ MAX_SAMPLES = 256
 VLLM_GPU_SAMPLES = 512
 """The most samples in one of vLLM's passes on a GPU. It captures no CUDA graph for a larger batch."""
 
+DRAFT_TOKENS = 5
+CPU_FULL_BATCH, GPU_FULL_BATCH = 24, 256
+"""With this many tokens, a pass waits for its arithmetic rather than for the weights, so no draft pays."""
+
 # The KV cache. On a CPU its size is fixed, which also keeps the batches, and so the results, repeatable.
 TORCH_CPU_CACHE_BYTES, VLLM_CPU_CACHE_BYTES = 4 * 2**30, 2**30
 TORCH_CACHE_SHARE = 0.7
@@ -28,3 +32,8 @@ class LearnerDefaults(NamedTuple):
 
 
 CPU_LEARNER, CUDA_LEARNER = LearnerDefaults("float32", 640, False), LearnerDefaults("bfloat16", 16384, True)
+
+
+def draft_length(rows: int, most: int, full_batch: int) -> int:
+    """Where all rows get drafts of one length, as in vLLM."""
+    return max(0, min(most, full_batch // rows - 1))

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from sgpo_core.config.defaults import CPU_LEARNER, CUDA_LEARNER, MAX_SAMPLES, LearnerDefaults
+from sgpo_core.config.defaults import CPU_LEARNER, CUDA_LEARNER, DRAFT_TOKENS, MAX_SAMPLES, LearnerDefaults
 from sgpo_core.config.parallelism import Degrees
 from sgpo_core.config.section import Section
 
@@ -71,6 +71,8 @@ class ResourceSettings(Section):
     """Distinct tokens in one forward pass of the learner. Unset: 4,096 to 16,384 on CUDA, else 640."""
     max_samples: PositiveInt = MAX_SAMPLES
     """Samples that the torch sampler decodes, or a server is asked for, at once."""
+    draft_tokens: NonNegativeInt | None = None
+    """The most tokens that are drafted for one pass; 0 turns drafts off. Unset: 5, but 0 with vLLM on a CPU."""
     shard_problems: PositiveInt = 256
     """Problems per replica in one shard of samples. A crash loses the shards that are under way."""
     grading_workers: PositiveInt | None = None
@@ -90,6 +92,11 @@ class ResourceSettings(Section):
     def replica_size(self, vllm: bool, *counts: int) -> int:
         """Unless it is set, it divides all these counts."""
         return self.tensor_parallel or (gcd(self.max_tensor_parallel, *counts) if vllm else 1)
+
+    def drafts_on(self, vllm_on_a_cpu: bool) -> int:
+        if self.draft_tokens is not None:
+            return self.draft_tokens
+        return 0 if vllm_on_a_cpu or self.server or self.vllm.get("speculative_config") else DRAFT_TOKENS
 
     def learner_on(self, cuda: bool) -> LearnerDefaults:
         """The device's defaults, but for those that are set."""
@@ -125,6 +132,9 @@ class ResourceSettings(Section):
     @model_validator(mode="after")
     def _samples_in_one_place(self) -> Self:
         sampling = self.changed("samplers", "sampler") + ["tensor_parallel"] * (self.replica_size(vllm=False) > 1)
+        sampling += ["draft_tokens"] * bool(self.draft_tokens)
+        if self.draft_tokens and self.vllm.get("speculative_config"):
+            raise ValueError("vLLM drafts in one way only, so unset resources.draft_tokens or its speculative_config")
         if self.server and (unused := sampling or ["vllm"] * bool(self.vllm)):
             raise ValueError(f"resources.{unused[0]} does not apply with resources.server, which does the sampling")
         if self.cluster and isinstance(self.gpus, tuple):

@@ -27,7 +27,7 @@ class TrainSettings(Section):
     max_steps: PositiveInt | None = None
     """Stop after this many steps in all."""
     max_flops: float | None = Field(default=None, gt=0)
-    """Stop once profiling and training have executed this many FLOPs."""
+    """Stop once profiling and training have executed this many FLOPs, not counting rejected drafts."""
     max_hours: float | None = Field(default=None, gt=0)
     """Stop once profiling and the training steps have taken this long."""
     max_staleness: NonNegativeInt = 0

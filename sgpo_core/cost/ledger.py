@@ -20,6 +20,14 @@ class Cost:
     tokens: int = 0
     """Generated."""
     device_seconds: float = 0.0
+    rejected: int = 0
+    """The executed FLOPs that went to rejected drafts."""
+
+    @classmethod
+    def of_step(cls, row: dict[str, Any]) -> "Cost":
+        """From its row in the step log."""
+        paper, executed, rejected = (int(row.get(f"flops_{name}") or 0) for name in (*MEASURES, "rejected"))
+        return cls(paper, executed, row["rollouts"], row["tokens"], row["device_seconds"], rejected)
 
     def __add__(self, other: "Cost") -> "Cost":
         sums: list[Any] = [mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)]

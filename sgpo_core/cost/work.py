@@ -1,6 +1,6 @@
 """Counts of what a model really computed, which the ledger turns into FLOPs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,19 @@ class Work:
         return Work(self.tokens * passes, self.pairs * passes, self.logits * passes)
 
 
+@dataclass(frozen=True, slots=True)
+class Drafted:
+    """What became of the drafts of an answer."""
+
+    accepted: int = 0
+    """Tokens that took no pass of their own."""
+    rejected: Work = field(default_factory=Work)
+    """Beyond the work that the answer takes without drafts."""
+
+    def __add__(self, other: "Drafted") -> "Drafted":
+        return Drafted(self.accepted + other.accepted, self.rejected + other.rejected)
+
+
 def causal_pairs(length: int) -> int:
     return length * (length + 1) // 2
 
@@ -29,3 +42,8 @@ def decoding_work(prompt: int, cached: int, generated: int) -> Work:
     """Of one sample, where the first `cached` tokens of its prompt came from a prefix cache."""
     fed = prompt + generated - 1
     return Work(fed - cached, causal_pairs(fed) - causal_pairs(cached), generated)
+
+
+def work_after(length: int, tokens: int) -> Work:
+    """Of decoding so many further tokens."""
+    return Work(tokens, causal_pairs(length + tokens) - causal_pairs(length), tokens)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from sgpo_core.config.resources import ResourceSettings
@@ -16,7 +17,7 @@ from sgpo_core.engines.ray.placement import Placement, cluster_sizes, require_si
 from sgpo_core.engines.ray.samplers import SamplerRanksEngines
 from sgpo_core.engines.ray.server import ServerEngines
 from sgpo_core.engines.ray.session import ray_session
-from sgpo_core.errors import InputError
+from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.options import UpdateOptions
 
@@ -69,7 +70,15 @@ class WorkerGroup:
             self._stop_engines()
             if not (layout := self.reserve()).in_process:
                 self._say(f"Each rank logs to {logs}.")
-            self._engines = start_engines(layout, base, logs, self._placement, lambda: self._scratch())
+            start = partial(
+                start_engines, base=base, logs=logs, placement=self._placement, scratch=lambda: self._scratch()
+            )
+            if layout.tries_drafts and (fault := self._start_with_drafts(partial(start, layout))):
+                self._say(f"Sampling goes on without drafts, since {fault}. resources.draft_tokens=0 skips this trial.")
+                # Only a new sampler is sure to hold nothing of a failed one.
+                self._stop_engines()
+                self._layout = layout = replace(layout, draft_tokens=0)
+            self._engines = self._engines or start(layout)
             self._base = base
         return new
 
@@ -124,6 +133,15 @@ class WorkerGroup:
     def _layout_on(self, cuda_devices: int | Sequence[int], has_mps: bool, nodes: int) -> Layout:
         layout = choose_layout(self._resources, cuda_devices, has_mps, nodes, self._demands, has_vllm=installed("vllm"))
         return replace(layout, threads=os.environ.get("OMP_NUM_THREADS"))
+
+    def _start_with_drafts(self, start: Callable[[], Engines]) -> str | None:
+        try:
+            self._engines = start()
+            return self._engines.fault_of_drafts()
+        except InputError:
+            raise
+        except (SgpoError, RuntimeError) as error:
+            return f"the sampler failed with them ({str(error).strip().splitlines()[-1]})"
 
     def _stop_engines(self) -> None:
         engines, self._engines, self._trained = self._engines, None, None

@@ -107,6 +107,7 @@ def choose_layout(
         precision=precision,
         tensor_parallel=split,
         max_samples=resources.max_samples,
+        draft_tokens=resources.drafts_on(sampler == "vllm" and not gpus),
         memory=memory,
         vllm=dict(resources.vllm),
         continuous=demands.continuous,

@@ -39,6 +39,7 @@ class Layout:
     precision: str = "float32"
     tensor_parallel: int = 1
     max_samples: int = MAX_SAMPLES
+    draft_tokens: int = 0
     memory: MemoryOptions = field(default_factory=MemoryOptions)
     vllm: dict[str, Any] = field(default_factory=dict)
     part: range | None = None
@@ -66,6 +67,11 @@ class Layout:
     def merges_adapters(self) -> bool:
         """float32 keeps a merged update, where bfloat16 would round most of it away, and torch then decodes faster."""
         return self.sampler == "torch" and self.precision == "float32" and not self.server
+
+    @property
+    def tries_drafts(self) -> bool:
+        """They are known to pay only in the torch sampler on a CPU."""
+        return bool(self.draft_tokens) and (self.sampler, self.device) != ("torch", "cpu")
 
     def sends_adapter(self, base: "Base", lora_rank: int | None) -> bool:
         return 0 < (lora_rank or 0) <= (base.lora_rank or 0) and not self.merges_adapters

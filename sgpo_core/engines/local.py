@@ -24,6 +24,7 @@ from sgpo_core.modeling.device_memory import high_water_mark
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, load_model, mapped_model, text_parameters
 from sgpo_core.modeling.reward_model import Encoding, RewardModel
 from sgpo_core.rollout.checksums import Checksum, digests_of, recorded
+from sgpo_core.rollout.draft_trial import fault_of_drafts
 from sgpo_core.rollout.sample_queue import LocalQueue
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Sampler
 from sgpo_core.rollout.torch_sampler import TorchSampler
@@ -68,11 +69,11 @@ class LocalEngines(Engines):
             # Asleep, it would lose the keys and values of its unfinished answers.
             options |= {"enable_sleep_mode": False} if layout.continuous else {}
             self._vllm = vllm_sampler.VllmSampler(
-                self._spec, base.context, layout.tensor_parallel, options, base.lora_rank
+                self._spec, base.context, layout.tensor_parallel, options, base.lora_rank, layout.draft_tokens
             )
             self._sampler = self._vllm
         elif layout.sampler:
-            self._sampler = self._torch = TorchSampler(load_model(self._spec), layout.max_samples)
+            self._sampler = self._torch = TorchSampler(load_model(self._spec), layout.max_samples, layout.draft_tokens)
         if layout.in_process:
             self.queue = LocalQueue(self._sampler)
 
@@ -93,6 +94,9 @@ class LocalEngines(Engines):
             with TemporaryDirectory(prefix="sgpo-adapter-") as folder:
                 write_trial_adapter(Path(folder), self._spec, self._base.lora_rank)
                 self._vllm.rehearse_adapter(Path(folder))
+
+    def fault_of_drafts(self) -> str | None:
+        return fault_of_drafts(self._sampler) if self._sampler.draft_tokens else None
 
     def slots(self) -> int:
         return self._sampler.slots

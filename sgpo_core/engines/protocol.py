@@ -23,6 +23,9 @@ class Engines(Protocol):
     def rehearse_sync(self) -> None:
         """Raises now if the sampler could not take a learner's weights. It ends as `use_weights` of the base does."""
 
+    def fault_of_drafts(self) -> str | None:
+        """Tries them, and says why the sampler should do without."""
+
     def start_training(self, options: UpdateOptions, state: SavedState | None, version: int) -> None:
         """From the weights that the options name, or from a saved state. The sampler gets those weights too."""
 

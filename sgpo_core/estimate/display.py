@@ -62,6 +62,8 @@ def _summary(estimate: dict[str, Any]) -> Table:
             if estimate.get(name):
                 least, most, likely = (f"{row[name]:,.{digits}f}" for row in (*estimate["range"], estimate))
                 rows.append((title, f"{least} to {most}, most likely {likely}"))
+        if (gains := estimate["tokens_per_pass"])["known"] > 1:
+            rows.append(("drafts", "{known:.1f} tokens a pass, and {alone:.1f} at a first visit".format_map(gains)))
         rows.append(("bottleneck", f"{worst['part']} ({worst['share']:.0%} of the time), mostly {worst['cause']}"))
     return Table("Estimate", ("", ""), rows)
 

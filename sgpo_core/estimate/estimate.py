@@ -60,6 +60,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
         **_layout_row(own, question),
         "range": [_time(seconds, question) for seconds in _range(workload, own, question)],
         "answers": {"mean": answers.lengths.mean, "source": answers.source},
+        "tokens_per_pass": _tokens_per_pass(question.evidence, layout),
         "stage_seconds": own.stage_seconds,
         "step_seconds": own.stage_seconds["train"] / sum(phase.steps for phase in own.phases),
         "flops": _flops(own),
@@ -95,6 +96,12 @@ def assumptions(settings: Settings, cluster: Cluster) -> Iterator[str]:
         peak = f"{COMPUTE_SHARE:.0%} of an {preset_for(cluster.device.name).name}'s peak FLOPs"
         yield f"A GPU is taken to reach {peak}, as other trainers do on H100s. sgpo has not been timed on a GPU."
     yield "Lengths and pass rates stay as they start. Downloads are not timed."
+
+
+def _tokens_per_pass(evidence: Evidence, layout: Parallelism) -> dict[str, float]:
+    """Of the slowest answers in a small batch, at a problem's first visit and at a later one."""
+    gains = evidence.draft_gains._asdict()
+    return {name: own[min(layout.draft_tokens, len(own) - 1)] for name, own in gains.items()}
 
 
 def _range(workload: Workload, own: Forecast, question: Question) -> list[float]:

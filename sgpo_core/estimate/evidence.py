@@ -11,8 +11,9 @@ from sgpo_core.config.data import ProblemSource
 from sgpo_core.config.reward import RULE_VERIFIERS
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
+from sgpo_core.estimate.drafting import DraftGains
 from sgpo_core.estimate.lengths import Lengths
-from sgpo_core.estimate.published import ANSWER_SHARE, PROBLEMS, PROFILE
+from sgpo_core.estimate.published import ANSWER_SHARE, DRAFT_GAINS, PROBLEMS, PROFILE
 from sgpo_core.problems import Needs, ProblemSet, benchmarks_by_name, load_problems, source_name
 from sgpo_core.problems.sources.files import is_hub_name
 from sgpo_core.rewards.code.grader import with_tests
@@ -43,6 +44,8 @@ class Stored:
     samples: pl.DataFrame | None = None
     """The problem_id and the tokens of each sample in the profile."""
     left_out: tuple[str, ...] = ()
+    draft_gains: DraftGains | None = None
+    """By a replay of those samples."""
 
 
 class Answers(NamedTuple):
@@ -62,6 +65,7 @@ class Evidence(NamedTuple):
     answers: Answers
     benchmark_prompts: tuple[float, ...] = ()
     left_out: tuple[str, ...] = ()
+    draft_gains: DraftGains = DRAFT_GAINS
 
 
 def gather_evidence(
@@ -84,7 +88,7 @@ def gather_evidence(
         benchmarks += prompts(source, stored.benchmarks.get(name), settings.eval.limit, _HUB_BENCHMARK)
     if stored.table is not None and stored.samples is not None:
         notes.append(f"The pass rates are those of the stored profile of {len(stored.table):,} problems.")
-        return Evidence(stored.table, answers, tuple(benchmarks), stored.left_out)
+        return Evidence(stored.table, answers, tuple(benchmarks), stored.left_out, stored.draft_gains or DRAFT_GAINS)
     train = [own for each in data.train_sources() for own in prompts(each, stored.problems, data.limit, _HUB_TRAIN)]
     if stored.table is not None:
         notes.append("The pass rates are those of plan.table.")

@@ -47,6 +47,7 @@ class Parallelism:
     """vLLM's share of a GPU's memory."""
     max_samples: int = defaults.MAX_SAMPLES
     """Decoded at once by a replica."""
+    draft_tokens: int = 0
     max_staleness: int = 0
     continuous: bool = False
 
@@ -155,6 +156,7 @@ def recipe_layout(settings: Settings, cluster: Cluster, kv_heads: int) -> Parall
         sampler_tensor=split,
         sampler_share=options["gpu_memory_utilization"],
         max_samples=int(options["max_num_seqs"]) if vllm else run.max_samples,
+        draft_tokens=0 if settings.resources.server else run.draft_tokens,
         max_staleness=settings.train.max_staleness,
         continuous=run.continuous,
     )

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sgpo_core.estimate.drafting import DraftGains
+
 _SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
 
 
@@ -27,6 +29,11 @@ MODELS = {
 PROFILE = (5306, 2081, 1587, 965, 964, 964, 964, 643, 642)
 # An answer's mean length as a share of its limit: a guess, and the least and the most in NeMo RL's runs on maths.
 ANSWER_SHARE, EXTREME_ANSWER_SHARES = 0.5, (0.25, 0.8)
+# A 1.5B model's answers to GSM8K, as benchmarks/drafts.py replays them.
+DRAFT_GAINS = DraftGains(
+    alone=(1.0, 1.26, 1.37, 1.41, 1.43, 1.45, 1.45, 1.46, 1.46),
+    known=(1.0, 1.49, 1.74, 1.87, 1.95, 2.0, 2.03, 2.05, 2.06),
+)
 
 PROBLEMS = {
     "BytedTsinghua-SIA/DAPO-Math-17k": sum(PROFILE),  # The English ones.

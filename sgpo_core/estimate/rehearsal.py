@@ -47,9 +47,10 @@ class Rehearsal:
             self._rates.setdefault(name, self._random.betavariate(successes + 0.5, samples - successes + 0.5))
         kind = FixedPlan if plan.is_users else plan.method.source_class
         given = plan.model_dump(include=set(plan.method.arguments)) | self._state | {"position": 0}
+        given["has_critic"] = self._train.objective == "ppo"
         if kind is Online:
             given["imitation_steps"] = IMITATION_STEPS * len(own) / len(rows)
-        source, tally = kind.of(own, size, has_critic=self._train.objective == "ppo", **given), Tally()
+        source, tally = kind.of(own.to_dict(as_series=False), size, **given), Tally()
         while tally.steps < most_steps and (draws := source.next()):
             self._step(source, draws, tally)
         self._state = source.state

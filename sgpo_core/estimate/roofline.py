@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import ceil
 
+from sgpo_core.config.defaults import CPU_FULL_BATCH, GPU_FULL_BATCH, draft_length
 from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.cluster import Cluster, Device
 from sgpo_core.estimate.layout import Parallelism
@@ -19,6 +20,7 @@ _TOKEN_SECONDS, _SYNC_LAYER_SECONDS = 33e-6, 9e-3
 _REMAPPING = 25e9
 # AdamW reads a weight, its gradient and two moments, and writes three of them back.
 _ADAMW_BYTES = 28
+_OF_A_SAMPLER = ("vllm", "samplers", "sampler_tensor", "element_bytes", "fp8_cache", "draft_tokens")
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,7 @@ def generation(
     slots = max(1, min(rows, layout.max_samples, int(cache_tokens / (batch.prompt_tokens + answer))))
     fewest = passes_within_bound(step, steps, layout.staleness) if steps > window else 0
     own = stretches(batch.answers, batch.rollouts, layout.replicas, slots, fewest)
-    sampler = {name: getattr(layout, name) for name in ("samplers", "sampler_tensor", "element_bytes", "fp8_cache")}
-    return _decoding(model, batch, Parallelism(vllm=layout.vllm, **sampler), cluster, own)
+    return _decoding(model, batch, Parallelism(**{name: getattr(layout, name) for name in _OF_A_SAMPLER}), cluster, own)
 
 
 @lru_cache(4096)  # The search tries many learners beside each sampler.
@@ -68,21 +69,31 @@ def _decoding(model: Architecture, batch: BatchShape, layout: Parallelism, clust
     cache = keys * model.kv_elements * layout.cache_bytes / min(tensor, model.kv_heads) / device.bandwidth
     prompts, prompt = max(1, batch.prompts / layout.replicas), batch.prompt_tokens
     total = Part(causes={"compute": model.forward(prompts * prompt, prompts * prompt * (prompt + 1) / 2, 0) / flops})
+    most, full = (
+        min(layout.draft_tokens, len(batch.draft_gains) - 1),
+        GPU_FULL_BATCH if device.is_gpu else CPU_FULL_BATCH,
+    )
     for alive, passes in own:
-        compute = model.forward(alive, 0 if device.is_gpu else alive * keys, alive) / flops
-        reading = model.weights_read(alive) * element / tensor / device.bandwidth
+        drafted = draft_length(ceil(alive), most, full)
+        gain = batch.draft_gains[drafted]
+        # The torch sampler drafts only likely tokens, of which about half are accepted.
+        fed = alive * (1 + drafted if layout.vllm else min(1 + drafted, 2 * gain - 1))
+        rejected = (fed - alive * gain) * layout.replicas
+        compute = model.forward(fed, 0 if device.is_gpu else fed * keys, fed) / flops
+        reading = model.weights_read(fed) * element / tensor / device.bandwidth
         # A GPU hides the shorter of the two, and vLLM prepares the next pass meanwhile. A CPU does all in turn.
         causes = {
             "compute": compute * (compute >= reading or not device.is_gpu),
             "memory bandwidth": reading * (compute < reading or not device.is_gpu) + alive * cache,
             "latency": model.layers * device.layer_seconds,
-            "communication": model.layers * 4 * cluster.gather_seconds(alive * model.width * element, tensor),
+            "communication": model.layers * 4 * cluster.gather_seconds(fed * model.width * element, tensor),
         }
-        host = alive * _TOKEN_SECONDS * layout.vllm
+        host = alive * gain * _TOKEN_SECONDS * layout.vllm
         if not device.is_gpu or host > sum(causes.values()):
             causes = ({} if device.is_gpu else causes) | {"vLLM's host time": host}
-        total += Part(0, model.depth(batch.longest), causes, 1) * passes
-    return replace(total, work=model.forward(*batch.counts))
+        wasted = model.forward(rejected, rejected * keys, rejected)
+        total += Part(wasted, model.depth(batch.longest), causes, 1) * (passes / gain)
+    return total + Part(model.forward(*batch.counts))
 
 
 def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, cluster: Cluster) -> Part:

@@ -10,6 +10,7 @@ import polars as pl
 from sgpo_core.config.settings import Settings
 from sgpo_core.curriculum.plan import make_plan, with_pass_rates
 from sgpo_core.estimate.architecture import Architecture
+from sgpo_core.estimate.drafting import Gains
 from sgpo_core.estimate.evidence import Evidence
 from sgpo_core.estimate.lengths import Lengths
 from sgpo_core.estimate.rehearsal import Rehearsal, Tally
@@ -21,6 +22,7 @@ class BatchShape:
     group: float
     prompt_tokens: float
     answers: Lengths
+    draft_gains: Gains = (1.0,)
 
     @property
     def rollouts(self) -> float:
@@ -105,8 +107,9 @@ class Workload:
 def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Workload:
     table, plan, limit = evidence.table, settings.plan, settings.sampling.max_tokens
 
-    def batch(rows: pl.DataFrame, group: float) -> BatchShape:
-        return BatchShape(len(rows), group, float(rows["prompt_tokens"].sum()) / len(rows), evidence.answers.to(rows))
+    def batch(rows: pl.DataFrame, group: float, known_share: float = 0) -> BatchShape:
+        prompt, gains = float(rows["prompt_tokens"].sum()) / len(rows), evidence.draft_gains.among(known_share)
+        return BatchShape(len(rows), group, prompt, evidence.answers.to(rows), gains)
 
     planned = make_plan(table.filter(~pl.col("problem_id").is_in(list(evidence.left_out))), plan, settings.seed)
     profile = table if plan.table else table.sample(plan.method.profiled(len(table)) * plan.profiles, seed=0)
@@ -116,7 +119,8 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Wo
         sizes = rows["group_size"].unique()
         name = f"epoch {rows['epoch'][0]}, " + (f"G = {sizes[0]}" if len(sizes) == 1 else "mixed G")
         if (tally := rehearsal.of_phase(rows, room)).steps:
-            phases.append(_phase(name, batch(rows, 1), tally))
+            known = 1 if rows["epoch"][0] > 1 else 0 if plan.table else len(profile) / len(table)
+            phases.append(_phase(name, batch(rows, 1, known), tally))
             room -= phases[-1].steps
 
     whole, steps = batch(table, settings.profile.samples), sum(phase.steps for phase in phases)
@@ -125,11 +129,12 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Wo
     answers = whole.answers.moved(limit, settings.eval_max_tokens)
     # A policy's benchmarks share one queue.
     prompts = evidence.benchmark_prompts
-    evaluations = (BatchShape(len(prompts), settings.eval.samples, fmean(prompts), answers),) if prompts else ()
-    policies = 2 + (steps // settings.eval.every if settings.eval.every else 0)
+    trained = 1 + (steps // settings.eval.every if settings.eval.every else 0)
+    gains = (evidence.draft_gains.alone, *[evidence.draft_gains.known] * trained) if prompts else ()
+    evaluations = tuple(BatchShape(len(prompts), settings.eval.samples, fmean(prompts), answers, own) for own in gains)
     context = max(table["prompt_tokens"]) + max(limit, settings.eval_max_tokens)
     every = settings.checkpoints.every_seconds
-    return Workload(models, profiles, tuple(phases), evaluations * policies, context, every)
+    return Workload(models, profiles, tuple(phases), evaluations, context, every)
 
 
 def supervised(uniform: Workload) -> Workload:

@@ -15,25 +15,31 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.curriculum.difficulty import REQUIRED
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.estimate.configs import find_config
+from sgpo_core.estimate.drafting import DraftGains
 from sgpo_core.estimate.evidence import Measurement, Stored
 from sgpo_core.pipeline.engines import working
 from sgpo_core.pipeline.reading import read_benchmarks, read_problems
 from sgpo_core.pipeline.run import up_to_plan, up_to_profile
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import ProblemSet, with_prompts
+from sgpo_core.rollout.drafts import split_newest
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.given_table import GivenTable
 from sgpo_core.stages.grades import GRADES, read_difficulty
 from sgpo_core.stages.log import Silent
+from sgpo_core.stages.made import Made
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.overlap import left_out
+from sgpo_core.stages.shards import Shards
 from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.stored_answers import answers_in
 from sgpo_core.stages.subset import Subset
 from sgpo_core.store.records import read_records
 from sgpo_core.store.store import Store
 
 # Assumed without a tokenizer.
 _CHARACTERS_PER_TOKEN, _CHAT_TOKENS = 3.5, 16
+_REPLAYED_PROBLEMS, _REPLAYED_TOKENS = 16, 2048
 # By a stage's part and policy. Training's answers are the best guide to another run's.
 _MEASURED = {"training steps": ("train", None), "profile": ("profile", None), "evaluations": ("evaluate", "base")}
 
@@ -93,7 +99,16 @@ def look_up_stored(setup: Setup, store: Store) -> Stored:
     elif profile := found.get("profile"):
         stored.table, stored.samples = read_difficulty(profile), profile.table(GRADES).select("problem_id", "tokens")
         stored.left_out = tuple(left_out(found.get("overlap")))
+        stored.draft_gains = _draft_gains(found["samples"], read_problems(setup, cache).frame)
     return stored
+
+
+def _draft_gains(samples: Made, problems: pl.DataFrame) -> DraftGains | None:
+    """Of the first few problems' answers, since a replay takes as long as drafting does."""
+    first = problems.head(_REPLAYED_PROBLEMS)
+    answers = answers_in(Shards.of(samples, first["prompt_key"]), first).by_problem.values()
+    pairs = [split_newest(own) for own in answers if own]
+    return DraftGains.replayed((answer[:_REPLAYED_TOKENS], others) for answer, others in pairs) if pairs else None
 
 
 def _prompts(problems: Subset) -> pl.DataFrame | None:

@@ -18,6 +18,7 @@ from sgpo_core.stages.made import Made
 from sgpo_core.stages.phase import AddedRewards, Drawing, PhaseStage
 from sgpo_core.stages.plan import Rows, phases_of, planned_steps
 from sgpo_core.stages.step_log import STEPS
+from sgpo_core.stages.stored_answers import TrainingAnswers
 from sgpo_core.stages.subset import Subset
 from sgpo_core.stages.supervised import SupervisedStage
 from sgpo_core.stages.training import Saving, evict_beaten
@@ -71,7 +72,7 @@ def train(
     """The steps that are due get a held-out score, even if they must be taken again. Otherwise eval.every decides."""
     plan, held_out = setup.settings.plan, _held_out(setup, cache, inputs, start, is_due)
     paid, phases, ended = [*filter(None, (start.made, planned.samples))], list[tuple[PhaseStage, Made]](), False
-    weights = start
+    weights, answers = start, TrainingAnswers(inputs.problems, planned.samples)
     for epoch in range(1, plan.epochs + 1):
         if epoch > 1 and plan.reprofile:
             planned = make_plan(setup, cache, inputs, weights, epoch)
@@ -82,6 +83,7 @@ def train(
                 phase(setup, problems, place, start, tuple(paid)),
                 parent=weights if phases else None,
                 held_out=held_out,
+                answers=answers,
                 profile=planned.table,
                 earlier=tuple(made for _, made in phases),
                 steps_before=phases[-1][0].most_steps if phases else 0,

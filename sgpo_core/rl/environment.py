@@ -23,6 +23,8 @@ class Job:
 
     problem: Problem
     seeds: Sequence[int]
+    earlier: str = ""
+    """Answers to the problem, for the sampler to draft every turn from."""
 
 
 class Environment(ABC):

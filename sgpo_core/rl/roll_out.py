@@ -40,7 +40,7 @@ def roll_out(
 
     def start(job: Job) -> None:
         opening[number := next(numbers)] = len(job.seeds)
-        for episode in environment.play(job, partial(turns.ask, number), decoding):
+        for episode in environment.play(job, partial(turns.ask, number, job.earlier), decoding):
             playing[episode] = number, job
             episode.add_done_callback(inbox.put)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, takewhile
 from math import inf
 from queue import SimpleQueue
@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from sgpo_core.rl.backlog import Backlog, Drawn
+from sgpo_core.rl.earlier_answers import EarlierAnswers
 from sgpo_core.rl.environment import Environment, Job
 from sgpo_core.rl.roll_out import Events, roll_out
 from sgpo_core.rl.step import Step, Steps
@@ -31,6 +32,7 @@ class Collector:
     seed: int
     shape: Callable[[list[list[Trajectory]], Step], list[list[Trajectory]]] = lambda groups, step: groups
     """Gives whole groups the rewards that go beyond the verifier's."""
+    earlier: EarlierAnswers = field(default_factory=EarlierAnswers)
 
 
 class SampledSteps(Steps):
@@ -84,6 +86,8 @@ class SampledSteps(Steps):
                     batch = self._source.observe([group_of(group) for group in groups])
                     assert drawn or batch is not None, "a source must end its step when the problems have run out"
                 self._collector.queue.confirm()
+                for trajectory in step.trajectories:
+                    self._collector.earlier.add(trajectory.problem.id, trajectory.tokens)
                 if self._source.cooling < 1:
                     # Importance weights against the cooled log-probs would undo the cooling.
                     batch = [group.without_logprobs() for group in batch]
@@ -127,7 +131,8 @@ class SampledSteps(Steps):
             starting += self._start(room)
         jobs = {}
         for each in starting:
-            seeds = sample_seeds(own.seed, "train", each.step, each.draw.problem_id, each.draw.indices)
-            jobs[Job(own.problem(each.draw.problem_id), seeds)] = each
+            problem_id = each.draw.problem_id
+            seeds = sample_seeds(own.seed, "train", each.step, problem_id, each.draw.indices)
+            jobs[Job(own.problem(problem_id), seeds, own.earlier.of(problem_id))] = each
         self._running |= jobs
         return list(jobs)

@@ -9,7 +9,7 @@ from math import fsum
 from operator import add
 from typing import Any
 
-from sgpo_core.cost.work import Work
+from sgpo_core.cost.work import Drafted, Work
 from sgpo_core.rewards.grade import DIGITS, Attempt, Dialogue, Failure, Grade, Origin, Score, Verdict
 from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.groups import Completion, Group
@@ -90,6 +90,7 @@ class Trajectory:
     """False if it ran into a limit on tokens or turns."""
     episode: EpisodeRecord | None = None
     work: Work = field(default_factory=Work)
+    drafted: Drafted = field(default_factory=Drafted)
     grade: Grade = field(default_factory=lambda: Grade(Verdict.NO_ANSWER, None))
     rewards: Mapping[str, float] = field(default_factory=dict)
     """By name, with their weights applied."""
@@ -143,7 +144,9 @@ class Trajectory:
 
     def with_turn(self, turn: Rollout, text: str) -> "Trajectory":
         longer = self._extended(turn.tokens, [True] * len(turn.tokens), turn.logprobs, turn.versions)
-        return replace(longer, text=text, finished=turn.finished, work=self.work + turn.work)
+        return replace(
+            longer, text=text, finished=turn.finished, work=self.work + turn.work, drafted=self.drafted + turn.drafted
+        )
 
     def with_observation(self, tokens: Sequence[int]) -> "Trajectory":
         return self._extended(tokens, [False] * len(tokens), [0.0] * len(tokens), self.versions[-1:] * len(tokens))
@@ -155,7 +158,7 @@ class Trajectory:
             own = self._extended(prompt, [False] * len(prompt), [0.0] * len(prompt), other.versions[:1] * len(prompt))
             own = replace(own, starts=(*self.starts, len(self.tokens)))
         longer = own._extended(other.tokens, other.mask, other.logprobs, other.versions)
-        return replace(longer, work=self.work + other.work)
+        return replace(longer, work=self.work + other.work, drafted=self.drafted + other.drafted)
 
     def with_grade(self, grade: Grade) -> "Trajectory":
         return replace(self, grade=grade, rewards={"verifier": grade.reward}, scores={})

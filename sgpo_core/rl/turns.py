@@ -23,9 +23,10 @@ class Turns:
         """Those that the sampler has."""
         return len(self._sampling)
 
-    def ask(self, job: int, request: Request) -> list[Future[Rollout]]:
+    def ask(self, job: int, earlier: str, request: Request) -> list[Future[Rollout]]:
         """From any thread."""
-        self._asked.append((job, request, turns := [Future[Rollout]() for _ in request.seeds]))
+        turns = [Future[Rollout]() for _ in request.seeds]
+        self._asked.append((job, replace(request, earlier=earlier), turns))
         self._post(None)
         return turns
 

@@ -53,13 +53,46 @@ class Slots:
 
         return attend
 
-    def mask(self, positions: Tensor, length: int, window: int | None, filled: Tensor | None = None) -> Tensor:
-        """For queries at these positions, in the additive form that a kernel would otherwise make in every layer."""
-        places = torch.arange(length, device=positions.device)
+
+class Seating:
+    """Gathers the tokens that read the same slot, so that attention reads its keys once for all of them.
+
+    The heads that share a key head act as further queries, for the same reason.
+    """
+
+    def __init__(self, slots: Sequence[int], positions: Sequence[int], device: torch.device) -> None:
+        self.count = max(slots) + 1
+        self.slots, self.positions = torch.tensor([slots, positions], device=device)
+        self._members: Tensor | None = None
+        if list(slots) != list(range(self.count)):
+            seats, filled = [], [0] * self.count
+            for slot in slots:
+                seats.append(filled[slot])
+                filled[slot] += 1
+            self._seated = self.slots, torch.tensor(seats, device=device)
+            # A slot with fewer tokens than another repeats token 0, and those results are never read.
+            empty = self.slots.new_zeros(self.count, max(filled))
+            self._members = empty.index_put_(self._seated, torch.arange(len(slots), device=device))
+
+    def gather(self, q: Tensor, key_heads: int) -> Tensor:
+        """From [tokens, heads, head_dim] to [slots, key heads, queries, head_dim]."""
+        grouped = q.unflatten(1, (key_heads, -1))
+        return grouped if self._members is None else grouped[self._members].transpose(1, 2).flatten(2, 3)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """From [slots, key heads, queries, ...] to [tokens, heads, ...]."""
+        if self._members is not None:
+            x = x.unflatten(2, (self._members.shape[1], -1)).transpose(1, 2)[self._seated]
+        return x.flatten(1, 2)
+
+    def mask(self, keys: Tensor, group: int, window: int | None, filled: Tensor | None = None) -> Tensor:
+        """In the additive form that a kernel would otherwise make in every layer. `group` heads share a key head."""
+        own, places = self._members, torch.arange(keys.shape[2], device=keys.device)
+        positions = self.positions[:, None] if own is None else self.positions[own].repeat_interleave(group, 1)
         behind = positions[..., None] - places
-        visible = behind >= 0 if filled is None else places < filled[..., None]
-        hidden = ~visible if window is None else ~visible | (behind >= window)
-        return self.store.new_zeros(hidden.shape).masked_fill_(hidden, _HIDDEN)[:, None]
+        visible = behind >= 0 if filled is None else places < filled[:, None, None]
+        hidden = ~visible.expand_as(behind) if window is None else ~visible | (behind >= window)
+        return keys.new_zeros(hidden.shape).masked_fill_(hidden, _HIDDEN)[:, None]
 
 
 class KVCache:
@@ -94,31 +127,33 @@ class KVCache:
     def prefilling(self, tree: PrefixTree, first_slot: int, attention: Attention) -> Attention:
         return self._rows.filling(tree, first_slot, attention)
 
-    def decoding(self, at: Sequence[int]) -> Attention:
-        """Attention for one new token in each of the first slots, at these positions."""
-        extend = self._extending(at)
+    def decoding(self, slots: Sequence[int], at: Sequence[int]) -> Attention:
+        """Attention for new tokens in these slots, which are all of the first ones, at these positions."""
+        seating = Seating(slots, at, self._rows.store.device)
+        extend = self._extending(seating, max(at) + 1)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-            return scaled_dot_product_attention(*extend(layer, q, k, v, window), scale=scale).flatten(1, 2)
+            return seating.scatter(scaled_dot_product_attention(*extend(layer, q, k, v, window), scale=scale))
 
         return attend
 
     def _affordable(self, wanted_slots: int, length: int) -> int:
         return max(1, min(max(wanted_slots, self.slots), self._most_tokens // length))
 
-    def _extending(self, at: Sequence[int]) -> Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """A function that stores a layer's new keys and values, and returns the arguments of its attention."""
-        own, rows, length = self._rows, len(at), max(at) + 1
-        slots, positions = torch.arange(rows, device=own.store.device), torch.tensor(at, device=own.store.device)
-        mask = cache(partial(own.mask, positions[:, None], length))
+    def _extending(self, seating: Seating, length: int) -> Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """A function that stores a layer's new keys and values, and returns the arguments of its attention.
+
+        Those of a rejected draft stay where they are, masked, until later tokens overwrite them.
+        """
+        store, slots, positions = self._rows.store[:, :, : seating.count, :, :length], seating.slots, seating.positions
+        mask = cache(partial(seating.mask, store[0, 0]))
 
         def extend(
             layer: int, q: Tensor, k: Tensor, v: Tensor, window: int | None
         ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-            keys, values = own.store[layer, :, :rows, :, :length]
+            keys, values = store[layer]
             keys[slots, :, positions], values[slots, :, positions] = k, v
-            # The heads that share a key head act as its queries, so keys are read once.
-            return q.unflatten(1, (k.shape[1], -1)), keys, values, mask(window)
+            return seating.gather(q, k.shape[1]), keys, values, mask(q.shape[1] // k.shape[1], window)
 
         return extend
 

@@ -52,9 +52,10 @@ class LocalQueue(SampleQueue):
     def decode(self) -> bool:
         if not self._sampler.busy:
             return False
-        started = perf_counter()
+        started, before = perf_counter(), self._sampler.passes
         rollouts = self._sampler.step()
-        self.usage = Usage(self._sampler.passes, self.usage.seconds + perf_counter() - started)
+        passes = (self.usage.passes or 0) + self._sampler.passes - before
+        self.usage = Usage(passes, self.usage.seconds + perf_counter() - started)
         for rollout in rollouts:
             self._open.pop((rollout.request, rollout.index)).set_result(rollout)
         return True

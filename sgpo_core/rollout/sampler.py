@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from sgpo_core.cost.work import Work
+from sgpo_core.cost.work import Drafted, Work
 from sgpo_core.rollout.stop_strings import StopStrings
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Request:
     """Of one answer, where a profile tells. It decides only when and where the request starts."""
     max_tokens: int | None = None
     """For a later turn, which has only what the earlier ones left."""
+    earlier: str = ""
+    """Answers to its problem, as `drafts.spelled` gives them. They decide only how many passes it takes."""
 
     def limit(self, decoding: Decoding) -> int:
         return self.max_tokens or decoding.max_tokens
@@ -55,6 +58,7 @@ class Rollout:
     """For each token, how many training steps the sampling policy had taken."""
     work: Work = field(default_factory=Work)
     """Work that samples share is charged to one of them."""
+    drafted: Drafted = field(default_factory=Drafted)
 
 
 class Sampler(Protocol):
@@ -64,6 +68,8 @@ class Sampler(Protocol):
     """The most samples in a pass."""
     passes: int
     """Forward passes so far."""
+    draft_tokens: int
+    """The most that it drafts for a sample in one pass."""
 
     @property
     def busy(self) -> bool: ...
@@ -75,6 +81,9 @@ class Sampler(Protocol):
 
     def step(self) -> list[Rollout]:
         """Decodes further, and returns the samples that ended."""
+
+    def without_drafts(self) -> AbstractContextManager[None]:
+        """For requests that begin and end within it."""
 
     def sleep(self) -> None:
         """Makes way for the learner, until it next gets weights or an adapter."""

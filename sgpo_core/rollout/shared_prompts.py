@@ -1,7 +1,7 @@
 """A CPU's KV cache. Reading keys is most of what attention costs there, so a group reads its prompt's only once."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from sgpo_core.modeling.attention import Attention
 from sgpo_core.modeling.tree import PrefixTree
-from sgpo_core.rollout.kv_cache import KVCache, Slots
+from sgpo_core.rollout.kv_cache import KVCache, Seating, Slots
 
 # Below this, the keys stay in the processor's cache, and a second attention costs more than it saves.
 _LEAST_TOKEN_BYTES = 2**13
@@ -62,31 +62,24 @@ class SharedPromptCache(KVCache):
             prompts.resize(max(needed, min(2 * first, self.slots)), prompts.length, first)
         return prompts.filling(tree, first, attention)
 
-    def decoding(self, at: Sequence[int]) -> Attention:
-        prompts, lengths = [self._prompt_of[row] for row in range(len(at))], self._prompt_lengths
-        extend = self._extending([position - lengths[prompt] for position, prompt in zip(at, prompts, strict=True)])
-        seats, filled = [], [0] * len(lengths)
-        for prompt in prompts:
-            seats.append(filled[prompt])
-            filled[prompt] += 1
-        seated, count, longest = (torch.tensor(prompts), torch.tensor(seats)), len(filled), max(lengths.values())
-        # A prompt with fewer rows than another repeats row 0, and those results are never read.
-        members = torch.zeros(count, max(filled), dtype=torch.long).index_put_(seated, torch.arange(len(at)))
-        positions, ends = torch.tensor(at)[members], torch.tensor([[lengths[slot]] for slot in range(count)])
-
-        @cache
-        def mask(window: int | None, queries: int) -> Tensor:
-            return self._prompts.mask(positions.repeat_interleave(queries, 1), longest, window, ends)
+    def decoding(self, slots: Sequence[int], at: Sequence[int]) -> Attention:
+        prompts, device = [self._prompt_of[slot] for slot in slots], self._rows.store.device
+        lengths = [self._prompt_lengths[prompt] for prompt in range(len(self._prompt_lengths))]
+        in_answer = [position - lengths[prompt] for position, prompt in zip(at, prompts, strict=True)]
+        by_row, by_prompt = Seating(slots, in_answer, device), Seating(prompts, at, device)
+        extend, store = (
+            self._extending(by_row, max(in_answer) + 1),
+            self._prompts.store[:, :, : len(lengths), :, : max(lengths)],
+        )
+        mask = cache(partial(by_prompt.mask, store[0, 0], filled=torch.tensor(lengths)))
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-            grouped, keys, values, own_mask = extend(layer, q, k, v, window)
-            answer, answer_mass = _attention_and_log_mass(grouped, keys, values, own_mask, scale)
-            together = grouped[members].transpose(1, 2).flatten(2, 3)
-            keys, values = self._prompts.store[layer, :, :count, :, :longest]
-            found = _attention_and_log_mass(together, keys, values, mask(window, grouped.shape[2]), scale)
-            prompt, prompt_mass = (x.unflatten(2, (members.shape[1], -1)).transpose(1, 2)[seated] for x in found)
+            answer, answer_mass = map(by_row.scatter, _attention_and_log_mass(*extend(layer, q, k, v, window), scale))
+            queries, (keys, values) = by_prompt.gather(q, k.shape[1]), store[layer]
+            found = _attention_and_log_mass(queries, keys, values, mask(q.shape[1] // k.shape[1], window), scale)
+            prompt, prompt_mass = map(by_prompt.scatter, found)
             share = (prompt_mass - answer_mass).sigmoid_()[..., None]
-            return answer.float().lerp_(prompt.float(), share).to(q.dtype).flatten(1, 2)
+            return answer.float().lerp_(prompt.float(), share).to(q.dtype)
 
         return attend
 

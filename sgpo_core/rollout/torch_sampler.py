@@ -1,7 +1,7 @@
 """The built-in sampler, for a CPU, CUDA or MPS."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from sgpo_core.rollout.sampler import Decoding, Request, Rollout, longest_first
 
 
 class TorchSampler:
-    def __init__(self, model: PreTrainedModel, max_samples: int = MAX_SAMPLES) -> None:
+    def __init__(self, model: PreTrainedModel, max_samples: int = MAX_SAMPLES, draft_tokens: int = 0) -> None:
         self.model, self.slots, self.passes = model, max_samples, 0
+        self.draft_tokens = draft_tokens if is_packed(model) else 0
         self.spared_bytes = 0
         """Free memory of a GPU that the KV cache leaves to a learner."""
         self._version = 0
@@ -40,7 +41,9 @@ class TorchSampler:
             self._unpacked |= {number: (request, decoding) for number, request in requests.items()}
         elif requests:
             if decoding not in self._batches:
-                self._batches[decoding] = DecodeBatch(self.model, decoding, self.slots, self.spared_bytes)
+                self._batches[decoding] = DecodeBatch(
+                    self.model, decoding, self.slots, self.spared_bytes, self.draft_tokens
+                )
             some_wait = sum(len(request.seeds) for request in requests.values()) > self.slots
             self._batches[decoding].add(longest_first(requests) if some_wait else requests)
 
@@ -63,6 +66,12 @@ class TorchSampler:
             self.passes += max(len(rollout.tokens) for rollout in ended)
         self._free_finished()
         return ended
+
+    @contextmanager
+    def without_drafts(self) -> Iterator[None]:
+        most, self.draft_tokens = self.draft_tokens, 0
+        yield
+        self.draft_tokens = most
 
     def sleep(self) -> None:
         """Its weights are small beside the learner's, and may be the same ones. Only their reordered copy goes."""

@@ -12,7 +12,7 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
-from sgpo_core.cost.work import decoding_work
+from sgpo_core.cost.work import Drafted, decoding_work, work_after
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
 from sgpo_core.rollout import vllm_weights
@@ -27,13 +27,28 @@ _LEAN_OUTPUT: dict[str, Any] = {"flat_logprobs": True, "detokenize": False}
 
 class VllmSampler:
     def __init__(
-        self, spec: ModelSpec, context: int, tensor_parallel: int, options: Mapping[str, Any], lora_rank: int | None
+        self,
+        spec: ModelSpec,
+        context: int,
+        tensor_parallel: int,
+        options: Mapping[str, Any],
+        lora_rank: int | None,
+        draft_tokens: int = 0,
     ) -> None:
         self._on_gpu = spec.device != "cpu"
         default_environment()
         if not self._on_gpu:
             _avoid_shared_memory()
         options = with_defaults(options, self._on_gpu, context, lora_rank)
+        # A draft model of the user's has weights that no sync sends.
+        keeps = lora_rank or options.get("speculative_config")
+        if draft_tokens:
+            from sgpo_core.rollout.vllm_drafts import drafting_options
+
+            options |= drafting_options(draft_tokens)
+        if options.get("speculative_config"):
+            options.setdefault("per_request_spec_decode_metrics", "summary")
+        self.draft_tokens = draft_tokens
         self._sleeps = bool(options.get("enable_sleep_mode"))
         # vLLM tries its chat template even without a tokenizer.
         with _keeping_forward_hooks(spec), without_warning("vllm.renderers.base", "Chat template warmup failed"):
@@ -50,9 +65,9 @@ class VllmSampler:
                 **options,
             )
         # Level 2 discards every weight, and a sync brings back only those that are trained.
-        keeps = lora_rank or options.get("speculative_config")
         self._sleep_level = 1 if keeps or any(self._llm.collective_rpc(vllm_weights.has_untrained_weights)) else 2
         self._engine = self._llm.llm_engine
+        self._scheduler: Any = self._engine.engine_core.engine_core.scheduler
         self.slots: int = self._engine.vllm_config.scheduler_config.max_num_seqs
         self.passes = self._version = self._label = 0
         self._adapter: Any = None
@@ -75,7 +90,9 @@ class VllmSampler:
         for number, request in requests.items():
             for index, options in enumerate(vllm_options(request, decoding)):
                 prompt, name = tokens_input(list(request.prompt), cache_salt=str(self._salt)), f"{number}-{index}"
-                parameters = SamplingParams(**options, **_LEAN_OUTPUT, output_kind=kind)
+                # The group's first sample brings them for all.
+                extra = {"earlier": request.earlier} if self.draft_tokens and not index else None
+                parameters = SamplingParams(**options, **_LEAN_OUTPUT, output_kind=kind, extra_args=extra)
                 self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
                 self._running[name] = number, index
                 if decoding.stop_strings:
@@ -96,9 +113,17 @@ class VllmSampler:
         self.passes += 1
         ends = ((output, self._end_of_stop_string(output)) for output in self._engine.step())
         ended = [(output, end) for output, end in ends if output.finished or end]
+        rollouts = [self._rollout(*self._running.pop(output.request_id), output, end) for output, end in ended]
         if stopped := [output.request_id for output, _ in ended if not output.finished]:
             self._engine.abort_request(stopped)
-        return [self._rollout(*self._running.pop(output.request_id), output, end) for output, end in ended]
+        return rollouts
+
+    @contextmanager
+    def without_drafts(self) -> Iterator[None]:
+        lengths = self._scheduler.dynamic_sd_lookup
+        self._scheduler.dynamic_sd_lookup = [0] * len(lengths)
+        yield
+        self._scheduler.dynamic_sd_lookup = lengths
 
     def load_weights(self, weights: NamedTensors, version: int) -> None:
         with self._new_policy(version):
@@ -170,7 +195,21 @@ class VllmSampler:
             _, versions = self._watched.pop(output.request_id)
         else:
             versions = [int(span.version) for span in completion.weight_versions for _ in range(span.start, span.end)]
-        return Rollout(number, index, tokens[:end], logprobs[:end], reason == "stop", versions[:end], work)
+        drafted = self._drafted(output, len(tokens[:end]))
+        return Rollout(number, index, tokens[:end], logprobs[:end], reason == "stop", versions[:end], work, drafted)
+
+    def _drafted(self, output: Any, tokens: int) -> Drafted:
+        counts = output.outputs[0].spec_decode_metrics
+        if not output.finished:
+            # vLLM tells them only of a sample that it ends itself. Its scheduler knows that by a longer name.
+            names = self._engine.output_processor.external_req_ids[output.request_id]
+            counts = getattr(self._scheduler.requests.get(names[0]), "spec_decode_metrics", None)
+        if not counts:
+            return Drafted()
+        accepted = sum(length * passes for length, passes in enumerate(counts.histogram))
+        rejected = work_after(len(output.prompt_token_ids) + tokens // 2, 1) * (counts.num_draft_tokens - accepted)
+        # The last pass may have accepted tokens past the answer's end.
+        return Drafted(min(accepted, max(0, tokens - 1 - sum(counts.histogram))), rejected)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import InputError
 from sgpo_core.stages.made import Made
 
@@ -27,7 +28,9 @@ class Limits:
         """How much of each budget is used up, by its setting."""
         shares = {}
         if self.max_flops:
-            flops = sum(own.cost.executed for own in self.paid) + sum(int(row["flops_executed"]) for row in steps)
+            costs = *(own.cost for own in self.paid), *map(Cost.of_step, steps)
+            # Drafts are in no key, so they may not move the end of a run.
+            flops = sum(cost.executed - cost.rejected for cost in costs)
             shares["train.max_flops"] = flops / self.max_flops
         if self.max_hours:
             seconds = sum(own["seconds"] for own in (*(made.facts for made in self.paid), *steps))

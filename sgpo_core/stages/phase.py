@@ -15,6 +15,7 @@ from sgpo_core.config.strategies import Strategy
 from sgpo_core.config.train import TrainSettings
 from sgpo_core.cost.ledger import PAPER_TRAINING, Cost
 from sgpo_core.rewards.verifier import Verifier
+from sgpo_core.rl.earlier_answers import EarlierAnswers
 from sgpo_core.rl.sampled_steps import Collector, SampledSteps
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
@@ -143,7 +144,11 @@ class PhaseStage(TrainingStage):
         def problem(problem_id: str) -> Problem:
             return replace(problems.problem(problem_id), expected_tokens=lengths.get(problem_id, 0))
 
-        return Collector(problem, grading.environment(sampling.stop), engines.queue, decoding, self.seed, shaper)
+        environment, earlier = (
+            grading.environment(sampling.stop),
+            self.answers.held if self.answers else EarlierAnswers(),
+        )
+        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper, earlier)
 
     def cost(self, step: Step, devices: int) -> Cost:
         return step_cost(
@@ -185,8 +190,11 @@ class PhaseStage(TrainingStage):
     def _source(self, state: dict[str, Any]) -> FixedPlan:
         if not state and self.parent and self.parent.made:
             state = StepLog.read(self.parent.made.path).source | {"position": 0}
-        drawing, own = self.drawing, self.drawing.arguments | {"seed": self.seed}
+        drawing, own = (
+            self.drawing,
+            self.drawing.arguments | {"seed": self.seed, "has_critic": self.train.objective == "ppo"},
+        )
         if drawing.users:
             own |= {"users_class": drawing.users.load(), "least_size": self.train.least_group_size}
         source: type[FixedPlan] = drawing.strategy.source_class
-        return source.of(self.rows.frame, self.train.batch_prompts, has_critic=self.train.objective == "ppo", **own, **state)
+        return source.of(self.rows.frame.to_dict(as_series=False), self.train.batch_prompts, **own, **state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from time import perf_counter
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import polars as pl
 
 from sgpo_core.engines.failures import explaining_memory
+from sgpo_core.rl.earlier_answers import EarlierAnswers
 from sgpo_core.rl.environment import Job
 from sgpo_core.rl.roll_out import as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Trajectory
@@ -21,6 +22,7 @@ from sgpo_core.stages.sampling_cost import sampling_cost
 from sgpo_core.stages.shards import Shards, ShardWriter
 from sgpo_core.stages.shelf import Shelf
 from sgpo_core.stages.stage import FAILURES, Stage
+from sgpo_core.stages.stored_answers import answers_in
 from sgpo_core.stages.subset import Subset
 from sgpo_core.stages.weights import Weights
 from sgpo_core.stages.workers import Workers
@@ -113,7 +115,10 @@ class SamplesStage(Stage):
         writer_of: WeakKeyDictionary[Job, ShardWriter] = WeakKeyDictionary()
         grading, before = Grading(workers, self.problems, *self.beside), perf_counter()
         left = sum(writer.lacking for writer in writers)
-        with closing(self._roll_out(self._jobs(writers, writer_of), grading, workers)) as scored:
+        jobs = self._jobs(
+            writers, writer_of, self._earlier(shelf) if workers.reserve().draft_tokens else EarlierAnswers()
+        )
+        with closing(self._roll_out(jobs, grading, workers)) as scored:
             for job, trajectory in scored:
                 writer, since, before, left = writer_of[job], before, perf_counter(), left - 1
                 writer.add(trajectory, before - since)
@@ -124,11 +129,21 @@ class SamplesStage(Stage):
                     grading.check(writer.problems, ((own, grade) for (own, _), grade in writer.grades.items()))
                     writer.grades.clear()
 
-    def _jobs(self, writers: list[ShardWriter], writer_of: MutableMapping[Job, ShardWriter]) -> Iterator[Job]:
+    def _earlier(self, shelf: Shelf) -> EarlierAnswers:
+        """Those that the policy gave before it was trained, as far as they are stored."""
+        if not self.policy.start:
+            return EarlierAnswers()
+        problems = pl.concat(own.frame.select("problem_id", "prompt_key") for own in (self.problems, *self.beside))
+        family = replace(self, policy=self.policy.start).family
+        return answers_in(Shards.covering(shelf, family, problems["prompt_key"]), problems)
+
+    def _jobs(
+        self, writers: list[ShardWriter], writer_of: MutableMapping[Job, ShardWriter], earlier: EarlierAnswers
+    ) -> Iterator[Job]:
         for writer in writers:
             for problem_id, indices in writer.indices.items():
                 seeds = sample_seeds(self.sampling.seed, self.sampling.purpose, 0, problem_id, indices)
-                writer_of[job := Job(writer.problems.problem(problem_id), seeds)] = writer
+                writer_of[job := Job(writer.problems.problem(problem_id), seeds, earlier.of(problem_id))] = writer
                 yield job
 
     def _roll_out(
@@ -142,7 +157,11 @@ class SamplesStage(Stage):
         workers.group.engines.queue.confirm()
         layout, facts = workers.reserve(), writer.facts()
         key = f"{self.family}-{digest(facts)}"
-        facts |= {"engines": str(layout), "devices": layout.ranks}
+        facts |= {
+            "engines": str(layout),
+            "devices": layout.ranks,
+            "rejected_flops": self.problems.model.shape.flops(writer.rejected),
+        }
         shard = shelf.publish(
             writer.folder, self.manifest(log.name, kind="shard", key=key, facts=facts, seconds=writer.seconds)
         )

@@ -1,4 +1,4 @@
-"""What stored samples cost. The FLOPs follow from the samples alone, however and with what else they were drawn."""
+"""What stored samples cost. But for rejected drafts, that follows from the samples alone, however they were drawn."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -17,15 +17,17 @@ def sampling_cost(shards: Shards, problems: Subset) -> tuple[Cost, float]:
     """With the seconds that they took. Prompts that begin alike pay for that beginning once."""
     prompts = problems.frame.filter(pl.col("prompt_key").is_in(shards.wanted))["prompt_ids"]
     work, rollouts, tokens, seconds, device_seconds = _reading(prompts.to_list()), 0, 0, 0.0, 0.0
+    rejected = 0
     of_episodes = ("token_ids", "starts") if problems.episodes else ()
     for shard, part in shards.read("prompt_tokens", "tokens", *of_episodes):
         work = sum((_answering(*row) for row in part.rows()), work)
         share = shard.manifest.seconds * len(part) / shard.facts["samples"]
+        rejected += shard.facts.get("rejected_flops", 0) * len(part) // shard.facts["samples"]
         rollouts, tokens = rollouts + len(part), tokens + sum(part["tokens"])
         seconds, device_seconds = seconds + share, device_seconds + share * shard.facts["devices"]
     shape = problems.model.shape
     paper = PAPER_SAMPLING * shape.parameters * tokens
-    return Cost(paper, shape.flops(work), rollouts, tokens, device_seconds), seconds
+    return Cost(paper, shape.flops(work) + rejected, rollouts, tokens, device_seconds, rejected), seconds
 
 
 def _answering(prompt: int, written: int, sequence: Sequence[int] = (), starts: Sequence[int] = ()) -> Work:

@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sgpo_core.cost.work import Work
 from sgpo_core.rewards.grade import Failure, Grade, Verdict
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.stages.made import Made
@@ -109,6 +110,7 @@ class ShardWriter:
         self._keys: dict[str, str] = dict(rows.select("problem_id", "prompt_key").rows())
         self.indices = {own: earlier.failed[key] if earlier else range(samples) for own, key in self._keys.items()}
         self.lacking, self.seconds = sum(map(len, self.indices.values())), 0.0
+        self.rejected = Work()
         self.grades: dict[tuple[str, int], Grade] = {}
         self._failed: dict[str, list[int]] = defaultdict(list)
         self._unwritten: list[dict[str, Any]] = []
@@ -125,6 +127,7 @@ class ShardWriter:
         key, index = self._keys[problem.id], self.indices[problem.id][trajectory.index]
         self.grades[problem.id, index] = trajectory.grade
         self.lacking, self.seconds = self.lacking - 1, self.seconds + seconds
+        self.rejected += trajectory.drafted.rejected
         row = {"prompt_key": key, "problem_id": problem.id, "index": index, "prompt_tokens": len(problem.prompt)}
         row |= {"text": trajectory.text, "finished": trajectory.finished, "tokens": trajectory.length}
         self._unwritten.append(row | {"token_ids": trajectory.tokens})

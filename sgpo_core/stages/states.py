@@ -8,6 +8,7 @@ from sgpo_core.cores import available_memory
 from sgpo_core.errors import SgpoError
 from sgpo_core.stages.model_source import ModelSource
 from sgpo_core.stages.shelf import Shelf
+from sgpo_core.stages.stored_answers import TrainingAnswers
 from sgpo_core.stages.workers import Workers
 from sgpo_core.store.artifact import Manifest
 from sgpo_core.store.lease import folder_size
@@ -56,6 +57,7 @@ class States:
     model: ModelSource
     stop: tuple[str, ...]
     lora: bool
+    answers: TrainingAnswers | None
 
     def save(self, key: str, parts: Collection[str], then: Callable[[], None], lock: ExitStack | None = None) -> None:
         """It takes over the lock, so that other runs wait for the state rather than rebuild it."""
@@ -67,12 +69,15 @@ class States:
         room_for_a_copy = available_memory() > 2 * state_bytes(self.model.shape.parameters, self.lora)
         engines = self.workers.group.engines
         written = engines.save(weights, drafts.get("optimizer"), room_for_a_copy) if drafts else None
+        write_answers = self.answers.writer() if self.answers and "optimizer" in drafts else None
         held = lock.pop_all() if lock else ExitStack()
 
         def finish() -> None:
             with held:
                 if written:
                     written.result()
+                if write_answers:
+                    write_answers(drafts["optimizer"])
                 for part, draft in drafts.items():
                     own = {"kind": part, "key": key, "parents": [f"phase/{key}"]}
                     self.shelf.publish(draft, self.phase.model_copy(update=own))

@@ -70,6 +70,7 @@ class StepLog:
             "staleness": max(step.staleness, default=0),
             "mean_staleness": step.number - 1 - fmean(versions or [step.number - 1]),
             "decode_passes": step.decode_passes,
+            "tokens_per_pass": cost.tokens / max(1, cost.tokens - sum(each.drafted.accepted for each in drawn)),
             "prompts": len(groups),
             "rollouts": cost.rollouts,
             "tokens": cost.tokens,
@@ -78,6 +79,7 @@ class StepLog:
             **{f"seconds_{part}": seconds for part, seconds in step.seconds.items()},
             "flops_paper": float(cost.paper),
             "flops_executed": float(cost.executed),
+            "flops_rejected": float(cost.rejected),
             "device_seconds": cost.device_seconds,
         }
         self.step, self.source = step.number, step.source_state
@@ -100,16 +102,7 @@ class StepLog:
 
     @property
     def cost(self) -> Cost:
-        return total(
-            Cost(
-                int(row["flops_paper"]),
-                int(row["flops_executed"]),
-                row["rollouts"],
-                row["tokens"],
-                row["device_seconds"],
-            )
-            for row in self.steps
-        )
+        return total(map(Cost.of_step, self.steps))
 
     def facts(self) -> dict[str, Any]:
         spent = {"cost": asdict(self.cost), "seconds": sum(row["seconds"] for row in self.steps)}
@@ -138,5 +131,5 @@ def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int, pap
     executed = policy.flops(sum((rollout.work for rollout in rollouts), Work()) + step.update.work)
     executed += critic.flops(step.update.critic_work) if critic else 0
     executed += step.reward_model_flops
-    seconds = devices * step.elapsed
-    return Cost(paper_flops * policy.parameters * tokens, executed, len(rollouts), tokens, seconds)
+    seconds, rejected = devices * step.elapsed, policy.flops(sum((own.drafted.rejected for own in rollouts), Work()))
+    return Cost(paper_flops * policy.parameters * tokens, executed + rejected, len(rollouts), tokens, seconds, rejected)

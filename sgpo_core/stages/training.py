@@ -30,6 +30,7 @@ from sgpo_core.stages.stage import Stage
 from sgpo_core.stages.states import PARTS, States, require_disk, step_key
 from sgpo_core.stages.step_log import StepLog
 from sgpo_core.stages.stopping import StopRequested, StopSignals
+from sgpo_core.stages.stored_answers import TrainingAnswers
 from sgpo_core.stages.weights import Trainable, Weights
 from sgpo_core.stages.workers import Workers
 from sgpo_core.store.artifact import Artifact
@@ -62,6 +63,8 @@ class TrainingStage(Trainable):
     saving: Unkeyed[Saving]
     limits: Unkeyed[Limits] = field(default_factory=Limits)
     held_out: Unkeyed[HeldOut | None] = None
+    answers: Unkeyed[TrainingAnswers | None] = None
+    """The whole run's, to draft from."""
 
     @property
     @abstractmethod
@@ -180,6 +183,8 @@ class TrainingStage(Trainable):
         def files() -> tuple[UpdateOptions, tuple[Path | None, Path] | None]:
             shelf.settle()
             weights, optimizer = (shelf.store.path(part, key or "") for part in PARTS)
+            if self.answers and workers.reserve().draft_tokens:
+                self.answers.restore(optimizer if key else None)
             return self.options(self.start.folder(shelf)), (None if self.lora else weights, optimizer) if key else None
 
         require_disk(shelf, self.saving.peak_bytes())
@@ -195,7 +200,7 @@ class _Training:
     ) -> None:
         self._stage, self._shelf, self._workers, self._log = stage, shelf, workers, log
         self._record, self._signals, manifest = record, signals, stage.manifest(log.name)
-        self._states = States(shelf, workers, manifest, stage.start.model, stage.stop, stage.lora)
+        self._states = States(shelf, workers, manifest, stage.start.model, stage.stop, stage.lora, stage.answers)
         self._started = self._saved_at = monotonic()
         self._saved_step, self._resumable = record.step, True
         furthest = next(stage.recorded(shelf), None)

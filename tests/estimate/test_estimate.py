@@ -163,8 +163,23 @@ def test_recipes_split_the_sampler_as_the_estimate_advises(recipe):
     )
 
 
+NO_DRAFTS = "resources.draft_tokens=0"
+
+
+def test_drafts_shorten_thin_batches_for_more_flops_and_leave_full_ones_alone(brief):
+    plain, drafted = brief(NO_DRAFTS), brief()
+    assert plain["tokens_per_pass"] == {"alone": 1, "known": 1} and drafted["tokens_per_pass"]["known"] == 2
+    assert (
+        drafted["flops"]["executed"] > plain["flops"]["executed"]
+        and drafted["flops"]["paper"] == plain["flops"]["paper"]
+    )
+    (profile, pairs, *_), (drafted_profile, drafted_pairs, *_) = plain["stages"], drafted["stages"]
+    assert drafted_pairs["decode_passes"] == pytest.approx(pairs["decode_passes"] / 2, rel=0.01)
+    assert drafted_profile["seconds"] == pytest.approx(profile["seconds"], rel=0.02)
+
+
 def test_fast_7b_trains_the_same_plan_in_about_half_the_time(brief):
-    paper, fast = brief(), brief(recipe="fast-7b")
+    paper, fast = brief(NO_DRAFTS), brief(NO_DRAFTS, recipe="fast-7b")
     assert fast["flops"] == pytest.approx(paper["flops"], rel=0.01) and fast["seconds"] < 0.55 * paper["seconds"]
     assert paper["layout"]["max_staleness"] == 0
     assert brief("train.continuous=true", recipe="fast-7b")["peak_memory"] > fast["peak_memory"], "vLLM stays awake"
@@ -176,7 +191,7 @@ def test_the_passes_are_those_that_the_schedule_takes(tmp_path, schedule):
     stale = [f"train.max_staleness={schedule.max_staleness}", f"train.continuous={str(schedule.continuous).lower()}"]
     place = ["resources.gpus=2", "resources.samplers=1"] if schedule.overlap else ["resources.gpus=1"]
     own = [f"data.limit={problems}", "plan.epochs=1", "data.eval=[]", f"sampling.max_tokens={limit}"]
-    settings = load_settings("paper-1.5b", [*size, *stale, *place, *own, "resources.sampler=torch"])
+    settings = load_settings("paper-1.5b", [*size, *stale, *place, *own, "resources.sampler=torch", NO_DRAFTS])
     [stage] = brief_estimate(settings, Store(tmp_path))["stages"]
     lengths = Lengths.assumed(limit / 2, limit)
     sampler = Scripted(lambda problem_id, seed: [0] * round(lengths.at(random.Random(seed).random())))

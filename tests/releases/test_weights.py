@@ -28,7 +28,9 @@ def test_a_run_ends_where_it_ended(unpacked, once, monkeypatch, case):
     # Reports are not compared, and take longer than all the rest.
     monkeypatch.setattr("sgpo_core.commands.run.write_report", lambda *_: None)
     command = "run" if own.command == "train" else own.command
-    then, now = release.result(case), run("tiny.toml", store, "plan.strategy=sgpo", *own.settings, command=command)
+    # Drafts round otherwise, and their rejected tokens count as executed.
+    as_then = "plan.strategy=sgpo", "resources.draft_tokens=0"
+    then, now = release.result(case), run("tiny.toml", store, *as_then, *own.settings, command=command)
     # When episodes reach the sampler decides which of them share a prompt's pass.
     columns = COLUMNS[:-1] if case == "episodes" else COLUMNS
     steps = [all_steps(each).select(columns).cast({pl.Null: pl.Float64}) for each in (then, now)]

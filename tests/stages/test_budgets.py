@@ -28,9 +28,9 @@ def test_the_rate_falls_towards_the_limit_that_comes_first(recipe, finished):
 
 def test_a_budget_of_flops_counts_the_profile_and_ends_with_the_step_that_spends_it(recipe, finished):
     whole = run(recipe, finished)
-    profile, steps = whole["ledger"][0]["executed"], all_steps(whole)
-    last = len(steps) - 2
-    budget, heard = f"train.max_flops={profile + steps['flops_executed'][:last].sum() - 1}", Heard()
+    profile, steps = whole["ledger"][0]["executed"] - whole["ledger"][0]["rejected"], all_steps(whole)
+    last, counted = len(steps) - 2, steps["flops_executed"] - steps["flops_rejected"]
+    budget, heard = f"train.max_flops={profile + counted[:last].sum() - 1}", Heard()
     cut = run(recipe, finished, budget, "plan.epochs=3", events=heard)
     assert f"train.max_flops ended training after step {last}." in heard.messages
     assert final_weights(cut) == final_weights(run(recipe, finished, f"train.max_steps={last}"))

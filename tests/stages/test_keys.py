@@ -123,6 +123,7 @@ CHANGES = {
         "resources.transfer=files", "resources.precision=float32", "resources.tensor_parallel=2",
         "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
+        "resources.draft_tokens=0",
         "resources.compile=true", "resources.shard_problems=9", "resources.grading_workers=1",
         "resources.check_memory=false",
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),

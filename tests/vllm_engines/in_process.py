@@ -51,7 +51,7 @@ def become_rank(folder):
     gc.unfreeze = lambda: None
 
 
-def start_sampler(spec, lora_rank=None, **options):
+def start_sampler(spec, lora_rank=None, draft_tokens=0, **options):
     """One replica over all the ranks."""
     from vllm.distributed import destroy_model_parallel
 
@@ -59,7 +59,7 @@ def start_sampler(spec, lora_rank=None, **options):
 
     # A mixture of experts needs a group that a dense model does not make.
     destroy_model_parallel()
-    _samplers.append(VllmSampler(spec, 512, torch.distributed.get_world_size(), options, lora_rank))
+    _samplers.append(VllmSampler(spec, 512, torch.distributed.get_world_size(), options, lora_rank, draft_tokens))
     return _samplers[-1]
 
 

@@ -52,6 +52,9 @@ class RemoteEngines(Engines):
     def rehearse_sync(self) -> None:
         self._give_weights(partial(self.on_all, "rehearse_sync"))
 
+    def fault_of_drafts(self) -> str | None:
+        return next(filter(None, self.on_all("fault_of_drafts")), None)
+
     def start_training(self, options: UpdateOptions, state: SavedState | None, version: int) -> None:
         self.recovery.call(partial(self.ranks.send, "ping"))
         self.ranks.replaceable = False

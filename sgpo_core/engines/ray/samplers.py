@@ -10,6 +10,9 @@ class SamplerRanksEngines(SplitEngines):
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
         self._sampler.use_weights(folder, adapter, version)
 
+    def fault_of_drafts(self) -> str | None:
+        return self._sampler.fault_of_drafts()
+
     def sync(self, version: int) -> None:
         self._version = version
         self._sampler.recovery.give_weights(self._send_weights)

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-import polars as pl
 
 from sgpo_core.rl.strategies.sources import Draw, FixedPlan, draws_of
 from sgpo_core.training.groups import Completion, Group
@@ -50,8 +49,9 @@ class Online(FixedPlan):
         )
 
     @classmethod
-    def of(cls, phase: pl.DataFrame, batch_prompts: int, **fields: Any) -> Self:
-        profiled = dict(phase.select("problem_id", "pass_rate").drop_nulls().rows())
+    def of(cls, phase: Mapping[str, list[Any]], batch_prompts: int, **fields: Any) -> Self:
+        rates = zip(phase["problem_id"], phase["pass_rate"], strict=True)
+        profiled = {problem_id: rate for problem_id, rate in rates if rate is not None}
         return super().of(phase, batch_prompts, profiled=profiled, **fields)
 
     def next(self) -> list[Draw]:

@@ -1,13 +1,10 @@
 """The batch source that every strategy builds on: which problems a step samples, and which groups it trains on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from sgpo_core.training.groups import Group
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 @dataclass(frozen=True)
@@ -44,8 +41,8 @@ class FixedPlan:
     """It samples at this share of the policy's temperature."""
 
     @classmethod
-    def of(cls, phase: "pl.DataFrame", batch_prompts: int, **fields: Any) -> Self:
-        """For one phase of a plan."""
+    def of(cls, phase: Mapping[str, list[Any]], batch_prompts: int, **fields: Any) -> Self:
+        """From the columns of one phase of a plan."""
         return cls(list(zip(phase["problem_id"], phase["group_size"], strict=True)), batch_prompts, **fields)
 
     def next(self) -> list[Draw]:

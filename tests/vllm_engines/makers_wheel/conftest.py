@@ -12,7 +12,8 @@ from vllm_engines.in_process import become_rank, first_ranks, start_sampler
 from sgpo_core.modeling.model import ModelSpec
 
 sys.path.insert(0, str(Path(sys.prefix, "supported")))
-os.environ["VLLM_TARGET_DEVICE"] = "cpu"
+# With no visible device, vLLM takes Triton although it finds no driver.
+os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(scope="session", autouse=True)

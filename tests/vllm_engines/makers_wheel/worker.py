@@ -2,10 +2,12 @@
 
 It knows only what the scheduler tells it, and keeps keys and values in the scheduler's blocks. So stale weights, a
 stale prefix cache and memory that a sleep gave up all show in the log-probs, as they would on a GPU.
+Drafts come from the real speculator, whose kernels run in Triton's interpreter.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.cpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 
@@ -34,14 +37,67 @@ class Sequence:
     start: int
     end: int = 0
     """The pass under way computes the positions from `start` up to here."""
+    draft: list[int] = field(default_factory=list)
 
-    def draw(self, logits):
-        """A token and its log-prob. As on a GPU, the seed and the position alone decide the noise."""
+    @property
+    def drawing(self):
+        """The positions of this pass that give a token. Of a prompt, only the last does."""
+        return range(len(self.tokens) - 1, self.end)
+
+    def go_on(self, rows_of_logits):
+        """The tokens that it draws, with their log-probs, for as long as they are those of its draft."""
+        drawn = []
+        for logits, guess in zip(rows_of_logits, [*self.draft, None], strict=False):
+            drawn.append(self._draw(logits))
+            self.tokens.append(drawn[-1][0])
+            if self.tokens[-1] != guess:
+                break
+        return drawn
+
+    def _draw(self, logits):
+        """As on a GPU, the seed and the position alone decide the noise."""
         logprobs = (logits.float() / self.sampling.temperature).log_softmax(-1).numpy()
         assert np.isfinite(logprobs).all(), "the pass read memory that holds nothing"
-        noise = np.random.default_rng([self.sampling.seed, self.end]).gumbel(size=len(logprobs))
+        noise = np.random.default_rng([self.sampling.seed, len(self.tokens)]).gumbel(size=len(logprobs))
         token = int((logprobs + noise).argmax())
         return token, logprobs[token]
+
+
+class Drafter:
+    """Keeps what the GPU's model runner keeps for a speculator, and calls it as that does."""
+
+    def __init__(self, config):
+        slots, length = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
+        self._states = SimpleNamespace(
+            req_id_to_index={},
+            prompt_len=SimpleNamespace(np=np.zeros(slots, int)),
+            total_len=SimpleNamespace(gpu=torch.zeros(slots, dtype=torch.int32)),
+            all_token_ids=SimpleNamespace(gpu=torch.zeros(slots, length, dtype=torch.int32)),
+        )
+        self._speculator, self._slots = init_speculator(config, torch.device("cpu"), self._states), set(range(slots))
+
+    def follow(self, scheduled):
+        places = self._states.req_id_to_index
+        self._speculator.on_requests_finished(scheduled.finished_req_ids)
+        for name in scheduled.finished_req_ids | set(scheduled.preempted_req_ids or ()):
+            places.pop(name, None)
+        for new in scheduled.scheduled_new_reqs:
+            places[new.req_id] = slot = min(self._slots - set(places.values()))
+            self._states.prompt_len.np[slot] = new.prompt_len
+            self._speculator.add_request(slot, new)
+
+    def propose(self, batch, sampled, wanted):
+        states = self._states
+        slots = torch.tensor([states.req_id_to_index[name] for name in batch], dtype=torch.int32)
+        for slot, own in zip(slots, batch.values(), strict=True):
+            states.total_len.gpu[slot] = len(own.tokens)
+            states.all_token_ids.gpu[slot, : len(own.tokens)] = torch.tensor(own.tokens)
+        if wanted:
+            last = states.all_token_ids.gpu.gather(1, (states.total_len.gpu[:, None].long() - 1).clamp(min=0)).long()
+            inputs, counts = SimpleNamespace(num_reqs=len(slots), idx_mapping=slots), torch.tensor(sampled).int()
+            drafts = self._speculator.propose(inputs, None, None, None, None, counts, None, last, None, None, None)
+            for own, draft in zip(batch.values(), drafts.tolist(), strict=True):
+                own.draft = draft
 
 
 class PlainWorker(WorkerBase):
@@ -51,6 +107,7 @@ class PlainWorker(WorkerBase):
         ensure_model_parallel_initialized(world, 1)
         self.sequences, self.batch, self.cache, self.offloaded = {}, {}, {}, []
         self.asleep, self.sleep_level, self.preemptions = set(), None, 0
+        self.drafter, self.fed = Drafter(self.vllm_config) if self.speculative_config else None, 0
 
     def load_model(self, **_):
         with set_current_vllm_config(self.vllm_config):
@@ -125,17 +182,20 @@ class PlainWorker(WorkerBase):
         return None
 
     def sample_tokens(self, _grammar):
-        drawn = [own.draw(logits) for own, logits in zip(self.batch.values(), self.logits, strict=True)]
-        sampled = []
-        for own, (token, _) in zip(self.batch.values(), drawn, strict=True):
-            # A prompt that is split over several passes gets a token only in the last.
-            sampled.append([token] if own.end == len(own.tokens) else [])
-            own.tokens += sampled[-1]
-        tokens, logprobs = (np.array(column)[:, None] for column in zip(*drawn, strict=True))
-        ranks = np.ones(len(drawn), int)
-        return ModelRunnerOutput(list(self.batch), sampled, LogprobsLists(tokens, logprobs, ranks))
+        drawn = [own.go_on(logits) for own, logits in zip(self.batch.values(), self.logits, strict=True)]
+        counts, flat = [len(own) for own in drawn], np.array([pair for own in drawn for pair in own]).reshape(-1, 2)
+        if self.drafter:
+            self.drafter.propose(self.batch, counts, self.drafts_wanted)
+        logprobs = LogprobsLists(flat[:, :1].astype(int), flat[:, 1:], np.ones(len(flat), int), np.cumsum([0, *counts]))
+        return ModelRunnerOutput(list(self.batch), [[token for token, _ in own] for own in drawn], logprobs)
 
     def _follow(self, scheduled):
+        if self.drafter:
+            self.drafter.follow(scheduled)
+        self.drafts_wanted, self.fed = (
+            scheduled.num_spec_tokens_to_schedule,
+            self.fed + scheduled.total_num_scheduled_tokens,
+        )
         self.preemptions += len(scheduled.preempted_req_ids or ())
         for new in scheduled.scheduled_new_reqs:
             tokens, blocks = list(new.prefill_token_ids), [list(own) for own in new.block_ids]
@@ -144,26 +204,28 @@ class PlainWorker(WorkerBase):
             )
         known = scheduled.scheduled_cached_reqs
         for name, computed, added in zip(known.req_ids, known.num_computed_tokens, known.new_block_ids, strict=True):
-            self.sequences[name].start = computed
+            # A scheduler that works ahead takes all drafts for accepted, until it hears otherwise.
+            self.sequences[name].start = min(computed, len(self.sequences[name].tokens) - 1)
             for blocks, more in zip(self.sequences[name].blocks, added or (), strict=False):
                 blocks += more
         self.batch = {name: self.sequences[name] for name in scheduled.num_scheduled_tokens}
         for name, own in self.batch.items():
             own.end = own.start + scheduled.num_scheduled_tokens[name]
+            own.draft = own.draft[: len(scheduled.scheduled_spec_decode_tokens.get(name, ()))]
 
     @torch.no_grad()
     def _forward(self, batch):
-        """The logits at each sequence's last position."""
+        """For each sequence, the logits from which it draws."""
         places = [(own, position) for own in batch for position in range(own.start, own.end)]
+        drawing = [row for row, (own, position) in enumerate(places) if position in own.drawing]
         if self.lora_config:
-            ids = [own.adapter.lora_int_id if own.adapter else 0 for own in (*(own for own, _ in places), *batch)]
-            mapping = LoRAMapping(ids[: len(places)], ids[len(places) :])
+            ids = [own.adapter.lora_int_id if own.adapter else 0 for own, _ in places]
+            mapping = LoRAMapping(ids, [ids[row] for row in drawing])
             self.adapters.set_active_adapters({own.adapter for own in batch if own.adapter}, mapping)
-        tokens, positions = torch.tensor([(own.tokens[position], position) for own, position in places]).T
+        tokens, positions = torch.tensor([((own.tokens + own.draft)[position], position) for own, position in places]).T
         with set_forward_context(None, self.vllm_config):
             hidden = self.model(input_ids=tokens, positions=positions)
-        last = [row for row, (own, position) in enumerate(places) if position == own.end - 1]
-        return self.model.compute_logits(hidden[last])
+        return self.model.compute_logits(hidden[drawing]).split([len(own.drawing) for own in batch])
 
     def _attend(self, layer, group, *projections):
         query, key, value = (each.reshape(len(each), -1, layer.head_size) for each in projections)

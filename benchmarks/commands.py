@@ -44,5 +44,5 @@ if __name__ == "__main__":
             "--store",
             scratch,
         )
-        timed("the demo", "run", *paper, "--store", store, show=True)
-        timed("the demo, cached", "run", *paper, "--store", store)
+        timed("the demo", "run", "quickstart", "--store", store, show=True)
+        timed("the demo, cached", "run", "quickstart", "--store", store)

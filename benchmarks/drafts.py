@@ -10,11 +10,11 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
-import psutil
-from common import GSM8K, model_folder, token_ids, workload
+from common import GSM8K, model_folder, peak_gb, token_ids, workload
 from transformers import AutoTokenizer
 
 from sgpo_core.config.defaults import DRAFT_TOKENS
@@ -26,6 +26,7 @@ from sgpo_core.rollout.drafts import MOST_ANSWERS, passes_to_draw, spelled
 from sgpo_core.rollout.sample_queue import LocalQueue, sample_all
 from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 from sgpo_core.rollout.torch_sampler import TorchSampler
+from sgpo_core.stages.stored_answers import write_answers
 
 ROLLOUTS = Path(os.environ.get("ROLLOUTS", GSM8K.parents[1] / "runs"))
 PROBLEMS, ANSWER_TOKENS, TEMPERATURES = 8, 192, (1.0, 0.7)
@@ -95,12 +96,16 @@ def sampling(tokenizer):
 
 def memory(tokenizer, problems=200_000):
     answer = np.random.default_rng(0).integers(150_000, size=1050, dtype=np.int32)
-    before, started, answers = psutil.Process().memory_info().rss, perf_counter(), EarlierAnswers.shared_by(problems)
+    before, started, answers = peak_gb(), perf_counter(), EarlierAnswers.shared_by(problems)
     for _ in range(MOST_ANSWERS):
         for problem in range(problems):
             answers.add(f"{problem:016x}", answer)
-    grown, seconds = psutil.Process().memory_info().rss - before, perf_counter() - started
-    print(f"{problems:,} problems keep {answers.room:,} tokens each, in {grown / 1e9:.2f} GB and {seconds:.0f} s.")
+    seconds = perf_counter() - started
+    with TemporaryDirectory() as folder:
+        write_answers(list(answers.by_problem.items()), Path(folder))
+    grown = peak_gb() - before
+    print(f"{problems:,} problems keep {answers.room:,} tokens each, added in {seconds:.0f} s.")
+    print(f"With a save, they take {grown:.2f} GB at the peak.")
 
 
 if __name__ == "__main__":

@@ -245,12 +245,16 @@ def measure_sampler(size, bench):
 
 
 def measure_drafts(bench):
-    """Random weights have no habits to draft from, so an answer is drawn cold, and then drafted from a spoilt copy."""
+    """The model counts upwards however its sums round. It is drafted from a copy with a quarter of the tokens wrong."""
     rng, (batches, prompt_tokens, length) = (
         random.Random(bench.seed),
         ([2], 8, 32) if bench.tiny else ([8, 64], 512, 96),
     )
-    sampler = TorchSampler(bench.model(SHAPES["7b"], torch.bfloat16), draft_tokens=DRAFT_TOKENS)
+    model = bench.model(SHAPES["7b"], torch.bfloat16).requires_grad_(False)
+    # Embeddings this large outweigh all that the layers add.
+    model.lm_head.weight.copy_(model.model.embed_tokens.weight.roll(1, 0))
+    model.model.embed_tokens.weight.mul_(1e5)
+    sampler = TorchSampler(model, draft_tokens=DRAFT_TOKENS)
 
     def sample(requests, tokens=length):
         groups = sample_all(queue := LocalQueue(sampler), requests, Decoding(tokens, (), temperature=0.01))
@@ -261,12 +265,12 @@ def measure_drafts(bench):
         sample(requests, 8)
         with sampler.without_drafts():
             answers, plain = sample(requests)
-        copies = ([token + (rng.random() < 0.25) for token in answer.tokens] for answer in answers)
+        copies = ([token * (rng.random() < 0.75) for token in answer.tokens] for answer in answers)
         answers, drafted = sample(
             [replace(own, earlier=spelled(copy)) for own, copy in zip(requests, copies, strict=True)]
         )
-        if not (accepted := fmean(answer.drafted.accepted for answer in answers)):
-            sys.exit("No draft was accepted.")
+        if (accepted := fmean(answer.drafted.accepted for answer in answers)) < length / 4:
+            sys.exit("Too few drafts were accepted.")
         print(
             f"{rows} answers: {length / (length - accepted):.2f} tokens a pass, {drafted.passes} passes of "
             f"{drafted.seconds / drafted.passes * 1e3:.1f} ms against {plain.passes} of "

@@ -16,12 +16,13 @@ VLLM_PYTHON = Path(__file__).parents[1] / ".venv-vllm/bin/python"
 
 
 def ours(folder, eos):
+    from sgpo_core.config.defaults import DRAFT_TOKENS
     from sgpo_core.engines.layout import Base, Layout
     from sgpo_core.engines.local import LocalEngines
     from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request, sample_seeds
 
-    engines = LocalEngines(Layout(), Base(folder, 8192), "cpu")
+    engines = LocalEngines(Layout(draft_tokens=DRAFT_TOKENS), Base(folder, 8192), "cpu")
 
     def sample(prompts, max_tokens):
         requests = [Request(p, sample_seeds(0, "profile", 0, str(n), range(GROUP))) for n, p in enumerate(prompts)]

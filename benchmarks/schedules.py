@@ -45,6 +45,7 @@ def prepare(folder):
         *(f"model={folder / 'model'}", f"data.train={folder / 'train.jsonl'}", "data.limit=none", "data.eval=[]"),
         *("prompt.system=none", "sampling.max_tokens=400", f"reward.verifier={folder / 'verifier.py'}:passes"),
         *("reward.grade_cut_off=true", "plan.epochs=1", "plan.group_size=2", f"train.batch_prompts={PROMPTS}"),
+        "resources.draft_tokens=0",
         *("train.lr=1e-12", "resources.gpus=0", "resources.samplers=0", "resources.micro_batch_tokens=4096"),
     ]
 

@@ -78,11 +78,9 @@ def write_report(session: Session, setup: Setup, cache: Cache) -> str | None:
 
 def _repeat(arguments: Namespace) -> dict[str, Any] | None:
     """The result of a finished run with these settings, if all its stages are still cached."""
-    settings, title = (
-        load_settings(arguments.recipe, arguments.overrides),
-        title_of(arguments.recipe, arguments.overrides),
-    )
-    session, values = replace(Session.in_terminal(arguments), title=title), settings.model_dump(mode="json")
+    settings = load_settings(arguments.recipe, arguments.overrides)
+    session = replace(Session.in_terminal(arguments), title=title_of(arguments.recipe, arguments.overrides))
+    values = settings.model_dump(mode="json")
     if not any(own.finished and own.settings == values for own in read_records(session.store)[0]):
         return None
     try:

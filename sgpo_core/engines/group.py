@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from sgpo_core.config.resources import ResourceSettings
+from sgpo_core.engines.failures import RankFailed
 from sgpo_core.engines.hardware import Demands, accelerators, choose_layout, reserve_gpus
 from sgpo_core.engines.host import installed, require_host
 from sgpo_core.engines.layout import Base, Layout
@@ -73,12 +74,12 @@ class WorkerGroup:
             start = partial(
                 start_engines, base=base, logs=logs, placement=self._placement, scratch=lambda: self._scratch()
             )
-            if layout.tries_drafts and (fault := self._start_with_drafts(partial(start, layout))):
-                self._say(f"Sampling goes on without drafts, since {fault}. resources.draft_tokens=0 skips this trial.")
-                # Only a new sampler is sure to hold nothing of a failed one.
+            if fault := self._start_trying_drafts(start, layout):
+                # Only a new sampler is sure to hold nothing of a failed one. If it fails too, drafts were not at fault.
                 self._stop_engines()
-                self._layout = layout = replace(layout, draft_tokens=0)
-            self._engines = self._engines or start(layout)
+                self._engines = start(plain := replace(layout, draft_tokens=0))
+                self._layout = plain
+                self._say(f"Sampling goes on without drafts, since {fault}. resources.draft_tokens=0 skips this trial.")
             self._base = base
         return new
 
@@ -134,14 +135,17 @@ class WorkerGroup:
         layout = choose_layout(self._resources, cuda_devices, has_mps, nodes, self._demands, has_vllm=installed("vllm"))
         return replace(layout, threads=os.environ.get("OMP_NUM_THREADS"))
 
-    def _start_with_drafts(self, start: Callable[[], Engines]) -> str | None:
+    def _start_trying_drafts(self, start: Callable[[Layout], Engines], layout: Layout) -> str | None:
+        """Returns why the engines should start again without them."""
         try:
-            self._engines = start()
-            return self._engines.fault_of_drafts()
-        except InputError:
-            raise
+            self._engines = start(layout)
+            return self._engines.fault_of_drafts() if layout.tries_drafts else None
         except (SgpoError, RuntimeError) as error:
-            return f"the sampler failed with them ({str(error).strip().splitlines()[-1]})"
+            if isinstance(error, InputError) or not layout.tries_drafts:
+                raise
+            # A rank's traceback ends with its cause, and our own messages begin with theirs.
+            lines = str(error).strip().splitlines() or [repr(error)]
+            return f"the sampler failed with them ({lines[-1 if isinstance(error, RankFailed) else 0]})"
 
     def _stop_engines(self) -> None:
         engines, self._engines, self._trained = self._engines, None, None

@@ -25,6 +25,7 @@ class Engines(Protocol):
 
     def fault_of_drafts(self) -> str | None:
         """Tries them, and says why the sampler should do without."""
+        return None
 
     def start_training(self, options: UpdateOptions, state: SavedState | None, version: int) -> None:
         """From the weights that the options name, or from a saved state. The sampler gets those weights too."""

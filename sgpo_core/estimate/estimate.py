@@ -94,14 +94,14 @@ def assumptions(settings: Settings, cluster: Cluster) -> Iterator[str]:
         yield f"The whole plan is estimated, though train.{budgets[0]} may end the run sooner."
     if cluster.gpus:
         peak = f"{COMPUTE_SHARE:.0%} of an {preset_for(cluster.device.name).name}'s peak FLOPs"
-        yield f"A GPU is taken to reach {peak}, as other trainers do on H100s. sgpo has not been timed on a GPU."
+        yield f"A GPU is taken to reach {peak}, as other trainers do on H100s. No run of sgpo has been timed on one."
     yield "Lengths and pass rates stay as they start. Downloads are not timed."
 
 
 def _tokens_per_pass(evidence: Evidence, layout: Parallelism) -> dict[str, float]:
     """Of the slowest answers in a small batch, at a problem's first visit and at a later one."""
     gains = evidence.draft_gains._asdict()
-    return {name: own[min(layout.draft_tokens, len(own) - 1)] for name, own in gains.items()}
+    return {name: layout.tokens_per_pass(own, layout.draft_tokens) for name, own in gains.items()}
 
 
 def _range(workload: Workload, own: Forecast, question: Question) -> list[float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -86,20 +87,22 @@ def gather_evidence(
     data, benchmarks = settings.data, list[float]()
     for name, source in benchmarks_by_name(data).items():
         benchmarks += prompts(source, stored.benchmarks.get(name), settings.eval.limit, _HUB_BENCHMARK)
+    gains = stored.draft_gains or DRAFT_GAINS
+    evidence = partial(Evidence, answers=answers, benchmark_prompts=tuple(benchmarks), draft_gains=gains)
     if stored.table is not None and stored.samples is not None:
         notes.append(f"The pass rates are those of the stored profile of {len(stored.table):,} problems.")
-        return Evidence(stored.table, answers, tuple(benchmarks), stored.left_out, stored.draft_gains or DRAFT_GAINS)
+        return evidence(stored.table, left_out=stored.left_out)
     train = [own for each in data.train_sources() for own in prompts(each, stored.problems, data.limit, _HUB_TRAIN)]
     if stored.table is not None:
         notes.append("The pass rates are those of plan.table.")
         table = stored.table.head(len(train)).with_columns(prompt_tokens=pl.Series(train[: len(stored.table)]))
-        return Evidence(table, answers, tuple(benchmarks))
+        return evidence(table)
     notes.append(
         f"No profile of all problems is cached. {len(train):,} problems are assumed to be as hard as in the paper's "
         f"7B profile, with {np.mean(train):.0f} tokens a prompt. `sgpo profile` measures the pass rates and the "
         "answers' lengths."
     )
-    return Evidence(assumed_table(train), answers, tuple(benchmarks))
+    return evidence(assumed_table(train))
 
 
 def expected_answers(settings: Settings, stored: Stored, given: float | None = None) -> Answers:

@@ -9,6 +9,7 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.engines.hardware import Demands, choose_layout
 from sgpo_core.errors import InputError
 from sgpo_core.estimate.cluster import Cluster
+from sgpo_core.estimate.drafting import Gains
 from sgpo_core.estimate.workload import Models
 
 SHARED_SCHEDULES = ("co-located", "hybrid")
@@ -16,6 +17,8 @@ SPLIT_SCHEDULES = ("disaggregated", "fused", "asynchronous")
 
 # vLLM's own default.
 _VLLM_CPU_SAMPLES = 256
+# The share of our drafter's accepted tokens that vLLM's gets, in benchmarks/drafts_vllm.py.
+_VLLM_DRAFTS = 0.85
 _FOLLOWING = ("samplers", "tensor_parallel", "learner", "zero_stage", "vllm.gpu_memory_utilization")
 
 
@@ -87,6 +90,9 @@ class Parallelism:
     @property
     def streams(self) -> bool:
         return self.continuous and self.staleness > 0
+
+    def tokens_per_pass(self, gains: Gains, drafted: int) -> float:
+        return 1 + (gains[min(drafted, len(gains) - 1)] - 1) * (_VLLM_DRAFTS if self.vllm else 1)
 
     @property
     def techniques(self) -> dict[str, int]:

@@ -69,13 +69,10 @@ def _decoding(model: Architecture, batch: BatchShape, layout: Parallelism, clust
     cache = keys * model.kv_elements * layout.cache_bytes / min(tensor, model.kv_heads) / device.bandwidth
     prompts, prompt = max(1, batch.prompts / layout.replicas), batch.prompt_tokens
     total = Part(causes={"compute": model.forward(prompts * prompt, prompts * prompt * (prompt + 1) / 2, 0) / flops})
-    most, full = (
-        min(layout.draft_tokens, len(batch.draft_gains) - 1),
-        GPU_FULL_BATCH if device.is_gpu else CPU_FULL_BATCH,
-    )
+    full = GPU_FULL_BATCH if device.is_gpu else CPU_FULL_BATCH
     for alive, passes in own:
-        drafted = draft_length(ceil(alive), most, full)
-        gain = batch.draft_gains[drafted]
+        drafted = draft_length(ceil(alive), layout.draft_tokens, full)
+        gain = layout.tokens_per_pass(batch.draft_gains, drafted)
         # The torch sampler drafts only likely tokens, of which about half are accepted.
         fed = alive * (1 + drafted if layout.vllm else min(1 + drafted, 2 * gain - 1))
         rejected = (fed - alive * gain) * layout.replicas

@@ -85,7 +85,7 @@ def look_up_stored(setup: Setup, store: Store) -> Stored:
     settings, shelf = setup.settings, Shelf(store)
     stored = Stored(list(_measurements(store, settings.model)))
     with working(setup, shelf, Silent()) as workers:
-        cache = Cache(shelf, workers, Silent())
+        cache, own_profile = (Cache(shelf, workers, Silent()) for _ in range(2))
         # Keys need the model's files and the data's revision. Where those are out of reach, nothing is found.
         with suppress(SgpoError):
             if store.keys("problems"):
@@ -93,20 +93,27 @@ def look_up_stored(setup: Setup, store: Store) -> Stored:
                 stored.problems = _prompts(read_problems(setup, cache))
                 stored.benchmarks = {name: _prompts(own) for name, own in read_benchmarks(setup, cache).items()}
                 up_to_plan(setup, cache)
+                # The strategy's own profile may cover only some of the problems.
+                up_to_plan(setup, own_profile)
     found = {own.kind: own for own in cache.made.values() if own.found}
     if settings.plan.table:
         stored.table = GivenTable(Path(settings.plan.table).expanduser()).read().select(REQUIRED)
     elif profile := found.get("profile"):
         stored.table, stored.samples = read_difficulty(profile), profile.table(GRADES).select("problem_id", "tokens")
         stored.left_out = tuple(left_out(found.get("overlap")))
-        stored.draft_gains = _draft_gains(found["samples"], read_problems(setup, cache).frame)
+    samples = (
+        own for each in (cache, own_profile) for own in each.made.values() if own.kind == "samples" and own.found
+    )
+    stored.draft_gains = next(map(_draft_gains, samples), None)
     return stored
 
 
-def _draft_gains(samples: Made, problems: pl.DataFrame) -> DraftGains | None:
+def _draft_gains(samples: Made) -> DraftGains | None:
     """Of the first few problems' answers, since a replay takes as long as drafting does."""
-    first = problems.head(_REPLAYED_PROBLEMS)
-    answers = answers_in(Shards.of(samples, first["prompt_key"]), first).by_problem.values()
+    keys = Shards.of(samples, ()).shards[0].facts["prompt_keys"][:_REPLAYED_PROBLEMS]
+    answers = answers_in(
+        Shards.of(samples, keys), pl.DataFrame({"prompt_key": keys, "problem_id": keys})
+    ).by_problem.values()
     pairs = [split_newest(own) for own in answers if own]
     return DraftGains.replayed((answer[:_REPLAYED_TOKENS], others) for answer, others in pairs) if pairs else None
 

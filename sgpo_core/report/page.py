@@ -9,7 +9,16 @@ from jinja2 import Environment, StrictUndefined
 from sgpo_core.report import plots
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.record import FinishedRun
-from sgpo_core.report.tables import WARNINGS, Table, flops, ledger_table, plan_table, result_tables, scores_table
+from sgpo_core.report.tables import (
+    WARNINGS,
+    Table,
+    flops,
+    ledger_table,
+    plan_table,
+    rejected_note,
+    result_tables,
+    scores_table,
+)
 from sgpo_core.text import printable
 
 _LONGEST_TEXT = 6000
@@ -63,7 +72,7 @@ def _section(run: FinishedRun) -> dict[str, Any]:
 def _ledger(ledger: list[dict[str, Any]]) -> Table:
     """Without what was newly spent, which a cached report would get wrong for every later run."""
     table = ledger_table(ledger)
-    note = "Cached stages count too. Evaluation is no part of the method's cost."
+    note = "Cached stages count too. Evaluation is no part of the method's cost." + rejected_note(ledger)
     return replace(table, header=table.header[:-1], rows=[row[:-1] for row in table.rows], note=note)
 
 

@@ -160,7 +160,10 @@ def moves_table(moves: dict[str, list[dict[str, Any]]]) -> Table:
 def training_moves_table(moves: list[dict[str, Any]]) -> Table:
     rows = [(row["bucket"], row["problems"], *row["now"].values()) for row in moves]
     header = ("at first", "problems", *(f"now {name}" for name in moves[0]["now"]))
-    note = "From the first and the latest samples of each problem that was drawn twice. Luck alone moves a few."
+    note = (
+        "From the first and the latest samples of each problem that was drawn twice. In such small groups luck alone "
+        "moves many, in both directions, and cooled samples are right more often than the profile's."
+    )
     return Table("How the training problems moved", header, rows, note)
 
 
@@ -182,7 +185,13 @@ def ledger_table(ledger: list[dict[str, Any]]) -> Table:
     rows += [row("total", method)] if len(method) > 1 else []
     rows += [row("evaluation, apart", [part]) for part in ledger if part not in method]
     header = ("", "rollouts", "paper's formula", "executed", "device time", "newly spent")
-    return Table("FLOPs", header, rows, "Cached stages count too; the last column is what this run executed.")
+    note = "Cached stages count too; the last column is what this run executed."
+    return Table("FLOPs", header, rows, note + rejected_note(ledger))
+
+
+def rejected_note(ledger: list[dict[str, Any]]) -> str:
+    rejected = sum(part["rejected"] for part in ledger if part["part"] != "evaluate")
+    return f" Of the method's executed FLOPs, {flops(rejected)} went to rejected drafts." if rejected else ""
 
 
 def stages_table(stages: list[dict[str, Any]]) -> Table:

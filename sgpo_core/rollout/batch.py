@@ -72,10 +72,8 @@ class DecodeBatch:
         self._unfinished: Counter[int] = Counter()
         self._cache = cache_for(model, spared_bytes)
         self._rows: list[_Row] = []
-        self._draft_tokens, self._full_batch = (
-            draft_tokens,
-            CPU_FULL_BATCH if model.device.type == "cpu" else GPU_FULL_BATCH,
-        )
+        self._draft_tokens = draft_tokens
+        self._full_batch = CPU_FULL_BATCH if model.device.type == "cpu" else GPU_FULL_BATCH
         self._earlier: dict[int, str] = {}
         """For each request, with its own samples that have ended."""
 
@@ -173,9 +171,8 @@ class DecodeBatch:
             drawn = len(row[0].tokens)
             for seat, sample in enumerate(row):
                 numbers[first:end, seat] = sample.numbers[drawn : drawn + end - first]
-        tokens, logprobs = (
-            x.tolist() for x in draw(logits, torch.from_numpy(numbers).to(logits.device), self._decoding)
-        )
+        draws = draw(logits, torch.from_numpy(numbers).to(logits.device), self._decoding)
+        tokens, logprobs = (own.tolist() for own in draws)
         for row, own, first in zip(self._rows, drafts, firsts, strict=False):
             drawn = len(row[0].tokens)
             for seat, sample in enumerate(row):

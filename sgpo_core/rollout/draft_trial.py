@@ -3,22 +3,22 @@
 from dataclasses import replace
 from math import inf
 from random import Random
-from statistics import median
+from statistics import fmean, median
+from time import perf_counter
 
 from sgpo_core.rollout.drafts import spelled
 from sgpo_core.rollout.sample_queue import LocalQueue, sample_all
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, Sampler
 
-_ANSWERS, _PROMPT_TOKENS = 8, 8
-# So cold that an answer comes again, which makes it a good draft of itself.
-_DECODING = Decoding(32, (), temperature=0.1)
-_MOST_GAP = 0.2
+_ANSWERS, _PROMPT_TOKENS, _ANSWER_TOKENS = 8, 8, 48
+_CHECKED = Decoding(16, (), temperature=0.7)
+_MOST_GAP = 0.15
 _LEAST_GAIN = 1.4
 """In tokens a pass, which an answer's own text gives. A pass with drafts may take less than this many without."""
 
 
 def fault_of_drafts(sampler: Sampler) -> str | None:
-    """Nothing here depends on timing but the verdict, so the ranks of a replica stay in step."""
+    """Nothing here depends on timing but the last verdict, so the ranks of a replica stay in step."""
     rng = Random(0)
     requests = [Request(rng.choices(range(10), k=_PROMPT_TOKENS), [seed]) for seed in range(_ANSWERS)]
     with sampler.without_drafts():
@@ -27,7 +27,7 @@ def fault_of_drafts(sampler: Sampler) -> str | None:
     drafted, seconds = _timed(sampler, known)
     if not any(own.drafted.accepted for own in drafted):
         return "no draft was accepted"
-    if (gap := median([gap for pair in zip(plain, drafted, strict=True) for gap in _gaps(*pair)] or [inf])) > _MOST_GAP:
+    if not (gap := _logprob_gap(sampler, known)) <= _MOST_GAP:
         return f"they changed the log-probs by {gap:.2g}"
     if seconds > _LEAST_GAIN * plain_seconds:
         return f"a pass took {seconds / plain_seconds:.1f} times as long with them"
@@ -35,15 +35,26 @@ def fault_of_drafts(sampler: Sampler) -> str | None:
 
 
 def _timed(sampler: Sampler, requests: list[Request]) -> tuple[list[Rollout], float]:
-    """With the seconds of a pass, in the best of a few tries. The first compiles kernels."""
-    best = inf
-    for _ in range(3):
-        groups = sample_all(queue := LocalQueue(sampler), requests, _DECODING)
-        best = min(best, queue.usage.seconds / (queue.usage.passes or 1))
-    return [rollout for [rollout] in groups], best
+    """With the median seconds of a pass, since the first ones read the prompts and compile kernels."""
+    queue, seconds = LocalQueue(sampler), list[float]()
+    # So cold that an answer comes again, which makes it a good draft of itself.
+    groups = queue.submit(requests, Decoding(_ANSWER_TOKENS, (), temperature=0.1))
+    while sampler.busy:
+        started = perf_counter()
+        queue.decode()
+        seconds.append(perf_counter() - started)
+    return [answer.result() for [answer] in groups], median(seconds)
 
 
-def _gaps(plain: Rollout, drafted: Rollout) -> list[float]:
-    """Between their log-probs, for as long as their tokens agree."""
-    places = (place for place in range(len(plain.tokens)) if plain.tokens[: place + 1] == drafted.tokens[: place + 1])
-    return [abs(plain.logprobs[place] - drafted.logprobs[place]) for place in places]
+def _logprob_gap(sampler: Sampler, requests: list[Request]) -> float:
+    """Each token of some drafted answers is drawn again after the same text, which takes no draft."""
+    queue, again, drawn = LocalQueue(sampler), list[Request](), list[tuple[int, float]]()
+    for request, [answer] in zip(requests, sample_all(queue, requests, _CHECKED), strict=True):
+        for place in range(1, len(answer.tokens)):
+            again.append(Request([*request.prompt, *answer.tokens[:place]], range(4), max_tokens=1))
+            drawn.append((answer.tokens[place], answer.logprobs[place]))
+    pairs = zip(drawn, sample_all(queue, again, _CHECKED), strict=True)
+    gaps = [
+        abs(own.logprobs[0] - logprob) for (token, logprob), group in pairs for own in group if own.tokens == [token]
+    ]
+    return fmean(gaps or [inf])

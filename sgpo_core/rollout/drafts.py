@@ -17,7 +17,7 @@ _MATCH_LENGTHS, _MOST_VOTES = (8, 5, 3, 2, 1), 16
 
 def spelled(tokens: Sequence[int]) -> str:
     """With a mark at its start, so that answers can be joined."""
-    return _START + (np.asarray(tokens, "<u4") + _FIRST_CHARACTER).tobytes().decode("utf-32-le")
+    return _START + str((np.asarray(tokens, "<u4") + _FIRST_CHARACTER).tobytes(), "utf-32-le")
 
 
 def character(token: int) -> str:

@@ -76,7 +76,7 @@ class Seating:
 
     def gather(self, q: Tensor, key_heads: int) -> Tensor:
         """From [tokens, heads, head_dim] to [slots, key heads, queries, head_dim]."""
-        grouped = q.unflatten(1, (key_heads, -1))
+        grouped = torch.unflatten(q, 1, (key_heads, -1))
         return grouped if self._members is None else grouped[self._members].transpose(1, 2).flatten(2, 3)
 
     def scatter(self, x: Tensor) -> Tensor:

@@ -67,10 +67,8 @@ class SharedPromptCache(KVCache):
         lengths = [self._prompt_lengths[prompt] for prompt in range(len(self._prompt_lengths))]
         in_answer = [position - lengths[prompt] for position, prompt in zip(at, prompts, strict=True)]
         by_row, by_prompt = Seating(slots, in_answer, device), Seating(prompts, at, device)
-        extend, store = (
-            self._extending(by_row, max(in_answer) + 1),
-            self._prompts.store[:, :, : len(lengths), :, : max(lengths)],
-        )
+        extend = self._extending(by_row, max(in_answer) + 1)
+        store = self._prompts.store[:, :, : len(lengths), :, : max(lengths)]
         mask = cache(partial(by_prompt.mask, store[0, 0], filled=torch.tensor(lengths)))
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:

@@ -12,6 +12,7 @@ from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 
+from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.cost.work import Drafted, decoding_work, work_after
 from sgpo_core.errors import SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
@@ -42,16 +43,18 @@ class VllmSampler:
         options = with_defaults(options, self._on_gpu, context, lora_rank)
         # A draft model of the user's has weights that no sync sends.
         keeps = lora_rank or options.get("speculative_config")
-        if draft_tokens:
+        config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
+        # Linear attention would keep a state for each drafted token, and lose its CUDA graphs at every batch size.
+        self.draft_tokens = 0 if packing_obstacle(config.to_dict()) else draft_tokens
+        if self.draft_tokens:
             from sgpo_core.rollout.vllm_drafts import drafting_options
 
             options |= drafting_options(draft_tokens)
         if options.get("speculative_config"):
             options.setdefault("per_request_spec_decode_metrics", "summary")
-        self.draft_tokens = draft_tokens
         self._sleeps = bool(options.get("enable_sleep_mode"))
         # vLLM tries its chat template even without a tokenizer.
-        with _keeping_forward_hooks(spec), without_warning("vllm.renderers.base", "Chat template warmup failed"):
+        with _keeping_forward_hooks(config), without_warning("vllm.renderers.base", "Chat template warmup failed"):
             self._llm = LLM(
                 model=spec.folder,
                 dtype=spec.precision,
@@ -90,8 +93,7 @@ class VllmSampler:
         for number, request in requests.items():
             for index, options in enumerate(vllm_options(request, decoding)):
                 prompt, name = tokens_input(list(request.prompt), cache_salt=str(self._salt)), f"{number}-{index}"
-                # The group's first sample brings them for all.
-                extra = {"earlier": request.earlier} if self.draft_tokens and not index else None
+                extra = {"earlier": request.earlier} if self.draft_tokens else None
                 parameters = SamplingParams(**options, **_LEAN_OUTPUT, output_kind=kind, extra_args=extra)
                 self._engine.add_request(name, prompt, parameters, lora_request=self._adapter)
                 self._running[name] = number, index
@@ -213,10 +215,9 @@ class VllmSampler:
 
 
 @contextmanager
-def _keeping_forward_hooks(spec: ModelSpec) -> Iterator[None]:
+def _keeping_forward_hooks(config: Any) -> Iterator[None]:
     """vLLM's Transformers backend patches the model's class, so that models built later skip their forward hooks."""
-    config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code).get_text_config()
-    body: Any = MODEL_MAPPING.get(type(config), None)
+    body: Any = MODEL_MAPPING.get(type(config.get_text_config()), None)
     constructor = body.__init__
     try:
         yield

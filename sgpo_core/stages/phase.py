@@ -144,10 +144,8 @@ class PhaseStage(TrainingStage):
         def problem(problem_id: str) -> Problem:
             return replace(problems.problem(problem_id), expected_tokens=lengths.get(problem_id, 0))
 
-        environment, earlier = (
-            grading.environment(sampling.stop),
-            self.answers.held if self.answers else EarlierAnswers(),
-        )
+        environment = grading.environment(sampling.stop)
+        earlier = self.answers.held if self.answers else EarlierAnswers()
         return Collector(problem, environment, engines.queue, decoding, self.seed, shaper, earlier)
 
     def cost(self, step: Step, devices: int) -> Cost:
@@ -190,10 +188,8 @@ class PhaseStage(TrainingStage):
     def _source(self, state: dict[str, Any]) -> FixedPlan:
         if not state and self.parent and self.parent.made:
             state = StepLog.read(self.parent.made.path).source | {"position": 0}
-        drawing, own = (
-            self.drawing,
-            self.drawing.arguments | {"seed": self.seed, "has_critic": self.train.objective == "ppo"},
-        )
+        drawing = self.drawing
+        own = drawing.arguments | {"seed": self.seed, "has_critic": self.train.objective == "ppo"}
         if drawing.users:
             own |= {"users_class": drawing.users.load(), "least_size": self.train.least_group_size}
         source: type[FixedPlan] = drawing.strategy.source_class

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sgpo_core.rl.earlier_answers import EarlierAnswers
@@ -12,7 +14,8 @@ from sgpo_core.stages.made import Made
 from sgpo_core.stages.shards import SAMPLES, Shards
 from sgpo_core.stages.subset import Subset
 
-_FILE = "answers.parquet"
+_FILE, _SCHEMA = "earlier_answers.parquet", pa.schema({"problem_id": pa.string(), "answers": pa.binary()})
+_PROBLEMS_AT_ONCE = 1024
 
 
 def answers_in(shards: Shards, problems: pl.DataFrame) -> EarlierAnswers:
@@ -37,17 +40,23 @@ class TrainingAnswers:
         problems = self.problems.frame
         if state and (state / _FILE).exists():
             self.held = EarlierAnswers.shared_by(len(problems))
-            self.held.by_problem = dict(pl.read_parquet(state / _FILE, glob=False).iter_rows())
+            with pq.ParquetFile(state / _FILE) as file:
+                rows = (row for part in file.iter_batches(_PROBLEMS_AT_ONCE) for row in part.to_pylist())
+                self.held.by_problem = {row["problem_id"]: row["answers"].decode() for row in rows}
         else:
             shards = Shards.of(self.profile, problems["prompt_key"]) if self.profile else Shards([], set())
             self.held = answers_in(shards, problems)
 
     def writer(self) -> Callable[[Path], None]:
         """It writes them into a state's folder as they are now, whenever it is called."""
-        held = dict(self.held.by_problem)
+        return partial(write_answers, list(self.held.by_problem.items()))
 
-        def write(state: Path) -> None:
-            if held:
-                pl.DataFrame({"problem_id": held.keys(), "answers": held.values()}).write_parquet(state / _FILE)
 
-        return write
+def write_answers(answers: list[tuple[str, str]], state: Path) -> None:
+    """A few at a time and as bytes, since a string that Arrow has read keeps a second copy of itself."""
+    if not answers:
+        return
+    with pq.ParquetWriter(state / _FILE, _SCHEMA, compression="zstd") as file:
+        for first in range(0, len(answers), _PROBLEMS_AT_ONCE):
+            part = answers[first : first + _PROBLEMS_AT_ONCE]
+            file.write_table(pa.table([[name for name, _ in part], [own.encode() for _, own in part]], schema=_SCHEMA))

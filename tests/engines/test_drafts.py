@@ -175,6 +175,11 @@ def test_the_trial_finds_drafts_that_are_slow_useless_or_wrong(tiny, monkeypatch
     assert draft_trial.fault_of_drafts(sampler) is None
     with patch.object(batch, "draft", lambda *_: []):
         assert draft_trial.fault_of_drafts(sampler) == "no draft was accepted"
-    take = batch._Sample.take
-    with patch.object(batch._Sample, "take", lambda own, t, p, *more: take(own, t, p - sampler.draft_tokens, *more)):
-        assert draft_trial.fault_of_drafts(sampler) == "they changed the log-probs by 5"
+    step = sampler.step
+    for spoil in (lambda own: [0.0] * len(own), lambda own: own[-1:] + own[:-1], lambda own: [torch.nan] * len(own)):
+
+        def spoiling(spoil=spoil):
+            return [replace(own, logprobs=spoil(own.logprobs)) if len(own.tokens) > 1 else own for own in step()]
+
+        with patch.object(sampler, "step", spoiling):
+            assert "changed the log-probs" in draft_trial.fault_of_drafts(sampler)

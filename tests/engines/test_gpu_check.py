@@ -55,7 +55,7 @@ def test_it_goes_on_after_a_part_that_fails_or_crashes(load, monkeypatch, tmp_pa
     script.write_text(f"import os, sys\n{faults}.get(sys.argv[1], print)()")
     monkeypatch.setattr(check, "PART_SCRIPT", script)
     assert check.main([]) == "Failed: update, learning."
-    assert capfd.readouterr().out.count("passed") == 5
+    assert capfd.readouterr().out.count("passed") == 6
 
 
 def test_a_part_that_hangs_is_stopped_at_the_time_limit(load, monkeypatch, tmp_path, capfd):

@@ -168,18 +168,18 @@ NO_DRAFTS = "resources.draft_tokens=0"
 
 def test_drafts_shorten_thin_batches_for_more_flops_and_leave_full_ones_alone(brief):
     plain, drafted = brief(NO_DRAFTS), brief()
-    assert plain["tokens_per_pass"] == {"alone": 1, "known": 1} and drafted["tokens_per_pass"]["known"] == 2
+    assert plain["tokens_per_pass"] == {"alone": 1, "known": 1} and drafted["tokens_per_pass"]["known"] == 1.85
     assert (
         drafted["flops"]["executed"] > plain["flops"]["executed"]
         and drafted["flops"]["paper"] == plain["flops"]["paper"]
     )
     (profile, pairs, *_), (drafted_profile, drafted_pairs, *_) = plain["stages"], drafted["stages"]
-    assert drafted_pairs["decode_passes"] == pytest.approx(pairs["decode_passes"] / 2, rel=0.01)
+    assert drafted_pairs["decode_passes"] == pytest.approx(pairs["decode_passes"] / 1.85, rel=0.01)
     assert drafted_profile["seconds"] == pytest.approx(profile["seconds"], rel=0.02)
 
 
-def test_fast_7b_trains_the_same_plan_in_about_half_the_time(brief):
-    paper, fast = brief(NO_DRAFTS), brief(NO_DRAFTS, recipe="fast-7b")
+def test_fast_7b_does_the_work_of_the_default_strategy_in_about_half_the_time(brief):
+    paper, fast = brief(NO_DRAFTS, "plan.strategy=online"), brief(NO_DRAFTS, recipe="fast-7b")
     assert fast["flops"] == pytest.approx(paper["flops"], rel=0.01) and fast["seconds"] < 0.55 * paper["seconds"]
     assert paper["layout"]["max_staleness"] == 0
     assert brief("train.continuous=true", recipe="fast-7b")["peak_memory"] > fast["peak_memory"], "vLLM stays awake"

@@ -66,6 +66,14 @@ def test_a_run_takes_fewer_passes_to_the_same_end_and_pays_for_rejected_drafts(r
     assert [len(all_steps(run(recipe, tmp_path / own, *long, budget))) for own in "ab"] == [4, 4]
 
 
+def test_the_estimate_replays_a_profile_of_some_of_the_problems(recipe, long, tmp_path):
+    settings = load_settings(str(recipe), own := [*long, "plan.strategy=online", "data.limit=40", "train.max_steps=1"])
+    run(recipe, tmp_path, *own)
+    estimate = brief_estimate(settings, Store(tmp_path))
+    assert not estimate["profile_cached"] and not any("Drafts" in line for line in estimate["assumptions"])
+    assert 1 < estimate["tokens_per_pass"]["known"] < 1.5, "a random model's answers are hard to foresee"
+
+
 def test_every_later_request_carries_the_newest_answers_to_its_problem(recipe, long, tmp_path, asked):
     run(recipe, tmp_path, *long, "plan.reprofile=true")
     visits = {}

@@ -82,10 +82,10 @@ def test_an_environment_pays_and_its_rows_may_share_one_text(recipe, caller, tmp
 def test_a_trajectory_counts_every_pass_of_every_turn(recipe, caller, tmp_path, monkeypatch):
     fed, forward = [], DecodeBatch._forward
 
-    def counting(self, admitted):
+    def counting(self, *rows):
         hook = self._model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
         with hook:
-            return forward(self, admitted)
+            return forward(self, *rows)
 
     monkeypatch.setattr("sgpo_core.commands.checks.try_rewards", lambda *_: None)
     monkeypatch.setattr(DecodeBatch, "_forward", counting)
@@ -93,8 +93,8 @@ def test_a_trajectory_counts_every_pass_of_every_turn(recipe, caller, tmp_path, 
     monkeypatch.setattr(ShardWriter, "add", lambda self, own, *more: (counted.append(own), add(self, own, *more)))
     monkeypatch.setattr(type(find_model(str(caller / "model")).shape), "flops", lambda _, work: work.logits)
     result = run(recipe, tmp_path, "environment.controllers=revise", "data.limit=4", command="profile")
-    assert sum(own.work.tokens for own in counted) == sum(fed)
-    assert result["flops"]["executed"] == sum(own.length for own in counted)
+    assert sum(own.work.tokens + own.drafted.rejected.tokens for own in counted) == sum(fed)
+    assert result["flops"]["executed"] == sum(own.length + own.drafted.rejected.logits for own in counted)
 
 
 def test_a_broken_run_resumes_to_the_same_weights(recipe, tmp_path, monkeypatch):

@@ -17,9 +17,6 @@ class ServerEngines(SplitEngines):
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
         self._server.use_weights(folder, adapter, version)
 
-    def fault_of_drafts(self) -> str | None:
-        return "a server drafts only as its own options say"
-
     def start_training(self, options: UpdateOptions, state: SavedState | None, version: int) -> None:
         self._server.require_training()
         super().start_training(options, state, version)

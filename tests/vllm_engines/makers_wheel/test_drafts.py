@@ -1,4 +1,8 @@
-"""Drafts in vLLM's engine. The worker accepts one where its own draw agrees, so a seed gives the same answer."""
+"""Drafts in vLLM's engine.
+
+This worker accepts a draft where its own draw agrees, so the tests can foresee an answer. On a GPU, vLLM's rejection
+sampler keeps the distribution but gives a seed other tokens.
+"""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -54,7 +58,7 @@ def gaps(model, rollout):
     return (plain_logprobs(model, PROMPT, rollout.tokens) - torch.tensor(rollout.logprobs)).abs()
 
 
-def test_earlier_answers_save_passes_and_change_nothing(sampler, models):
+def test_earlier_answers_save_passes_and_keep_the_log_probs(sampler, models):
     (request, answer), passes, fed = foreseen(models[0], 1), sampler.passes, worker_of(sampler).fed
     [known] = sample_on(sampler, [request], DECODING)
     assert known.tokens == answer and gaps(models[0], known).max() < 1e-4
@@ -64,6 +68,22 @@ def test_earlier_answers_save_passes_and_change_nothing(sampler, models):
     [unknown] = sample_on(sampler, [Request(PROMPT, [2])], DECODING)
     assert unknown.drafted.accepted < 8 < 40 < unknown.drafted.rejected.tokens
     assert gaps(models[0], unknown).max() < 1e-4
+
+
+def test_the_same_earlier_answers_enter_the_corpus_once(sampler):
+    speculator, request = worker_of(sampler).drafter._speculator, Request(PROMPT, [0], earlier=spelled([5, 6]) * 3)
+    sample_on(sampler, [request], Decoding(1, ()))
+    before = speculator.num_docs
+    sample_on(sampler, [request], Decoding(1, ()))
+    assert speculator.num_docs - before == 1, "the request that it finished"
+
+
+def test_a_problems_answers_are_not_crowded_out_by_those_of_others(sampler, models):
+    request, answer = foreseen(models[0], 6)
+    decoy = [token for first in range(12) for token in (*answer[first : first + 4], 15)]
+    other = Request(PROMPT, [0], max_tokens=1, earlier=spelled(decoy) * 8)
+    [rollout, _] = sample_on(sampler, [request, other], DECODING)
+    assert rollout.tokens == answer and rollout.drafted.accepted >= 16
 
 
 def test_a_full_batch_has_no_drafts(sampler):
@@ -98,6 +118,6 @@ def test_drafts_keep_no_weights_through_a_sleep_and_go_on_after_it(sampler, mode
 
 
 def test_the_trial_gets_as_far_as_its_timing(sampler, monkeypatch):
-    for name, value in {"_ANSWERS": 1, "_DECODING": Decoding(12, (), 0.1), "_LEAST_GAIN": 0}.items():
+    for name, value in {"_ANSWERS": 1, "_ANSWER_TOKENS": 12, "_LEAST_GAIN": 0}.items():
         monkeypatch.setattr(draft_trial, name, value)
     assert "times as long" in draft_trial.fault_of_drafts(sampler)

@@ -17,18 +17,23 @@ _LEAST_GAIN = 1.4
 """In tokens a pass, which an answer's own text gives. A pass with drafts may take less than this many without."""
 
 
+def trial_requests() -> list[Request]:
+    """Their prompts repeat themselves, which gives any drafter something to go on."""
+    rng = Random(0)
+    return [Request(2 * rng.choices(range(10), k=_PROMPT_TOKENS), [seed]) for seed in range(_ANSWERS)]
+
+
 def fault_of_drafts(sampler: Sampler) -> str | None:
     """Nothing here depends on timing but the last verdict, so the ranks of a replica stay in step."""
-    rng = Random(0)
-    requests = [Request(rng.choices(range(10), k=_PROMPT_TOKENS), [seed]) for seed in range(_ANSWERS)]
+    requests = trial_requests()
     with sampler.without_drafts():
         plain, plain_seconds = _timed(sampler, requests)
     known = [replace(request, earlier=spelled(own.tokens)) for request, own in zip(requests, plain, strict=True)]
     drafted, seconds = _timed(sampler, known)
     if not any(own.drafted.accepted for own in drafted):
         return "no draft was accepted"
-    if not (gap := _logprob_gap(sampler, known)) <= _MOST_GAP:
-        return f"they changed the log-probs by {gap:.2g}"
+    if fault := fault_of_logprobs(sampler, known):
+        return fault
     if seconds > _LEAST_GAIN * plain_seconds:
         return f"a pass took {seconds / plain_seconds:.1f} times as long with them"
     return None
@@ -46,7 +51,7 @@ def _timed(sampler: Sampler, requests: list[Request]) -> tuple[list[Rollout], fl
     return [answer.result() for [answer] in groups], median(seconds)
 
 
-def _logprob_gap(sampler: Sampler, requests: list[Request]) -> float:
+def fault_of_logprobs(sampler: Sampler, requests: list[Request]) -> str | None:
     """Each token of some drafted answers is drawn again after the same text, which takes no draft."""
     queue, again, drawn = LocalQueue(sampler), list[Request](), list[tuple[int, float]]()
     for request, [answer] in zip(requests, sample_all(queue, requests, _CHECKED), strict=True):
@@ -57,4 +62,5 @@ def _logprob_gap(sampler: Sampler, requests: list[Request]) -> float:
     gaps = [
         abs(own.logprobs[0] - logprob) for (token, logprob), group in pairs for own in group if own.tokens == [token]
     ]
-    return fmean(gaps or [inf])
+    gap = fmean(gaps or [inf])
+    return None if gap <= _MOST_GAP else f"they changed the log-probs by {gap:.2g}"

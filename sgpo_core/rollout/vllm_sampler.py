@@ -14,9 +14,10 @@ from vllm.sampling_params import RequestOutputKind
 
 from sgpo_core.config.architectures import packing_obstacle
 from sgpo_core.cost.work import Drafted, decoding_work, work_after
-from sgpo_core.errors import SgpoError
+from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.modeling.model import ModelSpec, NamedTensors
 from sgpo_core.rollout import vllm_weights
+from sgpo_core.rollout.draft_trial import fault_of_logprobs, trial_requests
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout, vllm_options
 from sgpo_core.rollout.stop_strings import StopStrings
 from sgpo_core.rollout.vllm_defaults import default_environment, with_defaults
@@ -41,8 +42,9 @@ class VllmSampler:
         if not self._on_gpu:
             _avoid_shared_memory()
         options = with_defaults(options, self._on_gpu, context, lora_rank)
+        users_drafts = options.get("speculative_config")
         # A draft model of the user's has weights that no sync sends.
-        keeps = lora_rank or options.get("speculative_config")
+        keeps = lora_rank or users_drafts
         config = AutoConfig.from_pretrained(spec.folder, trust_remote_code=spec.trust_remote_code)
         # Linear attention would keep a state for each drafted token, and lose its CUDA graphs at every batch size.
         self.draft_tokens = 0 if packing_obstacle(config.to_dict()) else draft_tokens
@@ -81,6 +83,8 @@ class VllmSampler:
         vLLM tells only of those that it ends itself."""
         self._salt = 0
         self._launched_earlier: list[Any] = []
+        if users_drafts and (fault := fault_of_logprobs(self, trial_requests())):
+            raise InputError(f"vLLM's drafts do not work here: {fault}. Unset resources.vllm.speculative_config.")
 
     @property
     def busy(self) -> bool:

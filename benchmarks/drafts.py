@@ -29,8 +29,8 @@ from sgpo_core.rollout.torch_sampler import TorchSampler
 from sgpo_core.stages.stored_answers import write_answers
 
 ROLLOUTS = Path(os.environ.get("ROLLOUTS", GSM8K.parents[1] / "runs"))
-PROBLEMS, ANSWER_TOKENS, TEMPERATURES = 8, 192, (1.0, 0.7)
-BATCHES = ((1, 2), (2, 4), (8, 4))
+PROBLEMS, ANSWER_TOKENS, TEMPERATURES = 4, 192, (1.0, 0.7)
+BATCHES = ((1, 2), (2, 4))
 """Problems that are sampled at once, and the size of their groups."""
 
 
@@ -80,7 +80,7 @@ def sampling(tokenizer):
     for temperature in TEMPERATURES:
         for problems, size in BATCHES:
             known = [replace(own, earlier=text) for own, text in zip(requests("train", size), earlier, strict=True)]
-            batches = [known[first : first + problems] for first in range(0, max(4, problems), problems)]
+            batches = [known[first : first + problems] for first in range(0, PROBLEMS, problems)]
             with sampler.without_drafts():
                 plain, before = sample(batches, temperature)
             drafted, after = sample(batches, temperature)

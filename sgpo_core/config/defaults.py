@@ -11,7 +11,7 @@ VLLM_GPU_SAMPLES = 512
 """The most samples in one of vLLM's passes on a GPU. It captures no CUDA graph for a larger batch."""
 
 DRAFT_TOKENS = 5
-CPU_FULL_BATCH, GPU_FULL_BATCH = 24, 256
+CPU_FULL_BATCH, GPU_FULL_BATCH = 10, 256
 """With this many tokens, a pass waits for its arithmetic rather than for the weights, so no draft pays."""
 
 # The KV cache. On a CPU its size is fixed, which also keeps the batches, and so the results, repeatable.

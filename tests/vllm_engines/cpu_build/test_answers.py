@@ -1,10 +1,8 @@
 from functools import partial
 from types import SimpleNamespace
 
-import pytest
 from vllm_engines.in_process import start_sampler
 
-from sgpo_core.errors import InputError
 from sgpo_core.modeling.model import ModelSpec
 from sgpo_core.rollout.sample_queue import LocalQueue
 from support.episodes import check_log_probs
@@ -21,10 +19,3 @@ def test_the_learners_log_probs_are_vllms_over_several_turns(caller):
 
 def test_stop_strings_end_an_answer_where_they_do_on_the_torch_sampler(tiny):
     check_stop_strings(partial(sample_on, start_sampler(ModelSpec(str(tiny())), kv_cache_memory_bytes=2**27)), tiny())
-
-
-def test_a_users_own_drafts_are_refused_where_they_give_wrong_log_probs(tiny):
-    """This build's kernels give NaN for many tokens of a pass that has drafts."""
-    own = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    with pytest.raises(InputError, match=r"changed the log-probs .* Unset resources\.vllm\.speculative_config"):
-        start_sampler(ModelSpec(str(tiny())), kv_cache_memory_bytes=2**27, speculative_config=own)

@@ -290,7 +290,9 @@ def test_a_profiles_flops_do_not_depend_on_what_the_store_held(recipe, finished,
     for limit in (3, 20):
         run(recipe, tmp_path, f"data.limit={limit}", "resources.max_samples=3", command="profile")
     pieced, at_once = (run(recipe, store, command="profile") for store in (tmp_path, finished))
-    assert pieced["ledger"][0]["new"]["rollouts"] == 62 * 8 and pieced["flops"] == at_once["flops"]
+    assert pieced["ledger"][0]["new"]["rollouts"] == 62 * 8 and pieced["flops"]["paper"] == at_once["flops"]["paper"]
+    # Only the rejected drafts depend on the batches.
+    assert len({own["ledger"][0]["executed"] - own["ledger"][0]["rejected"] for own in (pieced, at_once)}) == 1
 
 
 def test_blocks_and_samplers_of_their_own_do_not_share_a_key(recipe, finished):

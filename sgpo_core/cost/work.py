@@ -1,6 +1,6 @@
 """Counts of what a model really computed, which the ledger turns into FLOPs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,7 @@ def causal_pairs(length: int) -> int:
 
 def decoding_work(prompt: int, cached: int, generated: int) -> Work:
     """Of one sample, where the first `cached` tokens of its prompt came from a prefix cache."""
-    fed = prompt + generated - 1
-    return Work(fed - cached, causal_pairs(fed) - causal_pairs(cached), generated)
+    return replace(work_after(cached, prompt + generated - 1 - cached), logits=generated)
 
 
 def work_after(length: int, tokens: int) -> Work:

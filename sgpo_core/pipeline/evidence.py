@@ -104,17 +104,17 @@ def look_up_stored(setup: Setup, store: Store) -> Stored:
     samples = (
         own for each in (cache, own_profile) for own in each.made.values() if own.kind == "samples" and own.found
     )
-    stored.draft_gains = next(map(_draft_gains, samples), None)
+    if settings.resources.draft_tokens != 0:
+        stored.draft_gains = next(map(_draft_gains, samples), None)
     return stored
 
 
 def _draft_gains(samples: Made) -> DraftGains | None:
     """Of the first few problems' answers, since a replay takes as long as drafting does."""
-    keys = Shards.of(samples, ()).shards[0].facts["prompt_keys"][:_REPLAYED_PROBLEMS]
-    answers = answers_in(
-        Shards.of(samples, keys), pl.DataFrame({"prompt_key": keys, "problem_id": keys})
-    ).by_problem.values()
-    pairs = [split_newest(own) for own in answers if own]
+    first = Shards.of(samples, ()).shards[0]
+    keys = first.facts["prompt_keys"][:_REPLAYED_PROBLEMS]
+    answers = answers_in(Shards([first], set(keys)), pl.DataFrame({"prompt_key": keys, "problem_id": keys}))
+    pairs = [split_newest(own) for own in answers.by_problem.values() if own]
     return DraftGains.replayed((answer[:_REPLAYED_TOKENS], others) for answer, others in pairs) if pairs else None
 
 

@@ -100,9 +100,9 @@ ROWS = [
     prime("supervised", 8, 16384, 16 * 16384 / 49717),
     prime("LoRA", 8, 16384, 16 * 16384 / 48719, lora_rank=16),
     prime("LoRA", 1, 16384, 2 * 16384 / 6229, lora_rank=16),
-    sgpo(4, 4, 32, 32, 1.3 + 2.5),
-    sgpo(4, 40, 32, 32, 7.2 + 19.3),
-    sgpo(4, 4, 320, 320, 15.9 + 29.1),
+    sgpo(4, 4, 32, 32, 1.5 + 4.9),
+    sgpo(4, 40, 32, 32, 9.8 + 31.0),
+    sgpo(4, 4, 320, 320, 15.1 + 43.8),
 ]
 DENSE = [row for row in ROWS if row.kind == "dense"]
 

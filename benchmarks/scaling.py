@@ -33,7 +33,7 @@ def one_case(folder, prompts, prompt_tokens, max_tokens):
     from sgpo_core.engines.local import LocalEngines
     from sgpo_core.rollout.sample_queue import sample_all
     from sgpo_core.rollout.sampler import Decoding, Request
-    from sgpo_core.training.groups import Group
+    from sgpo_core.training.groups import Completion, Group
     from sgpo_core.training.options import UpdateOptions
 
     engines = LocalEngines(choose_layout(ResourceSettings(), 0, False), Base(folder, 8192), "cpu")
@@ -45,6 +45,7 @@ def one_case(folder, prompts, prompt_tokens, max_tokens):
     started = perf_counter()
     drawn = sample_all(engines.queue, requests, Decoding(max_tokens, ()))
     sampled = perf_counter()
+    drawn = [[Completion(own.tokens, own.logprobs) for own in group] for group in drawn]
     groups = [
         Group(str(n), request.prompt, drawn[n], list(map(float, wins)), wins) for n, request in enumerate(requests)
     ]

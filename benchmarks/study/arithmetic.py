@@ -13,6 +13,7 @@ import torch
 from task import SmallTask, descend
 
 SEPARATORS = "|;:~"
+_TEACHERS_STEPS = 1200
 
 
 def running_totals(rng, operations):
@@ -34,6 +35,12 @@ def repeated_subtraction(rng, operations, divisors=()):
     number = divisor * operations + rng.randrange(divisor)
     steps = "".join(f"{rng.choice(SEPARATORS)}{left:04}" for left in range(number - divisor, -1, -divisor))
     return f"{number:04}%{divisor}=", steps[1:]
+
+
+def _cool_down(optimizer, steps, count):
+    for left in range(count, 0, -1):
+        optimizer.param_groups[0]["lr"] = 1e-3 * left / count
+        next(steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,13 +74,15 @@ class Arithmetic(SmallTask):
         chances = self._steps(model, optimizer, held_out)
         while fmean(islice(chances, 100)) < self.skill:
             pass
-        for left in range(self.cool_down, 0, -1):
-            optimizer.param_groups[0]["lr"] = 1e-3 * left / self.cool_down
-            next(chances)
+        _cool_down(optimizer, chances, self.cool_down)
 
-    def _steps(self, model, optimizer, held_out):
+    def strengthen(self, model, held_out):
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, betas=(0.9, 0.98))
+        _cool_down(optimizer, self._steps(model, optimizer, held_out, seed=2), _TEACHERS_STEPS)
+
+    def _steps(self, model, optimizer, held_out, seed=0):
         """Trains on worked answers, and yields each batch's chance of sampling a whole right answer."""
-        rng = random.Random(0)
+        rng = random.Random(seed)
         while True:
             operations = self.operations(rng)
             drawn = (self.pretraining_chain(rng, operations) for _ in range(self.batch(operations)))

@@ -7,7 +7,7 @@ from string import ascii_letters
 
 import torch
 from task import SmallTask, descend
-from town import NEIGHBOURS, SQUARES, STREETS, distance
+from town import NEIGHBOURS, SQUARES, STREETS, distance, streets_from
 
 _STEPS, _BATCH, _RATE, _LONGEST_STROLL = 600, 128, 3e-3, 6
 _PROMPT, _UNSCORED = len("aq="), -100
@@ -30,6 +30,14 @@ def stroll(rng, start):
     return route
 
 
+def shortest_route(rng, start):
+    route, goal = start, rng.choice(SQUARES.replace(start, ""))
+    away = streets_from(goal)
+    while (here := route[-1]) != goal:
+        route += rng.choice([own for own in STREETS[here] if away[own] < away[here]])
+    return route
+
+
 @dataclass(frozen=True, kw_only=True)
 class Maze(SmallTask):
     """Pretraining shows no long right route that needs a detour, so only training can find those."""
@@ -39,11 +47,17 @@ class Maze(SmallTask):
         return ((f"{own}=", own) for own in ends)
 
     def pretrain(self, model, held_out):
+        self._imitate(model, held_out, lambda rng, start: (beeline if rng.random() < 0.5 else stroll)(rng, start))
+
+    def strengthen(self, model, held_out):
+        self._imitate(model, held_out, shortest_route)
+
+    def _imitate(self, model, held_out, walk):
         rng, optimizer = random.Random(0), torch.optim.AdamW(model.parameters(), _RATE, betas=(0.9, 0.98))
         for left in range(_STEPS, 0, -1):
             optimizer.param_groups[0]["lr"] = _RATE * min(1, 4 * left / _STEPS)
             starts = (rng.choice(SQUARES) for _ in range(_BATCH))
-            routes = ((beeline if rng.random() < 0.5 else stroll)(rng, start) for start in starts)
+            routes = (walk(rng, start) for start in starts)
             texts = (f"{route[0]}{route[-1]}={route[1:]}" for route in routes)
             rows = [self.tokens(text) for text in texts if text[:_PROMPT] not in held_out]
             labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=_UNSCORED)

@@ -27,6 +27,14 @@ STRATEGIES = {
     "knapsack": ("plan.strategy=knapsack",),
     "greso": ("plan.strategy=greso",),
 }
+_TAUGHT = "teacher.model=TEACHER"
+TAUGHT = {
+    "teacher": (_TAUGHT,),
+    "teacher-and-online": (_TAUGHT, "plan.strategy=online"),
+    "teacher-where-unsolved": (_TAUGHT, "teacher.problems=unsolved"),
+}
+"""All have the rate of the first, which is tuned for the task's saving with a teacher."""
+STRATEGIES |= TAUGHT
 _ONLINE = "sgpo_core.rl.strategies.online.Online"
 ABLATIONS = {
     "no-table": ((), (f"{_ONLINE}._weight", same_weight)),
@@ -51,7 +59,10 @@ class Study:
         """Its rate, and for each saving the seeds' scores at that many times fewer FLOPs than DAPO's."""
         strategy = "online" if variant in ABLATIONS else variant
         more, patched = ABLATIONS.get(variant, ((), ()))
-        rate = self._tuned(strategy, 1 if strategy in WHOLE_BUDGET else self._task.saving)
+        if strategy in TAUGHT:
+            rate = self._tuned("teacher", self._task.taught_saving)
+        else:
+            rate = self._tuned(strategy, 1 if strategy in WHOLE_BUDGET else self._task.saving)
         overrides = (*STRATEGIES[strategy], *more, f"train.lr={rate}")
         budgets = {saving: self._task.budget / saving for saving in savings}
         runs = [self._start("test", overrides, seed, budgets.values(), patched) for seed in self._task.seeds]
@@ -74,12 +85,14 @@ class Study:
 def show(measured):
     [baseline] = measured["dapo"][1].values()
     print("Before training: avg@8 {avg:.3f}, pass@8 {pass:.3f}".format_map(baseline[0]["base"]))
-    print("| | rate | GFLOPs | avg@8 | against DAPO | pass@8 | against DAPO | decode passes | profile's GFLOPs |")
+    print("| | rate | GFLOPs | avg@8 | against DAPO | pass@8 | against DAPO | passes | profile's GFLOPs | solved |")
     for variant, (rate, by_saving) in measured.items():
         for seeds in by_saving.values():
             flops, passes, profile = (fmean(own[field] for own in seeds) for field in ("flops", "passes", "profile"))
             scores = " | ".join(_compared(seeds, baseline, field) for field in ("avg", "pass"))
-            print(f"| {variant} | {rate:g} | {flops / 1e9:,.0f} | {scores} | {passes:,.0f} | {profile / 1e9:,.0f} |")
+            solved = f"{fmean(own['solved'][0] for own in seeds):.0f} of {seeds[0]['solved'][1]}"
+            rest = f"{passes:,.0f} | {profile / 1e9:,.0f} | {solved}"
+            print(f"| {variant} | {rate:g} | {flops / 1e9:,.0f} | {scores} | {rest} |")
 
 
 def _compared(seeds, baseline, field):
@@ -96,11 +109,18 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     named = (own.partition("@") for own in ("dapo@1", *arguments.variants))
-    usual = [TASKS[arguments.task].saving]
-    savings = {variant: [*map(float, given.split(","))] if given else usual for variant, _, given in named}
+    task = TASKS[arguments.task]
+    savings = {
+        variant: [*map(float, given.split(","))]
+        if given
+        else [task.taught_saving if variant in TAUGHT else task.saving]
+        for variant, _, given in named
+    }
     os.environ["OMP_NUM_THREADS"] = "1"
     with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool, ThreadPoolExecutor(len(savings)) as waiting:
         study = Study(arguments.task, arguments.folder.absolute(), pool)
+        if savings.keys() & TAUGHT:
+            task.prepare_teacher(arguments.folder.absolute() / arguments.task)
         show(dict(zip(savings, waiting.map(study.measure, savings, savings.values()), strict=True)))
 
 

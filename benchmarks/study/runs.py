@@ -18,6 +18,12 @@ from sgpo_core.store.digests import digest
 from sgpo_core.store.migrations import open_store
 
 
+def newly_solved(moves):
+    """Of the problems that the base model never got right: how many now have a right answer, and how many there are."""
+    unsolved = moves[0]
+    return unsolved["problems"] - unsolved["now"]["unsolved"], unsolved["problems"]
+
+
 @dataclass(frozen=True)
 class Run:
     task: str
@@ -50,7 +56,8 @@ class Run:
 
     def _train(self, store, budget):
         own = f"seed={self.seed}", f"profile.seed={self.seed}", f"train.max_flops={budget}", "plan.epochs=500"
-        settings = load_settings("demo", [*TASKS[self.task].settings(self.folder, self.split), *self.overrides, *own])
+        overrides = [each.replace("TEACHER", str(self.folder / "teacher")) for each in self.overrides]
+        settings = load_settings("demo", [*TASKS[self.task].settings(self.folder, self.split), *overrides, *own])
         session = Session(open_store(store), Silent())
         with patch(*self.patched) if self.patched else nullcontext(), session.opened(settings, "run") as (setup, cache):
             run(setup, cache)
@@ -62,4 +69,8 @@ class Run:
             "profile": profile,
             "passes": results.steps["decode_passes"].sum(),
         }
-        return final | spent | {"steps": len(results.steps), "base": base}
+        return (
+            final
+            | spent
+            | {"steps": len(results.steps), "base": base, "solved": newly_solved(*result["moves"].values())}
+        )

@@ -22,12 +22,23 @@ class Task(ABC):
     """Those that every strategy tries."""
     saving: float = 2.5
     """The other strategies are tuned for, and judged at, this many times fewer FLOPs."""
+    taught_saving: float = 5
+    """The same with a teacher."""
     seeds: range = range(5)
     overrides: tuple = ()
 
     @abstractmethod
     def problems(self):
         """Yields distinct problems, each with its gold."""
+
+    @abstractmethod
+    def make_teacher(self, folder, held_out):
+        """Saves it in the folder's `draft`. It sees none of the task's problems."""
+
+    def prepare_teacher(self, folder):
+        if not (folder / "teacher").exists():
+            self.make_teacher(folder, self.prepare(folder))
+            (folder / "draft").rename(folder / "teacher")
 
     def prepare(self, folder):
         """Writes the disjoint splits, and returns all their problems."""
@@ -65,13 +76,21 @@ class SmallTask(Task):
     @abstractmethod
     def pretrain(self, model, held_out): ...
 
+    @abstractmethod
+    def strengthen(self, model, held_out):
+        """Trains the pretrained model on, to be the teacher."""
+
     def prepare(self, folder):
         held_out = super().prepare(folder)
         if not (folder / "model").exists():
             self.pretrain(model := self._new_model(), held_out)
-            for part in (model, character_tokenizer(self.characters)):
-                part.save_pretrained(folder / "draft")
+            self._save(model, folder / "draft")
             (folder / "draft").rename(folder / "model")
+        return held_out
+
+    def make_teacher(self, folder, held_out):
+        self.strengthen(model := AutoModelForCausalLM.from_pretrained(folder / "model"), held_out)
+        self._save(model, folder / "draft")
 
     def settings(self, folder, split):
         own = f"model={folder / 'model'}", "prompt.system=none", "train.batch_prompts=16"
@@ -80,6 +99,10 @@ class SmallTask(Task):
 
     def tokens(self, text):
         return torch.tensor([*map(self.characters.index, text), len(self.characters)])
+
+    def _save(self, model, folder):
+        for part in (model, character_tokenizer(self.characters)):
+            part.save_pretrained(folder)
 
     def _new_model(self):
         torch.manual_seed(0)

@@ -71,7 +71,7 @@ def check_environment(setup: Setup) -> None:
 def check_training(setup: Setup, cache: Cache) -> None:
     """A user's code or table is tried now, since a profile or the base model's scores may come before its turn."""
     settings, users = setup.settings, setup.users_strategy
-    least = settings.train.least_group_size
+    least = settings.least_group_size
     if users and not users.method.profiles:
         if settings.plan.table:
             raise InputError("plan.table needs a strategy that plans from it, and a class takes no table.")
@@ -101,6 +101,9 @@ def _require_room_to_train(setup: Setup, cache: Cache) -> None:
             shelf.keep(kind, key)
     require_disk_for_run(setup, shelf)
     _require_fit(setup, cache)
+    if teacher := setup.teacher:
+        teacher.require_suits(setup.model, setup.longest_training_sequence)
+        teacher.require_reachable(setup.longest_training_sequence)
 
 
 def _require_fit(setup: Setup, cache: Cache) -> None:

@@ -9,6 +9,7 @@ from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.session import Session
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.settings import Settings
+from sgpo_core.config.teacher import TeacherSettings
 from sgpo_core.config.train import TrainSettings
 from sgpo_core.cost.ledger import Cost
 from sgpo_core.errors import InputError
@@ -75,4 +76,4 @@ def _student_settings(teacher: Setup) -> Settings:
         "resources": settings.resources.model_copy(update={"server": None, "samplers": None}),
         "reward": RewardSettings(**settings.reward.verifier_only().model_dump()),
     }
-    return settings.model_copy(update=own | {"train": TrainSettings()})
+    return settings.model_copy(update=own | {"train": TrainSettings(), "teacher": TeacherSettings()})

@@ -25,6 +25,7 @@ from sgpo_core.estimate.workload import Models
 from sgpo_core.pipeline.evidence import ModelOutline, look_up_stored
 from sgpo_core.pipeline.preflight import check_before_loading, check_before_training
 from sgpo_core.pipeline.setup import Setup, UserFiles
+from sgpo_core.results.runs import with_the_teachers_folder
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.log import Silent
 from sgpo_core.store.store import Store
@@ -117,6 +118,10 @@ def _require_models(
         check_before_loading(outlined, Silent().say)
     elif (critic := outlined.other_model(settings.train.critic)) and (obstacle := packing_obstacle(critic.config)):
         raise InputError(f"train.critic = {critic.name} cannot be a critic: {obstacle}.")
+    if (teacher := outlined.teacher) and all(
+        find(name, settings.trust_remote_code).has_tokenizer for name in (settings.model, teacher.model.name)
+    ):
+        teacher.require_suits(outlined.model, outlined.longest_training_sequence)
 
 
 def _estimate(
@@ -129,9 +134,10 @@ def _estimate(
     thorough: bool,
 ) -> dict[str, Any]:
     notes: list[str] = []
-    settings, critic = setup.settings, setup.settings.train.critic
+    setup = replace(setup, settings=(settings := with_the_teachers_folder(setup.settings, store)))
     find = partial(find_architecture, trust_remote_code=settings.trust_remote_code, assumptions=notes)
-    models = Models.of(settings, find(settings.model), find(critic) if critic else None)
+    helpers = settings.train.critic, settings.teacher.model
+    models = Models.of(settings, find(settings.model), *(find(own) if own else None for own in helpers))
     if thorough:
         model = require_runnable(setup, cluster, is_local, notes)
     else:
@@ -140,7 +146,7 @@ def _estimate(
     stored = look_up_stored(setup, store)
     answers = expected_answers(settings, stored, answer_tokens)
     evidence = gather_evidence(settings, stored, model.prompt_tokens, answers, notes)
-    if stored.draft_gains is None and settings.resources.draft_tokens != 0:
+    if stored.draft_gains is None and settings.resources.draft_tokens != 0 and models.policy.is_packed:
         notes.append("Drafts are taken to be accepted as often as in a 1.5B model's answers to GSM8K.")
     result = answer(Question(settings, models, evidence, cluster, price), search=thorough)
     return result | {

@@ -61,7 +61,7 @@ def evaluate_model(session: Session, settings: Settings) -> dict[str, Any]:
 
 def evaluate_run(session: Session, settings: Settings, run: Run) -> dict[str, Any]:
     """`settings` are the run's, with any changes. Its verifier and benchmarks are read as they are now."""
-    for section in ("seed", "profile", "plan", "train", "sft"):
+    for section in ("seed", "profile", "plan", "train", "teacher", "sft"):
         if getattr(settings, section) != getattr(run.settings, section):
             raise InputError(f"The run {run.title} is trained already, so its `{section}` cannot be changed.")
     with session.opened(settings, "evaluate", only="evaluate") as (setup, cache):

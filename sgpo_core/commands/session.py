@@ -15,7 +15,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.pipeline.engines import working
 from sgpo_core.pipeline.setup import Setup, UserFiles
 from sgpo_core.results.results import Results
-from sgpo_core.results.runs import Run, find_run
+from sgpo_core.results.runs import Run, find_run, with_the_teachers_folder
 from sgpo_core.stages.cache import Cache, NotCached, Runner, directly
 from sgpo_core.stages.log import Events
 from sgpo_core.stages.made import Made
@@ -58,6 +58,7 @@ class Session:
         group: WorkerGroup | None = None,
     ) -> Iterator[tuple[Setup, Cache]]:
         """A command that `trains` is listed as a run. One that is not `resumable` only reads, or checks."""
+        settings = with_the_teachers_folder(settings, self.store)
         setup, values = Setup(settings, self.files), settings.model_dump(mode="json")
         described = {"title": self.title or settings.name or "", "trains": trains, "resumable": resumable}
         pinned = [] if only in ("profile", "plan") else profile_to_keep(read_records(self.store)[0], command, values)
@@ -80,6 +81,7 @@ class Session:
     @contextmanager
     def looking(self, settings: Settings, redo: str | None = None) -> Iterator[tuple[Setup, Cache]]:
         """For a dry run, which writes nothing."""
+        settings = with_the_teachers_folder(settings, self.store)
         pinned = profile_to_keep(read_records(self.store)[0], "run", settings.model_dump(mode="json"))
         setup, shelf = Setup(settings, self.files), Shelf(self.store, pinned=pinned)
         with self.store.explaining_disk_errors(), working(setup, shelf, self.events) as workers:
@@ -116,7 +118,8 @@ def stored_run(arguments: Namespace) -> Run:
 
 def _claim_stored_models(settings: Settings, store: Store, lease: Lease) -> None:
     """A run may start from the weights of an earlier one, which `gc` must then keep."""
-    for name in filter(None, (settings.model, settings.train.critic, settings.reward.model, settings.merge.tuned)):
+    helpers = settings.train.critic, settings.reward.model, settings.teacher.model
+    for name in filter(None, (settings.model, *helpers, settings.merge.tuned)):
         folder = Path(name).expanduser().resolve()
         for kind in KINDS:
             if folder.is_relative_to(within := (store.root / kind).resolve()) and folder != within:

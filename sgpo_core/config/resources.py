@@ -2,10 +2,10 @@
 
 import re
 from math import gcd
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from sgpo_core.config.defaults import CPU_LEARNER, CUDA_LEARNER, DRAFT_TOKENS, MAX_SAMPLES, LearnerDefaults
 from sgpo_core.config.parallelism import Degrees
@@ -24,6 +24,18 @@ _SET_BY_SGPO = {
 }
 
 
+def _plain_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("would be saved with the run, so it may hold no credentials; set VLLM_API_KEY instead")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL such as http://127.0.0.1:8000")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+ServerUrl = Annotated[str, AfterValidator(_plain_url)]
+
+
 class ResourceSettings(Section):
     gpus: NonNegativeInt | tuple[NonNegativeInt, ...] | None = None
     """How many GPUs of each node or of `resources.cluster`, or which (`[0, 1]`). 0 is the CPU; unset takes all."""
@@ -37,7 +49,7 @@ class ResourceSettings(Section):
     """Unset: DeepSpeed on several devices, else torch."""
     samplers: NonNegativeInt | None = None
     """Devices that only sample; on a CPU, further processes. Unset: none, or half with `train.max_staleness`."""
-    server: str | None = None
+    server: ServerUrl | None = None
     """The URL of a vLLM server to sample on. Its API key is read from `VLLM_API_KEY`."""
     server_timeout_seconds: float = Field(default=1800, gt=0)
     """The longest wait for one answer of the server."""
@@ -116,18 +128,6 @@ class ResourceSettings(Section):
         if address in (None, "auto") or ((found := _ADDRESS.fullmatch(address or "")) and int(found[2]) < 2**16):
             return address
         raise ValueError("must be auto, or the HOST:PORT that `ray start --address` takes, such as 10.0.0.1:6379")
-
-    @field_validator("server")
-    @classmethod
-    def _plain_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url)
-        if "@" in parts.netloc or parts.query:
-            raise ValueError("would be saved with the run, so it may hold no credentials; set VLLM_API_KEY instead")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("must be a URL such as http://127.0.0.1:8000")
-        return url.rstrip("/").removesuffix("/v1")
 
     @model_validator(mode="after")
     def _samples_in_one_place(self) -> Self:

@@ -12,7 +12,7 @@ from sgpo_core.config.section import Following, Section
 
 Extraction = Literal["boxed", "marked", "lenient"]
 RULE_VERIFIERS = ("math", "choice")
-BUILT_IN_VERIFIERS = (*RULE_VERIFIERS, "code", "judge", "gym", "environment")
+BUILT_IN_VERIFIERS = (*RULE_VERIFIERS, "code", "judge", "gym", "environment", "none")
 
 
 def require_function(named: str, built_in: tuple[str, ...]) -> str:
@@ -27,7 +27,7 @@ class VerifierSettings(Following):
     follows = ("verifier", "score_range")
 
     verifier: str = "math"
-    """Who judges: "math", "choice", "code", "judge", "gym", "environment", or your own "file.py:function"."""
+    """Who judges: "math", "choice", "code", "judge", "gym", "environment", "none", or your own "file.py:function"."""
     score_range: tuple[float, float] = (0.0, 1.0)
     """The scores of a wholly wrong and of a right answer, where your function or a judge gives a number."""
     chat: bool | None = None

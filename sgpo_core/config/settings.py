@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
@@ -18,7 +18,10 @@ from sgpo_core.config.secrets import refuse_secrets
 from sgpo_core.config.section import Section
 from sgpo_core.config.strategies import STRATEGIES
 from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
+from sgpo_core.config.teacher import TeacherSettings
 from sgpo_core.config.train import BASELINE_FREE, TrainSettings
+
+Table = dict[str, Any]
 
 _ON_POLICY = ("ppo", "m2po")
 """The objectives that need samples of the policy itself: for its values, or to measure how far it has drifted."""
@@ -37,6 +40,14 @@ def _explaining(where: str) -> Iterator[None]:
 
 def _are_tables(*values: object) -> bool:
     return all(isinstance(value, dict) for value in values)
+
+
+def _taught_plan(plan: Table, train: Table, teacher: Table, reward: Table) -> Table:
+    """The defaults with a teacher, whose signal needs no groups and is strongest where the policy fails."""
+    if teacher.get("problems") == "unsolved" or plan.keys() - {"epochs", "group_size"}:
+        return {"alpha": 1} if plan.get("strategy", "online") == "online" and not plan.keys() & ABLATIONS else {}
+    wants_rewards = "objective" in train or reward.keys() - VerifierSettings.model_fields.keys()
+    return {"strategy": "grpo"} | ({} if wants_rewards else {"group_size": 1})
 
 
 class SamplingSettings(Section):
@@ -91,6 +102,7 @@ class Settings(Section):
     profile: ProfileSettings = ProfileSettings()
     plan: PlanSettings = PlanSettings()
     train: TrainSettings = TrainSettings()
+    teacher: TeacherSettings = TeacherSettings()
     sft: SupervisedSettings = SupervisedSettings()
     distill: DistillSettings = DistillSettings()
     merge: MergeSettings = MergeSettings()
@@ -102,6 +114,11 @@ class Settings(Section):
     @property
     def eval_max_tokens(self) -> int:
         return self.eval.max_tokens or self.sampling.max_tokens
+
+    @property
+    def least_group_size(self) -> int:
+        """A teacher's signal needs no group."""
+        return 1 if self.teacher.model or self.train.objective in BASELINE_FREE else 2
 
     def prompt_for(self, source: ProblemSource) -> PromptSettings:
         verifier = self.verifier_for(source)
@@ -149,9 +166,29 @@ class Settings(Section):
             plan := given.get("plan", {}), train := given.get("train", {})
         ):
             return given
+        if _are_tables(teacher := given.get("teacher", {}), reward := given.get("reward", {})) and teacher.get("model"):
+            given = given | {"plan": (plan := _taught_plan(plan, train, teacher, reward) | plan)}
         if (strategy := STRATEGIES.get(str(plan.get("strategy")))) and strategy.imitates:
             return given | {"train": {"objective": "rft", **train}}
         return given | {"plan": {"cooling": 1, **plan}} if train.get("objective") in _ON_POLICY else given
+
+    @model_validator(mode="after")
+    def _has_something_to_learn_from(self) -> Self:
+        teacher, reward = self.teacher, self.reward
+        if teacher.server and self.sampling.temperature != 1:
+            raise ValueError("teacher.server scores tokens at a temperature of 1, so sampling.temperature must be 1")
+        if teacher.model and teacher.model == self.name:
+            raise ValueError("teacher.model is this run's own name, so a repeat would learn from itself")
+        unscored = [self.verifier_for(own).verifier == "none" for own in self.data.train_sources()]
+        if any(unscored) and not (teacher.model or reward.functions):
+            raise ValueError('reward.verifier="none" leaves nothing to learn from without teacher.model')
+        if all(unscored) and (self.plan.profiles or self.plan.method.keeps_table):
+            raise ValueError(f'plan.strategy="{self.plan.strategy}" needs a verifier, so set plan.strategy="grpo"')
+        for source in (own for own in self.data.eval_sources() if self.verifier_for(own).verifier == "none"):
+            raise ValueError(
+                f'the benchmark {source.path} needs a verifier. Give it reward = {{verifier = "…"}}, or remove it'
+            )
+        return self
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -170,7 +207,7 @@ class Settings(Section):
             raise ValueError("plan.table stands in for the profile, so unset plan.reprofile")
         method = plan.method
         uniform = not (method.plans_by_bucket and plan.adaptive_groups)
-        compares = method.resamples or method.keeps_table or self.train.objective not in BASELINE_FREE
+        compares = method.resamples or method.keeps_table or self.least_group_size > 1
         if uniform and plan.group_size == 1 and compares:
             raise ValueError("plan.group_size=1 leaves a rollout nothing to be compared with, so nothing is learned")
         if (ablations := plan.changed(*ABLATIONS)) and not method.plans_by_bucket:

@@ -71,10 +71,6 @@ class TrainSettings(Section):
     value_clip: float = Field(default=0.2, gt=0)
     """`ppo`: how far a value may move within one batch."""
 
-    @property
-    def least_group_size(self) -> int:
-        return 1 if self.objective in BASELINE_FREE else 2
-
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         unused = self.changed("critic", "critic_lr", "gae_lambda", "value_weight", "value_clip")

@@ -6,7 +6,7 @@ from functools import partial
 from math import log2, pow
 from typing import Any
 
-from sgpo_core.config.architectures import text_part
+from sgpo_core.config.architectures import packing_obstacle, text_part
 from sgpo_core.config.parallelism import Divisible
 from sgpo_core.cost.shape import Shape, read_shape
 from sgpo_core.errors import InputError
@@ -31,6 +31,8 @@ class Architecture(Shape):
     active_experts: int = 0
     expert_parameters: int = 0
     divisible: Divisible = field(default_factory=Divisible)
+    is_packed: bool = True
+    """Otherwise it takes the padded path, which has no drafts."""
 
     @property
     def kv_elements(self) -> int:
@@ -73,7 +75,9 @@ class Architecture(Shape):
 
 def read_architecture(config: Mapping[str, Any], folder: str = "", trust_remote_code: bool = False) -> Architecture:
     """`folder` holds the config. It is needed only for a family that transformers must count."""
-    architecture = replace(_count(text_part(config)), divisible=Divisible.of(config))
+    architecture = replace(
+        _count(text_part(config)), divisible=Divisible.of(config), is_packed=not packing_obstacle(config)
+    )
     if config.get("model_type") in _COUNTED and not config.get("auto_map"):
         return architecture
     try:

@@ -44,6 +44,7 @@ def answer(question: Question, search: bool) -> dict[str, Any]:
     if not workload.phases:
         raise InputError("No problem is learnable under these plan settings, so there is no training to estimate.")
     layout = recipe_layout(settings, question.cluster, policy.kv_heads)
+    layout = layout if policy.is_packed else replace(layout, draft_tokens=0)
     if obstacle := model_obstacle(layout, question.models):
         raise InputError(f"{obstacle}.")
     if not (question.cluster.gpus or layout.shares_devices):

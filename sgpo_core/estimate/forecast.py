@@ -104,6 +104,7 @@ def forecast(workload: Workload, layout: Parallelism, cluster: Cluster) -> Forec
             drawn, graded = drawn + own[0] * ahead, graded + own[1] * ahead
         syncs = 1 if layout.streams else blocks.total() / phase.steps
         reference = roofline.reference_pass(models, phase.trained, layout, cluster)
+        reference += roofline.teacher_pass(models, phase.taught, layout, cluster)
         trainings = roofline.training(models, phase.trained, layout, cluster)
         sync = roofline.weight_sync(models, layout, cluster) * (syncs * bool(phase.rounds))
         trained = sum(trainings, Part())

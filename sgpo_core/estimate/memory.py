@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sgpo_core.config import defaults
+from sgpo_core.estimate.architecture import Architecture
 from sgpo_core.estimate.cluster import GIB, Cluster
 from sgpo_core.estimate.layout import Parallelism
 from sgpo_core.estimate.workload import Models, Workload
@@ -16,6 +17,7 @@ class ModelState(NamedTuple):
     gradients: float
     optimizer: float
     reference: float
+    teacher: float
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def model_state(models: Models, layout: Parallelism) -> ModelState:
         weights=models.parameters * weights * element,
         gradients=models.trained_parameters * gradients * 4,
         optimizer=0 if layout.offload else moments,
-        reference=models.reference * models.policy.parameters * element / layout.pipeline,
+        reference=models.reference * models.policy.parameters * element / layout.learners,
+        teacher=models.held_teacher.parameters * element / layout.learners if models.held_teacher else 0,
     )
 
 
@@ -65,6 +68,12 @@ def activations(models: Models, layout: Parallelism, tokens: float) -> float:
         inputs = model.layers * model.width * layout.element_bytes * whole
         total += inputs + layer if layout.checkpointing else model.layers * layer
     return total * tokens / layout.context
+
+
+def _gathered(model: Architecture, layout: Parallelism) -> float:
+    """Of a frozen model that ranks divide: its embeddings, its head and two layers."""
+    elements = 2 * (model.vocabulary * model.width + model.parameters / model.layers)
+    return elements * layout.element_bytes * (layout.learners > 1)
 
 
 def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -> Memory:
@@ -107,12 +116,13 @@ def estimate_memory(workload: Workload, layout: Parallelism, cluster: Cluster) -
         awake = sampler + sampling
 
     generation = device.runtime_bytes + resident + sampler + sampling + reordered
-    assessment = device.runtime_bytes + sum(state) + awake + (head if models.reference else 0)
+    frozen = models.held_teacher or (policy if models.reference else None)
+    assessment = device.runtime_bytes + sum(state) + awake + (head + _gathered(frozen, layout) if frozen else 0)
     training = device.runtime_bytes + sum(state) + awake + kept + head + gathered
     # ZeRO-3 alone divides the weights as they are read. Otherwise a rank first loads all that it computes with.
     loaded = 0 if layout.zero == 3 and layout.tensor == layout.expert == 1 else held_share(models, layout)
-    loading = device.runtime_bytes + state.reference + models.parameters * loaded * element
-    peak = max(generation, training, loading)
+    loading = device.runtime_bytes + state.reference + state.teacher + models.parameters * loaded * element
+    peak = max(generation, assessment, training, loading)
     needed = peak
     if not device.is_gpu:
         # The heap keeps what training freed. A checkpoint's copy reuses it, and lives on while sampling resumes.

@@ -1,5 +1,6 @@
 """What a strategy samples and trains on. Its own code runs, on rewards that are drawn from the pass rates."""
 
+import sys
 from dataclasses import astuple, dataclass, replace
 from math import ceil
 from random import Random
@@ -8,8 +9,8 @@ from typing import Any
 import polars as pl
 
 from sgpo_core.config.settings import Settings
-from sgpo_core.rl.strategies.online import IMITATION_STEPS, Online
 from sgpo_core.rl.strategies.sources import Draw, FixedPlan
+from sgpo_core.rl.teaching import Teaching, lessons_beside
 from sgpo_core.training.groups import Completion, Group
 
 # About this many visits of problems, and at least this many batches, stand for a longer phase in all its epochs.
@@ -24,6 +25,8 @@ class Tally:
     rollouts: float = 0
     trained_groups: float = 0
     trained_rollouts: float = 0
+    taught_groups: float = 0
+    taught_rollouts: float = 0
 
     def __mul__(self, times: float) -> "Tally":
         return Tally(*(total * times for total in astuple(self)))
@@ -34,6 +37,8 @@ class Rehearsal:
 
     def __init__(self, settings: Settings) -> None:
         self._plan, self._train, self._random = settings.plan, settings.train, Random(0)
+        self._teaching = Teaching(settings.teacher.problems == "all", sys.maxsize) if settings.teacher.model else None
+        self._is_scored = settings.reward.verifier != "none" or bool(settings.reward.functions)
         self._rates: dict[str, float] = {}
         self._state: dict[str, Any] = {}
 
@@ -48,9 +53,7 @@ class Rehearsal:
         kind = FixedPlan if plan.is_users else plan.method.source_class
         given = plan.model_dump(include=set(plan.method.arguments)) | self._state | {"position": 0}
         given["has_critic"] = self._train.objective == "ppo"
-        if kind is Online:
-            given["imitation_steps"] = IMITATION_STEPS * len(own) / len(rows)
-        source, tally = kind.of(own.to_dict(as_series=False), size, **given), Tally()
+        source, tally = kind.of(own.to_dict(as_series=False), size, share=len(own) / len(rows), **given), Tally()
         while tally.steps < most_steps and (draws := source.next()):
             self._step(source, draws, tally)
         self._state = source.state
@@ -61,26 +64,33 @@ class Rehearsal:
         return replace(by_rollouts, steps=by_batches.steps, rounds=by_batches.rounds)
 
     def _step(self, source: FixedPlan, draws: list[Draw], tally: Tally) -> None:
+        observed: list[Group] = []
         while True:
             tally.rounds += bool(draws)
             tally.groups += len(draws)
             tally.rollouts += sum(draw.size for draw in draws)
-            if (batch := source.observe([self._group(draw) for draw in draws])) is not None:
+            observed += (latest := [self._group(draw) for draw in draws])
+            if (batch := source.observe(latest)) is not None:
                 break
             draws = source.next()
-        trained = list(filter(None, map(self._with_a_gradient, batch)))
+        trained = list(filter(None, map(self._with_a_gradient, batch + lessons_beside(batch, observed))))
+        taught = [len(group.rollouts) for group in observed if group.rollouts[0].taught]
+        tally.taught_groups += len(taught)
+        tally.taught_rollouts += sum(taught)
         tally.steps += 1
         tally.trained_groups += len(trained)
         tally.trained_rollouts += sum(trained)
 
     def _group(self, draw: Draw) -> Group:
-        right = [self._random.random() < self._rates[draw.problem_id] for _ in range(draw.size)]
+        right = [self._is_scored and self._random.random() < self._rates[draw.problem_id] for _ in range(draw.size)]
         # Long answers are all distinct.
-        return Group(
-            draw.problem_id, (), [Completion((index,), ()) for index in draw.indices], list(map(float, right)), right
-        )
+        rollouts = [Completion((index,), ()) for index in draw.indices]
+        group = Group(draw.problem_id, (), rollouts, list(map(float, right)), right)
+        return self._teaching.marked(group) if self._teaching else group
 
     def _with_a_gradient(self, group: Group) -> int:
         size, right = sum(bool(own.tokens) for own in group.rollouts), sum(group.successes)
         counts = {"ppo": size, "pos_neg": size, "rft": right, "masked_grpo": right * group.mixed}
-        return size if self._train.kl or self._train.entropy else counts.get(self._train.objective, size * group.mixed)
+        if self._train.kl or self._train.entropy or group.rollouts[0].taught:
+            return size
+        return counts.get(self._train.objective, size * group.mixed)

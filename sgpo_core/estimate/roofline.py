@@ -102,6 +102,17 @@ def reference_pass(models: Models, batch: BatchShape, layout: Parallelism, clust
     return Part(work, models.policy.depth(batch.longest), seconds) * passes
 
 
+def teacher_pass(models: Models, batch: BatchShape | None, layout: Parallelism, cluster: Cluster) -> Part:
+    """A server's is counted as if the learner's devices made it."""
+    if not (batch and (teacher := models.teacher)):
+        return Part()
+    work, divided = teacher.forward(*batch.counts), replace(layout, tensor=1, pipeline=1, context=1, expert=1)
+    seconds = _passes(teacher, batch, work, 1, divided, cluster)
+    gathering = cluster.gather_seconds(teacher.parameters * layout.element_bytes, layout.learners)
+    seconds["communication"] += (not models.teacher_is_served) * _share(batch, divided)[1] * gathering
+    return Part(work, teacher.depth(batch.longest), seconds)
+
+
 def training_flops(model: Architecture, counts: tuple[float, float, float], frozen: bool, checkpointing: bool) -> float:
     """A backward pass is two forward passes, or one through a frozen weight. Checkpointing repeats the layers."""
     tokens, pairs, logits = counts

@@ -55,6 +55,8 @@ def remedies(workload: Workload, own: Parallelism, cluster: Cluster) -> list[str
     models, found = workload.models, []
     if models.reference and fits(replace(workload, models=replace(models, reference=False)), cluster):
         found.append("--set train.kl=0, which drops the reference model")
+    if models.held_teacher and fits(replace(workload, models=replace(models, teacher_is_served=True)), cluster):
+        found.append("--set teacher.server=URL, with the teacher on a vLLM server")
     if not models.lora_rank and fits(with_lora(workload), cluster):
         found.append(f"--set {' --set '.join(LORA)}, which trains adapters only")
     shorter = (workload.context / 2**halvings for halvings in (1, 2, 3))

@@ -50,6 +50,8 @@ class PhaseShape:
     """Batches sampled for a step: more than one for DAPO, and none for supervised training."""
     trained: BatchShape
     """The part of a step's rollouts that has a gradient."""
+    taught: BatchShape | None = None
+    """The part that a teacher scores."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,20 @@ class Models:
     lora_rank: int | None = None
     updates: int = 1
     mini_batches: int = 1
+    teacher: Architecture | None = None
+    teacher_is_served: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, policy: Architecture, critic: Architecture | None) -> "Models":
+    def of(
+        cls, settings: Settings, policy: Architecture, critic: Architecture | None, teacher: Architecture | None = None
+    ) -> "Models":
         train = settings.train
-        return cls(policy, critic, train.kl > 0, train.lora_rank, train.updates_per_batch, train.mini_batches)
+        passes, is_served = (train.updates_per_batch, train.mini_batches), bool(settings.teacher.server)
+        return cls(policy, critic, train.kl > 0, train.lora_rank, *passes, teacher, is_served)
+
+    @property
+    def held_teacher(self) -> Architecture | None:
+        return None if self.teacher_is_served else self.teacher
 
     @property
     def parameters(self) -> int:
@@ -94,7 +105,10 @@ class Workload:
 
     def with_answers(self, answers: Lengths) -> "Workload":
         own = partial(replace, answers=answers)
-        phases = tuple(replace(each, sampled=own(each.sampled), trained=own(each.trained)) for each in self.phases)
+        phases = tuple(
+            replace(each, sampled=own(each.sampled), trained=own(each.trained), taught=each.taught and own(each.taught))
+            for each in self.phases
+        )
         profiles, evaluations = (tuple(map(own, batches)) for batches in (self.profiles, self.evaluations))
         return replace(self, profiles=profiles, phases=phases, evaluations=evaluations)
 
@@ -140,8 +154,8 @@ def build_workload(settings: Settings, models: Models, evidence: Evidence) -> Wo
 def supervised(uniform: Workload) -> Workload:
     """One given answer for each problem of a uniform run."""
     given = [(phase, replace(phase.sampled, group=1)) for phase in uniform.phases]
-    phases = tuple(replace(phase, sampled=batch, rounds=0, trained=batch) for phase, batch in given)
-    return replace(uniform, models=replace(uniform.models, reference=False, updates=1, mini_batches=1), phases=phases)
+    phases = tuple(replace(phase, sampled=batch, rounds=0, trained=batch, taught=None) for phase, batch in given)
+    return replace(uniform, models=Models(uniform.models.policy, lora_rank=uniform.models.lora_rank), phases=phases)
 
 
 def _phase(name: str, shape: BatchShape, tally: Tally) -> PhaseShape:
@@ -149,4 +163,6 @@ def _phase(name: str, shape: BatchShape, tally: Tally) -> PhaseShape:
     sampled = replace(shape, prompts=tally.groups / tally.rounds, group=tally.rollouts / tally.groups)
     group = tally.trained_rollouts / tally.trained_groups if tally.trained_groups else 1
     trained = replace(shape, prompts=max(tally.trained_groups, 1) / steps, group=group)
-    return PhaseShape(name, steps, sampled, tally.rounds / steps, trained)
+    groups = tally.taught_groups
+    taught = replace(shape, prompts=groups / steps, group=tally.taught_rollouts / groups) if groups else None
+    return PhaseShape(name, steps, sampled, tally.rounds / steps, trained, taught)

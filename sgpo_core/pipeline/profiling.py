@@ -62,7 +62,8 @@ def make_plan(setup: Setup, cache: Cache, inputs: Inputs | None, policy: Weights
         table=given,
         overlap=inputs.overlap if inputs else None,
         function=function,
-        least_size=settings.train.least_group_size if function else PlanStage.least_size,
+        least_size=settings.least_group_size if function else PlanStage.least_size,
+        has_teacher=bool(settings.teacher.model),
     )
     return Planned(cache.get(stage, _role("plan", epoch)), samples, table)
 

@@ -22,6 +22,7 @@ from sgpo_core.rewards.grader import Grader
 from sgpo_core.rewards.verifier import Verifier
 from sgpo_core.stages.log import Silent
 from sgpo_core.stages.model_source import ModelSource, find_model
+from sgpo_core.stages.teacher import Teacher
 from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.stages.weights import Weights
 
@@ -83,6 +84,16 @@ class Setup:
 
     def other_model(self, name: str | None) -> ModelSource | None:
         return self.files.model(name, self.settings.trust_remote_code) if name else None
+
+    @property
+    def teacher(self) -> Teacher | None:
+        model = self.other_model(self.settings.teacher.model)
+        return Teacher(model, self.settings.teacher) if model else None
+
+    @property
+    def longest_training_sequence(self) -> int:
+        answer = self.settings.sampling.max_tokens
+        return self.model.prompt_room(answer, "sampling.max_tokens", self.settings.data.max_prompt_tokens) + answer
 
     @property
     def environment(self) -> EnvironmentSpec:

@@ -128,6 +128,8 @@ def phase(setup: Setup, problems: Subset, place: Place, start: Weights, paid: tu
         added=AddedRewards(setup.added_functions, problems, partial(planned_steps, place.rows.plan, own)),
         critic=setup.other_model(own.critic),
         reward_model=setup.other_model(settings.reward.model),
+        teacher=setup.teacher,
+        least_size=settings.least_group_size,
         resources=setup.numerics,
         separate=setup.overlaps,
         in_blocks=bool(own.max_staleness) and not (setup.overlaps or own.continuous),

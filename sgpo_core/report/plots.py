@@ -84,6 +84,8 @@ def difficulty(histogram: list[dict[str, Any]]) -> Figure:
 @_image
 def training(steps: pl.DataFrame) -> Figure:
     curves = _CURVES | {name: name for name in steps.columns if name.startswith(("reward/", "accuracy/"))}
+    if "teacher_kl" in steps:
+        curves["teacher_kl"] = "KL to the teacher"
     if "tokens_per_pass" in steps and (steps["tokens_per_pass"] > 1).any():
         curves["tokens_per_pass"] = "Tokens of an answer per pass, with drafts"
     figure = Figure((10, 2.1 * (rows := ceil(len(curves) / 3))))

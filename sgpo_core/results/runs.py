@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from sgpo_core.config.settings import Settings
@@ -125,3 +126,19 @@ def find_run(store: Store, wanted: str) -> Run:
     nearest = "".join(f" Did you mean {name!r}?" for name in names)
     problem = f"{len(found)} runs have an id that begins with" if found else "No run is called"
     raise InputError(f"{problem} {wanted!r} in {store.root}.{nearest} `sgpo runs` lists them.")
+
+
+def with_the_teachers_folder(settings: Settings, store: Store) -> Settings:
+    """Where `teacher.model` names a run. A folder of that name comes first, and the hub's names have a slash."""
+    if not (name := settings.teacher.model) or Path(name).expanduser().is_dir():
+        return settings
+    try:
+        run = find_run(store, name)
+    except InputError as error:
+        if "/" in name:
+            return settings
+        raise InputError(f"teacher.model is no folder, and no `owner/name` on the hub. {error}") from None
+    run.require_finished()
+    results = run.results()
+    teacher = settings.teacher.model_copy(update={"model": str(results.model(results.last))})
+    return settings.model_copy(update={"teacher": teacher})

@@ -7,11 +7,14 @@ from typing import Any
 from sgpo_core.config.settings import Settings
 from sgpo_core.store.upkeep import dotted
 
-_SECTIONS = {"seed", "prompt", "sampling", "reward", "environment", "profile", "plan", "train", "eval"}
+_SECTIONS = {"seed", "prompt", "sampling", "reward", "environment", "profile", "plan", "train", "teacher", "eval"}
 _FILES = re.compile(
-    r"plan\.(strategy|table)|train\.critic|reward\.(verifier|model)|environment\.(tools|factory|\w*controllers)"
+    r"plan\.(strategy|table)|train\.critic|teacher\.model|reward\.(verifier|model)|"
+    r"environment\.(tools|factory|\w*controllers)"
 )
-_PRIVATE = re.compile(r"reward\.(judge\.(url|key_variable)|sandbox\.(folders|command)|code\.(compile|run))")
+_PRIVATE = re.compile(
+    r"teacher\.server|reward\.(judge\.(url|key_variable)|sandbox\.(folders|command)|code\.(compile|run))"
+)
 
 
 def shown_settings(settings: Settings) -> dict[str, Any]:
@@ -26,6 +29,8 @@ def shown_settings(settings: Settings) -> dict[str, Any]:
     values["reward"]["functions"] = [f"{own.weight:g} × {own.label}" for own in settings.reward.functions]
     if not settings.environment.has_episodes:
         del values["environment"]
+    if not settings.teacher.model:
+        del values["teacher"]
     shown = {name: value for name, value in dotted(values).items() if value != [] and not _PRIVATE.fullmatch(name)}
     return {name: _file_names(value) if _FILES.fullmatch(name) else value for name, value in shown.items()}
 

@@ -40,6 +40,7 @@ class Scorer(ABC):
     runs_programs: ClassVar[bool] = False
     needs_an_episode: ClassVar[bool] = False
     """Whether it scores what happened in one, finished or not, rather than a text."""
+    scores_nothing: ClassVar[bool] = False
 
     def __init__(self, options: ScorerOptions) -> None:
         self.settings = options.settings

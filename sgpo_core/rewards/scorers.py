@@ -164,6 +164,15 @@ class EpisodeReward(Scorer):
         return done(self.grade_of(attempt.outcome, voting_form(attempt.completion)))
 
 
+class NoVerifier(Scorer):
+    """For problems on which only a teacher or added functions have a say."""
+
+    rules, scores_nothing = 1, True
+
+    def submit(self, attempt: Attempt) -> Future[Grade]:
+        return done(Grade(Verdict.NOT_APPLICABLE, None))
+
+
 class Function(Pooled, Numeric):
     """A user's own."""
 
@@ -210,6 +219,7 @@ BUILT_IN: dict[str, type[Scorer]] = {
     "gym": Gym,
     "judge": Judged,
     "environment": EpisodeReward,
+    "none": NoVerifier,
 }
 
 

@@ -16,9 +16,11 @@ from sgpo_core.rl.environment import Environment, Job
 from sgpo_core.rl.roll_out import Events, roll_out
 from sgpo_core.rl.step import Step, Steps
 from sgpo_core.rl.strategies.sources import FixedPlan
+from sgpo_core.rl.teaching import Teaching, lessons_beside
 from sgpo_core.rl.trajectory import Problem, Trajectory, group_of
 from sgpo_core.rollout.sample_queue import SampleQueue, Usage
 from sgpo_core.rollout.sampler import Decoding, sample_seeds
+from sgpo_core.training.groups import Group
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Collector:
     shape: Callable[[list[list[Trajectory]], Step], list[list[Trajectory]]] = lambda groups, step: groups
     """Gives whole groups the rewards that go beyond the verifier's."""
     earlier: EarlierAnswers = field(default_factory=EarlierAnswers)
+    teaching: Teaching | None = None
+
+    def group(self, trajectories: list[Trajectory]) -> Group:
+        return self.teaching.marked(group_of(trajectories)) if self.teaching else group_of(trajectories)
 
 
 class SampledSteps(Steps):
@@ -74,7 +80,7 @@ class SampledSteps(Steps):
         with closing(self._finished_groups()) as progress:
             for number in takewhile(lambda number: number in self._numbers, count(self._numbers.start)):
                 started, sampled_before = perf_counter(), self.usage.seconds
-                step, batch = Step(number), None
+                step, batch, observed = Step(number), None, list[Group]()
                 while batch is None:
                     drawn = self._round(number, progress)
                     if not (drawn or step.sampled):
@@ -83,11 +89,14 @@ class SampledSteps(Steps):
                     groups = [sorted(each.trajectories, key=lambda own: own.index) for each in drawn]
                     groups = self._collector.shape(groups, step) if groups else []
                     step.sampled += groups
-                    batch = self._source.observe([group_of(group) for group in groups])
+                    observed += (latest := [*map(self._collector.group, groups)])
+                    batch = self._source.observe(latest)
                     assert drawn or batch is not None, "a source must end its step when the problems have run out"
                 self._collector.queue.confirm()
                 for trajectory in step.trajectories:
                     self._collector.earlier.add(trajectory.problem.id, trajectory.tokens)
+                if teaching := self._collector.teaching:
+                    batch, step.teacher_work = teaching.scored(batch + lessons_beside(batch, observed))
                 if self._source.cooling < 1:
                     # Importance weights against the cooled log-probs would undo the cooling.
                     batch = [group.without_logprobs() for group in batch]

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
+from sgpo_core.cost.work import Work
 from sgpo_core.rl.trajectory import Trajectory
 from sgpo_core.rollout.sample_queue import Usage
 from sgpo_core.training.groups import Group, Update
@@ -16,6 +17,8 @@ class Step:
     """Every group that was drawn, trained on or not."""
     batch: list[Group] = field(default_factory=list)
     reward_model_flops: int = 0
+    teacher_work: Work = field(default_factory=Work)
+    """Of a teacher on a server."""
     update: Update = field(default_factory=lambda: Update({}))
     seconds: dict[str, float] = field(default_factory=lambda: {"sample": 0.0, "score": 0.0})
     elapsed: float = 0.0

@@ -112,7 +112,7 @@ def _json(answer: httpx.Response, where: str) -> Any:
     try:
         return answer.json() if answer.content else {}
     except ValueError:
-        raise InputError(f"{where} did not answer {answer.url.path} with JSON. Check resources.server.") from None
+        raise InputError(f"{where} did not answer {answer.url.path} with JSON. Check its address.") from None
 
 
 def _cause(error: Exception) -> str:

@@ -2,13 +2,13 @@
 
 import json
 import threading
-from filecmp import cmp
 from pathlib import Path
 from socket import gethostname
 from typing import Any
 from uuid import uuid4
 
 from sgpo_core.errors import InputError, SgpoError
+from sgpo_core.rollout.served_model import ServedModel
 from sgpo_core.rollout.server_client import LOAD_ADAPTER, Refused, ServerClient
 from sgpo_core.rollout.server_queue import ServerQueue
 
@@ -29,17 +29,17 @@ class ServerSampler:
         self._folder: str | None = None
         """Where the weights under `_label` came from, or None if that is unknown or they are a learner's."""
         try:
-            self._model = self._served_model()
+            self._model = ServedModel.at(self._client)
             self._extension = self._describe_if_extended()
         except BaseException:
             self.close()
             raise
-        self.queue = ServerQueue(client, self._model["id"], self._model["max_model_len"], self._require_unchanged)
+        self.queue = ServerQueue(client, self._model.id, self._model.max_model_len, self._require_unchanged)
 
     def use_weights(self, folder: str, adapter: str | None = None, version: int = 0) -> None:
         if folder != self._folder or self._held_label() != self._label:
             self._replace_weights(folder)
-        self._folder, self.queue.version, self.queue.model = folder, version, self._model["id"]
+        self._folder, self.queue.version, self.queue.model = folder, version, self._model.id
         if adapter:
             self._load_adapter(str(Path(adapter).absolute()))
 
@@ -65,7 +65,7 @@ class ServerSampler:
         self._folder = None
         # A broadcast happens once, so only files can be asked for again.
         results = self._change("sgpo_load", json.dumps(route), label=uuid4().hex, retry="folder" in route)
-        self.queue.version, self.queue.model = version, self._model["id"]
+        self.queue.version, self.queue.model = version, self._model.id
         return [result["digests"] for result in results]
 
     def close(self) -> None:
@@ -97,37 +97,19 @@ class ServerSampler:
 
     def _require_unchanged(self) -> None:
         with self._relabelling:
-            unchanged = self._served_model() == self._model and self._held_label() == self._label
+            unchanged = ServedModel.at(self._client) == self._model and self._held_label() == self._label
         if not unchanged:
             raise SgpoError(f"{self._where} changed its weights meanwhile. It was restarted, or another run uses it.")
 
-    def _served_model(self) -> dict[str, Any]:
-        listed = self._client.call("/v1/models")
-        try:
-            model = next(model for model in listed["data"] if not model.get("parent"))
-            return {name: model[name] for name in ("id", "root", "max_model_len")}
-        except (KeyError, TypeError, AttributeError, StopIteration):
-            raise InputError(f"{self._where} does not list its model as vLLM does. Check resources.server.") from None
-
     def _serves(self, folder: str) -> bool:
-        """By the weights where this host sees both folders, and else by the name."""
-        ours, theirs = Path(folder), Path(self._model["root"])
-        if theirs.is_absolute() and theirs.is_dir():
-            if theirs.samefile(ours):
-                return True
-            weights = [file.name for file in ours.glob("*.safetensors")]
-            same = all((theirs / n).is_file() and cmp(ours / n, theirs / n, False) for n in ["config.json", *weights])
-            if weights or not same:
-                return same
-        names = {str(ours), self._base_name if folder == self._base else str(ours)}
-        return bool(names & {self._model["id"], self._model["root"]})
+        return self._model.is_that_of(folder, self._base_name if folder == self._base else None)
 
     def _require_base(self) -> None:
         if not self._serves(self._base):
             raise self._wrong_model(self._base)
 
     def _wrong_model(self, folder: str) -> InputError:
-        serves = f"{self._where} serves {self._model['root']}, and this stage samples from"
+        serves = f"{self._where} serves {self._model.root}, and this stage samples from"
         if folder == self._base:
             return InputError(f"{serves} {self._base_name or folder}. Serve that.")
         return InputError(f"{serves} {folder}. Serve that, or let sgpo load it. {_FOR_TRAINING}")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +68,11 @@ class ModelSource:
         config = text_part(self.config)
         return int(config.get("num_key_value_heads") or config.get("num_attention_heads") or 0)
 
+    @property
+    def vocabulary(self) -> int:
+        """The rows of its embeddings, which may be more than its tokenizer has tokens."""
+        return int(text_part(self.config).get("vocab_size") or len(self.tokenizer))
+
     @cached_property
     def shape(self) -> Shape:
         with self._explained("build"):
@@ -127,7 +131,7 @@ class ModelSource:
                 (folder / file.name).write_bytes(file.read_bytes())
 
     def require_embeddings(self, largest_token: int) -> None:
-        if largest_token >= (size := text_part(self.config).get("vocab_size") or inf):
+        if largest_token >= (size := self.vocabulary):
             raise InputError(
                 f"A prompt has the token {self.tokenizer.decode([largest_token])!r} (id {largest_token}), but the "
                 f"model {self.name} has only {size} embeddings. Its tokenizer got tokens that its weights did not."

@@ -3,7 +3,7 @@
 import polars as pl
 
 from sgpo_core.config.reward import RewardSettings
-from sgpo_core.config.train import TrainSettings
+from sgpo_core.config.train import BASELINE_FREE, TrainSettings
 
 
 def why_no_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSettings) -> str | None:
@@ -17,8 +17,9 @@ def _had_signal(steps: pl.DataFrame, train: TrainSettings, reward: RewardSetting
         pl.col("mixed_groups", "grad_norm", "accuracy").cast(pl.Float64).sum()
     ).row(0)
     shaped = reward.model or reward.length_weight or reward.overlong_tokens
-    needs_no_contrast = train.least_group_size == 1 and (accuracy or reward.functions)
-    return bool(mixed or (gradient and (shaped or needs_no_contrast)))
+    needs_no_contrast = train.objective in BASELINE_FREE and (accuracy or reward.functions)
+    taught = "taught_tokens" in steps.columns and steps["taught_tokens"].sum()
+    return bool(mixed or taught or (gradient and (shaped or needs_no_contrast)))
 
 
 def _cause(steps: pl.DataFrame) -> str:

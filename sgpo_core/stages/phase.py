@@ -35,6 +35,7 @@ from sgpo_core.stages.shaping import Shaper
 from sgpo_core.stages.states import step_key
 from sgpo_core.stages.step_log import STEPS, StepLog, step_cost
 from sgpo_core.stages.subset import Subset
+from sgpo_core.stages.teacher import Teacher
 from sgpo_core.stages.training import TrainingStage
 from sgpo_core.stages.users_strategy import UsersStrategy
 from sgpo_core.stages.workers import Workers
@@ -90,6 +91,9 @@ class PhaseStage(TrainingStage):
     added: AddedRewards
     critic: ModelSource | None = None
     reward_model: ModelSource | None = None
+    teacher: Teacher | None = None
+    least_size: Unkeyed[int] = 2
+    """Of a group that a user's strategy may ask for."""
     separate: Unkeyed[bool] = False
     """Whether samplers of their own work during the updates."""
     in_blocks: bool = False
@@ -125,6 +129,8 @@ class PhaseStage(TrainingStage):
     def options(self, start: str) -> UpdateOptions:
         own = self.train.model_dump(include={field.name for field in fields(UpdateOptions)})
         own |= {"start": start, "critic": self.critic and self.critic.with_weights()}
+        if self.teacher:
+            own |= {"teacher": self.teacher.learners_folder(), "teacher_weight": self.teacher.settings.weight}
         return UpdateOptions(**own, seed=self.seed, **self.sampling.model_dump(include={"max_tokens", "temperature"}))
 
     def steps(self, state: dict[str, Any], numbers: range, workers: Workers) -> Steps:
@@ -146,12 +152,12 @@ class PhaseStage(TrainingStage):
 
         environment = grading.environment(sampling.stop)
         earlier = self.answers.held if self.answers else EarlierAnswers()
-        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper, earlier)
+        teaching = self.teacher.teaching if self.teacher else None
+        return Collector(problem, environment, engines.queue, decoding, self.seed, shaper, earlier, teaching)
 
     def cost(self, step: Step, devices: int) -> Cost:
-        return step_cost(
-            step, self.start.model.shape, self.critic.shape if self.critic else None, devices, PAPER_TRAINING
-        )
+        critic, teacher = self.critic.shape if self.critic else None, self.teacher.model.shape if self.teacher else None
+        return step_cost(step, self.start.model.shape, devices, PAPER_TRAINING, critic, teacher)
 
     def done(self, record: StepLog) -> tuple[int, int]:
         return int(record.source.get("position", 0)) - len(record.source.get("pending", ())), len(self.rows.frame)
@@ -191,6 +197,6 @@ class PhaseStage(TrainingStage):
         drawing = self.drawing
         own = drawing.arguments | {"seed": self.seed, "has_critic": self.train.objective == "ppo"}
         if drawing.users:
-            own |= {"users_class": drawing.users.load(), "least_size": self.train.least_group_size}
+            own |= {"users_class": drawing.users.load(), "least_size": self.least_size}
         source: type[FixedPlan] = drawing.strategy.source_class
         return source.of(self.rows.frame.to_dict(as_series=False), self.train.batch_prompts, **own, **state)

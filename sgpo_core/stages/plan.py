@@ -63,6 +63,8 @@ class PlanStage(Stage):
     """The user's, which then makes the plan."""
     least_size: int = 2
     """Of a group that such a function may ask for."""
+    has_teacher: bool = False
+    """A model that solves nothing can then still learn."""
 
     def build(self, folder: Path, workers: Workers, log: Log) -> Facts:
         table, threshold, overlapping = self._table(), self.plan.threshold, left_out(self.overlap)
@@ -78,7 +80,7 @@ class PlanStage(Stage):
                 "Every training problem is also in a benchmark. Use other problems, or set data.keep_overlap=true."
             )
         plan = self._made_from(problems)
-        if plan.rows.is_empty() or (goes_on and len(table) and not has_signal(table)):
+        if plan.rows.is_empty() or (goes_on and len(table) and not (has_signal(table) or self.has_teacher)):
             among = f" in the {len(table):,} problems that were profiled" * (len(table) < len(problems))
             raise InputError(f"There is nothing to learn from{among}: {advice(table, threshold)}")
         plan = with_pass_rates(plan, table, threshold) if goes_on else plan

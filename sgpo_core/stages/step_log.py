@@ -125,11 +125,14 @@ def _has_failure(trajectory: Trajectory) -> bool:
     return added or trajectory.grade.verdict in (Verdict.TIMEOUT, Verdict.ERROR)
 
 
-def step_cost(step: Step, policy: Shape, critic: Shape | None, devices: int, paper_flops: int) -> Cost:
+def step_cost(
+    step: Step, policy: Shape, devices: int, paper_flops: int, critic: Shape | None = None, teacher: Shape | None = None
+) -> Cost:
     rollouts = step.trajectories
     tokens = sum(rollout.length for rollout in rollouts)
     executed = policy.flops(sum((rollout.work for rollout in rollouts), Work()) + step.update.work)
     executed += critic.flops(step.update.critic_work) if critic else 0
+    executed += teacher.flops(step.teacher_work + step.update.teacher_work) if teacher else 0
     executed += step.reward_model_flops
     seconds, rejected = devices * step.elapsed, policy.flops(sum((own.drafted.rejected for own in rollouts), Work()))
     return Cost(paper_flops * policy.parameters * tokens, executed + rejected, len(rollouts), tokens, seconds, rejected)

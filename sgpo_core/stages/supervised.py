@@ -58,7 +58,7 @@ class SupervisedStage(TrainingStage):
         return Steps(given(FixedPlan(rows, sft.batch_pairs, **state)))
 
     def cost(self, step: Step, devices: int) -> Cost:
-        return step_cost(step, self.start.model.shape, None, devices, PAPER_UPDATE)
+        return step_cost(step, self.start.model.shape, devices, PAPER_UPDATE)
 
     def done(self, record: StepLog) -> tuple[int, int]:
         return record.source["position"], self.sft.epochs * self.pairs.facts["problems"]

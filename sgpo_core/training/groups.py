@@ -5,7 +5,23 @@ from dataclasses import dataclass, field, replace
 from itertools import compress, count, pairwise
 from math import fsum, inf
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sgpo_core.cost.work import Work
+
+TEACHERS_CHOICES = 16
+"""The tokens that a teacher names at each position. A vLLM server gives up to 20 unless it is told otherwise."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lesson:
+    """What a teacher makes of the tokens that the policy wrote in one context. Each array has a row for each."""
+
+    logprobs: NDArray[np.float32]
+    choices: NDArray[np.int64]
+    """The tokens that it finds likeliest there."""
+    choice_logprobs: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -18,6 +34,10 @@ class Completion:
     """Which tokens the policy wrote; None is all. The others, such as a tool's, are context only."""
     starts: Sequence[int] = ()
     """Where in `tokens` a new context begins, with a prompt of its own. It sees nothing of what came before."""
+    taught: bool = False
+    """Whether a teacher has a say in it, even if it is unjudged."""
+    lessons: Sequence[Lesson] = ()
+    """One for each context, once the teacher has been asked."""
 
     def contexts(self, prompt: Sequence[int]) -> Iterator[tuple[Sequence[int], "Completion"]]:
         """Each with its prompt."""
@@ -40,7 +60,7 @@ class Group:
     successes: list[bool]
     """The best rollouts by the verifier and the added functions; where those tie, the right ones."""
     unjudged: frozenset[int] = frozenset()
-    """Rollouts that could not be scored. They are no evidence either way, so the learner leaves them out."""
+    """Rollouts that could not be scored. They are no evidence either way, so their rewards are left out."""
     max_advantage: float = inf
     """The size that a strategy clips their advantages to."""
     task_rewards: Sequence[float | None] = ()
@@ -63,7 +83,7 @@ class Group:
         return replace(self, rollouts=[replace(rollout, logprobs=()) for rollout in self.rollouts])
 
     def only(self, kept: Sequence[int]) -> "Group":
-        """These rollouts, all of which were judged."""
+        """These rollouts, which count as judged."""
         rollouts, rewards = [self.rollouts[i] for i in kept], [self.rewards[i] for i in kept]
         successes = [self.successes[i] for i in kept]
         return replace(
@@ -81,3 +101,4 @@ class Update:
     work: Work = field(default_factory=Work)
     """Of the policy and of the reference, which has its shape."""
     critic_work: Work = field(default_factory=Work)
+    teacher_work: Work = field(default_factory=Work)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -19,12 +20,13 @@ from sgpo_core.modeling.fusion import fused
 from sgpo_core.modeling.model import ModelSpec, NamedTensors, is_packed, load_model, saved_buffers, text_parameters
 from sgpo_core.modeling.names import for_files
 from sgpo_core.modeling.tensor_files import TensorReader
+from sgpo_core.training.frozen import frozen_policy, lessons_of
 from sgpo_core.training.groups import Group, Update
 from sgpo_core.training.lora import add_adapters, merged_weights
 from sgpo_core.training.loss import MicroBatchLoss
 from sgpo_core.training.objectives import OBJECTIVES, second_moment_limit
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
-from sgpo_core.training.packing import Example, examples_with_signal, micro_batches
+from sgpo_core.training.packing import Example, examples_with_signal, micro_batches, with_lessons
 from sgpo_core.training.policy import Policy, Scores
 from sgpo_core.training.recomputation import Recomputation
 from sgpo_core.training.torch_backend import TorchBackend, not_finite
@@ -60,29 +62,40 @@ class Learner:
         measured = memory.spend_spare_memory and is_packed(model) and memory.expert_parallel == 1
         gpu = GpuMemory(self.device) if measured else None
         self._recomputation = Recomputation(self._policy, gpu) if memory.activation_checkpointing else None
-        self._reference = Policy(load_model(spec), options.temperature) if options.kl else None
         # A backend may replace parameters with its own parts of them. It is still asked for them as they are here.
         self._parameters, self._text = list(model.named_parameters()), list(text_parameters(model))
         self._trained = [pair for pair in self._policy.named_parameters() if pair[1].requires_grad]
         self.trained_parameters = sum(parameter.numel() for _, parameter in self._trained)
         self._backend = backend(self._policy, options)
-        for policy in filter(None, (self._policy, self._reference)):
-            policy.share = self._policy.share
+        self.writer = self._backend.writer
+        self._reference, self._teacher = (
+            frozen_policy(replace(spec, folder=folder), options.temperature, self.writer.ranks) if folder else None
+            for folder in (spec.folder if options.kl else None, options.teacher)
+        )
+        if self._reference:
+            self._reference.share = self._policy.share
+        for policy in filter(None, (self._policy, self._reference, self._teacher)):
             policy.find_logit_rule()
         # DeepSpeed keeps a bfloat16 copy to compute with; otherwise autocast makes one.
         self._autocast = any(parameter.dtype != spec.dtype for parameter in self._policy.parameters())
         self.updates = 0
-        self.writer = self._backend.writer
 
     def update(self, groups: Sequence[Group], step: int, progress: float = 0.0) -> Update:
-        reference = self._reference.model if self._reference else None
+        frozen = [own.model for own in (self._reference, self._teacher) if own]
         with ExitStack() as fast_paths:
-            for model in filter(None, (self._policy.model, self._policy.critic, reference)):
+            for model in filter(None, (self._policy.model, self._policy.critic, *frozen)):
                 if self._memory.compile:
                     fast_paths.enter_context(fused(model))
                 if not self._autocast:
                     fast_paths.enter_context(training_products(model))
-            return self._update(groups, step, progress)
+            groups, teacher_work = self._with_lessons(groups)
+            return replace(self._update(groups, step, progress), teacher_work=teacher_work)
+
+    def _with_lessons(self, groups: Sequence[Group]) -> tuple[Sequence[Group], Work]:
+        if self._teacher is None:
+            return groups, Work()
+        budget, rank, ranks = self._memory.micro_batch_tokens, self.writer.rank, self.writer.ranks
+        return with_lessons(groups, partial(lessons_of, self._teacher, budget=budget, rank=rank, ranks=ranks))
 
     def _update(self, groups: Sequence[Group], step: int, progress: float) -> Update:
         options, tally = self.options, _Tally()
@@ -228,6 +241,8 @@ class Learner:
             "trained_tokens": round(tokens / passes),
             "effective_sample_size": sums["importance"] ** 2 / max(tokens * sums["importance_squared"], 1e-30),
         }
+        if taught := sums.get("taught_tokens"):
+            metrics |= {"taught_tokens": round(taught / passes), "teacher_kl": sums["teacher_kl"] / taught}
         return Update(metrics, work, critic_work)
 
 

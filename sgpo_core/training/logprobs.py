@@ -1,5 +1,6 @@
 """Log-probs and entropies from hidden states, without ever holding more than a chunk of logits."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,18 +25,27 @@ class LogProbHead(nn.Module):
 
     def forward(self, hidden: Tensor, rows: Tensor, targets: Tensor, rule: LogitRule) -> tuple[Tensor, Tensor]:
         """For `hidden` [positions, width]: log p(targets[i] | hidden[rows[i]]), and the entropy there."""
+        scaled, weight, cap = self._operands(hidden, rule)
+        with torch.autocast(hidden.device.type, enabled=False):
+            logprobs, entropy = _ChunkedLogProbs.apply(scaled, weight, rows, targets, cap)  # type: ignore[no-untyped-call]
+        return logprobs, entropy.index_select(0, rows)
+
+    def tables(self, hidden: Tensor, rows: Tensor, rule: LogitRule) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For a frozen model: each chunk's log-probs, the places in `rows` that point into it, and where they point."""
+        scaled, weight, cap = self._operands(hidden, rule)
+        for chunk, picked in _chunks(len(hidden), len(weight), rows):
+            yield _log_softmax(scaled[chunk], weight, cap)[0], picked, rows[picked] - chunk.start
+
+    def _operands(self, hidden: Tensor, rule: LogitRule) -> tuple[Tensor, Tensor, float | None]:
+        """With the bias and the temperature folded in."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         with torch.autocast(device, enabled=False):
             weight: Tensor = self.weight
             if self.bias is not None:
                 hidden, weight = nn.functional.pad(hidden, (0, 1), value=1), torch.column_stack([weight, self.bias])
-            scaled, cap = (
-                (hidden / (self._temperature / rule.scale)).to(dtype),
-                rule.cap and rule.cap / self._temperature,
-            )
-            logprobs, entropy = _ChunkedLogProbs.apply(scaled, weight, rows, targets, cap)  # type: ignore[no-untyped-call]
-        return logprobs, entropy.index_select(0, rows)
+            scaled = (hidden / (self._temperature / rule.scale)).to(dtype)
+        return scaled, weight, rule.cap and rule.cap / self._temperature
 
 
 class _ChunkedLogProbs(torch.autograd.Function):

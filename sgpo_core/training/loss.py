@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sgpo_core.training.advantages import generalised
+from sgpo_core.training.lessons import Lessons
 from sgpo_core.training.objectives import OBJECTIVES, reference_kl, value_loss
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.training.packing import Example
@@ -30,9 +31,12 @@ class MicroBatchLoss:
         self._importance = self._gap.exp().clamp(max=options.importance_cap)
         if first.values is not None:
             self._old_values = first.values.detach()
+            self._rewarded = old.new_tensor([example.reward is not None for example in examples])[self._owner]
             rollouts = zip(self._old_values.split(lengths), examples, strict=True)
-            per_rollout = (generalised(v.tolist(), example.reward, options.gae_lambda) for v, example in rollouts)
-            self._advantage = old.new_tensor(list(chain.from_iterable(per_rollout)))
+            per_rollout = (generalised(v.tolist(), own.reward or 0.0, options.gae_lambda) for v, own in rollouts)
+            self._advantage = old.new_tensor(list(chain.from_iterable(per_rollout))) * self._rewarded
+            self._returns = self._old_values + self._advantage
+        self._lessons = Lessons(examples, old.device) if options.teacher_weight else None
 
     def __call__(self, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and sums over the real tokens for the log."""
@@ -51,11 +55,15 @@ class MicroBatchLoss:
         if self._reference is not None:
             logged["kl"] = reference_kl(scores.logprobs, self._reference)
             losses = losses + options.kl * logged["kl"]
+        if self._lessons:
+            sampled = self._importance * (scores.logprobs - self._old).exp()
+            logged |= {"taught_tokens": self._lessons.taught, "teacher_kl": self._lessons.reverse_kl(scores, sampled)}
+            losses = losses + options.teacher_weight * logged["teacher_kl"]
         if options.entropy:
             losses = losses - options.entropy * scores.entropy
         if scores.values is not None:
-            returns = self._old_values + self._advantage
-            logged["value_loss"] = value_loss(scores.values, self._old_values, returns, options.value_clip)
+            errors = value_loss(scores.values, self._old_values, self._returns, options.value_clip)
+            logged["value_loss"] = errors * self._rewarded
             losses = losses + options.value_weight * logged["value_loss"]
         loss, real = (losses * self._weight).sum(), self._weight > 0
         return loss, {"loss": loss.detach()} | {name: (x.detach() * real).sum() for name, x in logged.items()}

@@ -31,6 +31,9 @@ class UpdateOptions:
     mini_batches: int = 1
     kl: float = 0.0
     entropy: float = 0.0
+    teacher: str | None = None
+    """Its folder, if the learner is to hold it."""
+    teacher_weight: float = 0.0
     lora_rank: int | None = None
     lora_alpha: float = 32.0
     critic: str | None = None

@@ -1,15 +1,16 @@
 """From scored groups to micro-batches of nearly equal cost."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, compress, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, compress, islice, pairwise, repeat
 from math import ceil
 from typing import TypeVar
 
+from sgpo_core.cost.work import Work
 from sgpo_core.modeling.tree import common_prefix
-from sgpo_core.training.groups import Group
-from sgpo_core.training.objectives import OBJECTIVES, StepSize
+from sgpo_core.training.groups import Completion, Group, Lesson
+from sgpo_core.training.objectives import OBJECTIVES, Objective, StepSize
 from sgpo_core.training.options import UpdateOptions
 
 T = TypeVar("T")
@@ -21,11 +22,13 @@ class Example:
     completion: Sequence[int]
     sampler_logprobs: Sequence[float]
     """One for each target, or none where the completion was given rather than sampled."""
-    reward: float
+    reward: float | None
+    """None where only a teacher has a say."""
     advantage: float
     weight: float
     """Each target's share of the step's loss."""
     mask: Sequence[bool] | None = None
+    lesson: Lesson | None = None
 
     @property
     def targets(self) -> Sequence[int]:
@@ -53,19 +56,47 @@ def examples_with_signal(groups: Sequence[Group], options: UpdateOptions) -> lis
     lengths = [len(_masked(rollout.tokens, rollout.mask)) for group in groups for rollout in group.rollouts]
     step = StepSize(len(lengths), sum(lengths), options.max_tokens)
     all_have_gradient = bool(options.kl or options.entropy) or objective.advantage is None
-    examples = []
-    for group in (group.judged() for group in groups if len(group.unjudged) < len(group.rollouts)):
-        advantages = objective.advantage(group) if objective.advantage else [0.0] * len(group.rollouts)
-        advantages = [max(-group.max_advantage, min(group.max_advantage, own)) for own in advantages]
-        for rollout, reward, advantage in zip(group.rollouts, group.rewards, advantages, strict=True):
+    examples: list[Example] = []
+    for group in groups:
+        for rollout, reward, advantage in _with_advantages(group, objective):
             length = len(_masked(rollout.tokens, rollout.mask))
-            if length and (advantage or all_have_gradient):
+            if length and (advantage or rollout.taught or (all_have_gradient and reward is not None)):
                 weight = objective.normalisation(length, step)
-                examples += [
-                    Example(prompt, own.tokens, _masked(own.logprobs, own.mask), reward, advantage, weight, own.mask)
-                    for prompt, own in rollout.contexts(group.prompt)
-                ]
+                examples += _examples(group.prompt, rollout, reward, advantage, weight)
     return examples
+
+
+def with_lessons(
+    groups: Sequence[Group], teacher: Callable[[list[Example]], tuple[list[Lesson], Work]]
+) -> tuple[list[Group], Work]:
+    """On their taught rollouts."""
+    asked = [[*_examples(group.prompt, own)] for group in groups for own in group.rollouts if own.taught]
+    if not asked:
+        return list(groups), Work()
+    lessons, work = teacher([*chain.from_iterable(asked)])
+    rest, contexts = iter(lessons), map(len, asked)
+
+    def scored(rollout: Completion) -> Completion:
+        return replace(rollout, lessons=[*islice(rest, next(contexts))]) if rollout.taught else rollout
+
+    return [replace(group, rollouts=[*map(scored, group.rollouts)]) for group in groups], work
+
+
+def _with_advantages(group: Group, objective: Objective) -> Iterator[tuple[Completion, float | None, float]]:
+    """Each rollout with its reward and its advantage."""
+    if (judged := group.judged()).rollouts:
+        advantages = objective.advantage(judged) if objective.advantage else [0.0] * len(judged.rollouts)
+        advantages = [max(-group.max_advantage, min(group.max_advantage, own)) for own in advantages]
+        yield from zip(judged.rollouts, judged.rewards, advantages, strict=True)
+    yield from ((group.rollouts[place], None, 0.0) for place in sorted(group.unjudged))
+
+
+def _examples(
+    prompt: Sequence[int], rollout: Completion, reward: float | None = None, advantage: float = 0, weight: float = 0
+) -> Iterator[Example]:
+    """One for each of its contexts."""
+    for (context, own), lesson in zip(rollout.contexts(prompt), rollout.lessons or repeat(None), strict=False):
+        yield Example(context, own.tokens, _masked(own.logprobs, own.mask), reward, advantage, weight, own.mask, lesson)
 
 
 def _masked(values: Sequence[T], mask: Sequence[bool] | None) -> Sequence[T]:

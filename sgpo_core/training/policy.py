@@ -14,6 +14,7 @@ from sgpo_core.modeling.attention import Attention, TreeAttention
 from sgpo_core.modeling.head import LogitRule, logit_rule
 from sgpo_core.modeling.model import is_packed, output_head, run_layers
 from sgpo_core.modeling.tree import PrefixTree
+from sgpo_core.training.groups import TEACHERS_CHOICES, Lesson
 from sgpo_core.training.logprobs import LogProbHead, chunk_rows
 from sgpo_core.training.packing import Example
 
@@ -24,6 +25,12 @@ class Scores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     values: Tensor | None
+    choice_logprobs: Tensor
+    """Of the teacher's choices, flat over the taught targets."""
+
+
+_NEVER = -1e4
+"""The log-prob of a teacher's choice that the policy has no embedding for."""
 
 
 class TokenShare:
@@ -78,36 +85,64 @@ class Policy(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, examples: Sequence[Example], device: torch.device) -> Scores:
-        targets = torch.tensor([token for example in examples for token in example.targets], device=device)
+        tokens, places, count = _asked(examples, device)
+        known = tokens < self.head.vocabulary
+        tokens = tokens * known
         if self._rule is not None:
-            hidden = (
-                self._packed(self.model, examples, device)
-                if is_packed(self.model)
-                else _padded_hidden(self.model, examples, device)
-            )
-            logprobs, entropy = self.head(hidden.states, hidden.rows, targets, self._rule)
+            hidden = self._hidden(examples, device)
+            logprobs, entropy = self.head(hidden.states, hidden.rows[places], tokens, self._rule)
             size = chunk_rows(self.head.vocabulary, device)
             self.recomputed_logits = (hidden.work.logits - 1) // (size * self.share.ranks) * size * self.share.ranks
-        else:  # Only the model's own forward pass knows its logits, and it holds them whole.
-            inputs, predicting, work = _padded(examples, device)
-            output = self.model(**inputs, output_hidden_states=True)
-            rows = torch.arange(len(targets), device=device)
-            hidden = _Hidden(output.hidden_states[-1][predicting], rows, work + Work(logits=work.tokens))
-            table = (output.logits[predicting].float() / self._temperature).log_softmax(-1)
-            logprobs, entropy = table[rows, targets], -(table.exp() * table).sum(-1)
+        else:
+            hidden, table = self._whole_table(examples, device)
+            logprobs, entropy = table[places, tokens], -(table.exp() * table).sum(-1)
         self.work = hidden.work
-        logprobs, entropy = (self.share.joined(scores, hidden.own) for scores in (logprobs, entropy))
+        logprobs = self.share.joined(logprobs, hidden.own if hidden.own is None else hidden.own[places])
+        logprobs, entropy = logprobs.where(known, _NEVER), self.share.joined(entropy[:count], hidden.own)
         if self.value_head is None:
-            return Scores(logprobs, entropy, None)
+            return Scores(logprobs[:count], entropy, None, logprobs[count:])
         if self.critic is not None:
             hidden = self._packed(self.critic, examples, device)
             self.critic_work = Work(hidden.work.tokens, hidden.work.pairs)
         values = self.value_head(hidden.states).float()[:, 0].index_select(0, hidden.rows)
-        return Scores(logprobs, entropy, self.share.joined(values, hidden.own))
+        return Scores(logprobs[:count], entropy, self.share.joined(values, hidden.own), logprobs[count:])
+
+    @torch.no_grad()
+    def lessons(self, examples: Sequence[Example], device: torch.device) -> list[Lesson]:
+        """As a teacher, which computes all of a micro-batch's tokens on one rank."""
+        targets, _, count = _asked(examples, device)
+        if self._rule is not None:
+            hidden = self._hidden(examples, device)
+            tables = self.head.tables(hidden.states, hidden.rows, self._rule)
+        else:
+            hidden, table = self._whole_table(examples, device)
+            tables = iter([(table, hidden.rows, hidden.rows)])
+        self.work, width = hidden.work, min(TEACHERS_CHOICES, self.head.vocabulary)
+        logprobs, choices = torch.empty(count, device=device), targets.new_empty(count, width)
+        choice_logprobs = torch.empty(count, width, device=device)
+        for table, picked, rows in tables:
+            logprobs[picked] = table[rows, targets[picked]]
+            choice_logprobs[picked], choices[picked] = (own[rows] for own in table.topk(width))
+        lengths = [len(example.targets) for example in examples]
+        parts = (own.cpu().split(lengths) for own in (logprobs, choices, choice_logprobs))
+        return [Lesson(*map(Tensor.numpy, own)) for own in zip(*parts, strict=True)]
 
     def find_logit_rule(self) -> None:
         """It runs the model, so it comes once that is on its device, and before any real micro-batch."""
         self._rule = LogitRule() if is_packed(self.model) else logit_rule(self.model)
+
+    def _hidden(self, examples: Sequence[Example], device: torch.device) -> _Hidden:
+        if is_packed(self.model):
+            return self._packed(self.model, examples, device)
+        return _padded_hidden(self.model, examples, device)
+
+    def _whole_table(self, examples: Sequence[Example], device: torch.device) -> tuple[_Hidden, Tensor]:
+        """Where only the model's own forward pass knows its logits. It holds them whole."""
+        inputs, predicting, work = _padded(examples, device)
+        output = self.model(**inputs, output_hidden_states=True)
+        states, work = output.hidden_states[-1][predicting], work + Work(logits=work.tokens)
+        table = (output.logits[predicting].float() / self._temperature).log_softmax(-1)
+        return _Hidden(states, torch.arange(len(states), device=device), work), table
 
     def _packed(self, model: PreTrainedModel, examples: Sequence[Example], device: torch.device) -> _Hidden:
         tree = PrefixTree.of([example.inputs for example in examples])
@@ -119,6 +154,23 @@ class Policy(nn.Module):
         states = run_layers(model, tokens, positions, share.attention(attention)).index_select(0, distinct)
         work = Work(len(tree.tokens), attention.pairs, len(np.unique(nodes)))
         return _Hidden(states, rows, work, own if own is None else own.to(device))
+
+
+def _asked(examples: Sequence[Example], device: torch.device) -> tuple[Tensor, Tensor, int]:
+    """The targets and then the teacher's choices, the target in whose place each stands, and the count of targets."""
+    targets = np.array([token for example in examples for token in example.targets])
+    tokens, places, start = [targets], [np.arange(len(targets))], 0
+    for example in examples:
+        end = start + len(example.targets)
+        if lesson := example.lesson:
+            tokens.append(lesson.choices.ravel())
+            places.append(np.arange(start, end).repeat(lesson.choices.shape[1]))
+        start = end
+    return (
+        torch.as_tensor(np.concatenate(tokens), device=device),
+        torch.as_tensor(np.concatenate(places), device=device),
+        start,
+    )
 
 
 def _padded_hidden(model: PreTrainedModel, examples: Sequence[Example], device: torch.device) -> _Hidden:

@@ -5,42 +5,44 @@ from dataclasses import replace
 import pytest
 import torch
 
+from sgpo_core.rl.teaching import Teaching
 from sgpo_core.training.checkpoint import Saver
 from sgpo_core.training.options import MemoryOptions, UpdateOptions
 from support.learners import make_learner, state
 from support.plain import awkward_groups, group
 from support.ranks import assert_same_state, on_ranks, stored
-from support.tiny import save_model
+from support.tiny import VOCABULARY, save_model
 
 OPTIONS = UpdateOptions(lr=1e-4, max_tokens=32, weight_decay=0.1, max_grad_norm=0.5, temperature=0.9)
 LORA = replace(OPTIONS, lora_rank=2, objective="m2po", mini_batches=2)
 PPO = replace(OPTIONS, objective="ppo", kl=0.1, entropy=0.01, updates_per_batch=2)
+TAUGHT = replace(PPO, teacher_weight=0.5)
 # The second step has three tokens, so some ranks get no micro-batch and some no token. The third has no signal.
 STEPS = [awkward_groups(0), [group([1, 2, 3], [[4], [5]], [1, 0])], [group([1], [[2], [3]], [0, 0])], awkward_groups(1)]
 CASES = {
     "zero": [
-        ("llama", {"zero_stage": 1}, PPO),
+        ("llama", {"zero_stage": 1}, TAUGHT),
         ("llama", {"offload": True}, LORA),
         ("llama", {"offload": True}, PPO),
         ("llama", {"zero_stage": 3, "activation_checkpointing": True, "compile": True}, OPTIONS),
         ("llama", {"zero_stage": 3, "activation_checkpointing": True}, LORA),
     ],
     "sequences": [
-        ("qwen2-window", {"sequence_parallel": 4, "zero_stage": 3}, PPO),
+        ("qwen2-window", {"sequence_parallel": 4, "zero_stage": 3}, TAUGHT),
         ("llama", {"sequence_parallel": 2, "zero_stage": 1}, replace(LORA, objective="gspo")),
         ("gemma3-multimodal", {"sequence_parallel": 2, "zero_stage": 3}, replace(OPTIONS, objective="m2po")),
-        ("gemma2", {"zero_stage": 3}, OPTIONS),
+        ("gemma2", {"zero_stage": 3}, replace(OPTIONS, teacher_weight=1, kl=0.1)),
     ],
     # DeepSpeed allows a process only one size of tensor parallelism.
     "tensors": [
         ("qwen2", {"tensor_parallel": 2, "zero_stage": 3}, OPTIONS),
-        ("qwen3", {"tensor_parallel": 2}, PPO),
+        ("qwen3", {"tensor_parallel": 2}, TAUGHT),
         ("llama", {"tensor_parallel": 2, "zero_stage": 1}, OPTIONS),
         ("gemma3", {"tensor_parallel": 2, "offload": True}, OPTIONS),
     ],
     "experts": [
         ("qwen3-moe", {"expert_parallel": 2, "zero_stage": 3, "offload": True}, OPTIONS),
-        ("qwen3-moe", {"expert_parallel": 2, "sequence_parallel": 2}, PPO),
+        ("qwen3-moe", {"expert_parallel": 2, "sequence_parallel": 2}, TAUGHT),
         ("mixtral", {"expert_parallel": 2, "zero_stage": 1}, OPTIONS),
     ],
 }
@@ -66,11 +68,18 @@ def test_ranks_give_the_one_process_update_and_resume_its_state(tmp_path, divide
             (folder / part).mkdir(parents=True)
         model = save_model(folder / "model", architecture, num_attention_heads=4, num_key_value_heads=2)
         memory = replace(MemoryOptions(30, ranks == 4 and number % 2 == 0), **layout)
-        cases.append((model, memory, options, steps, folder))
-        expected.append(in_one_process(model, options, steps, folder / "half"))
+        own = steps
+        if options.teacher_weight:
+            options = replace(options, teacher=str(save_model(folder / "teacher", architecture, seed=1)))
+            own = [[*map(Teaching(True, VOCABULARY).marked, groups)] for groups in steps]
+        cases.append((model, memory, options, own, folder))
+        expected.append(in_one_process(model, options, own, folder / "half"))
     results = on_ranks("train", ranks, cases, tmp_path)[0]
     for (*_, folder), (updates, synced), (plain, plain_updates) in zip(cases, results, expected, strict=True):
         assert [own.metrics for own in updates] == [pytest.approx(own.metrics, 1e-3, 1e-5) for own in plain_updates]
+        assert [own.teacher_work.logits > 0 for own in updates] == [
+            own.teacher_work.logits > 0 for own in plain_updates
+        ]
         torch.testing.assert_close(synced, dict(plain.weights()), atol=1e-5, rtol=0)
         for part in ("trained", "resumed"):
             assert_same_state(stored(folder / part), state(plain))
@@ -103,6 +112,15 @@ def test_zero_3_releases_parameters_between_uses_and_its_shards_at_the_end(tiny,
     assert [(result["whole"], result["kept"], result["shards_alive"]) for result in results] == [([], 0, 0)] * 8
     for result, (model, _, _, options, steps) in zip(results, cases, strict=False):
         assert_same_state(result["state"], state(in_one_process(model, options, steps)[0]))
+
+
+def test_ranks_divide_the_reference_and_the_teacher_even_where_the_policy_is_whole(tiny, tmp_path):
+    options = replace(OPTIONS, kl=0.1, teacher=str(tiny("qwen2", 1)), teacher_weight=1)
+    groups = [*map(Teaching(True, VOCABULARY).marked, STEPS[0])]
+    [exact] = in_one_process(tiny(), options, [groups])[1]
+    for [(shares, metrics)] in on_ranks("frozen_shares", 2, [(tiny(), MemoryOptions(30), options, groups)], tmp_path):
+        assert shares == pytest.approx([0.5, 0.5], abs=0.01)
+        assert metrics["teacher_kl"] == pytest.approx(exact.metrics["teacher_kl"], rel=0.05)
 
 
 def test_zero_3_ranks_keep_as_many_layers_as_the_fullest_has_room_for(tmp_path):

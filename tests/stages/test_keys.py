@@ -96,6 +96,8 @@ CHANGES = {
         *(("train.lr_schedule=linear", f"train.{own}") for own in ("max_flops=1e12", "max_hours=1")),
         ("plan.strategy=dapo", "train.max_staleness=1", "train.max_steps=99"),
         ("train.max_staleness=1", "resources.samplers=0"),
+        (GRPO, "teacher.model=OTHER", "teacher.weight=2"), (GRPO, "teacher.model=OTHER", "teacher.problems=unsolved"),
+        (GRPO, "teacher.model=OTHER"), (GRPO, "teacher.model=OTHER", "teacher.model=THIRD"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
         ("reward.functions=FUNCTIONS", "reward.chat=true"), ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
         *((*JUDGED, f"reward.judge.{own}") for own in PART_OF_A_VERDICT),
@@ -123,7 +125,7 @@ CHANGES = {
         "resources.transfer=files", "resources.precision=float32", "resources.tensor_parallel=2",
         "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
-        "resources.draft_tokens=0",
+        "resources.draft_tokens=0", ("teacher.model=OTHER", "teacher.server=http://127.0.0.1:9"),
         "resources.compile=true", "resources.shard_problems=9", "resources.grading_workers=1",
         "resources.check_memory=false",
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
@@ -153,6 +155,7 @@ def keys(recipe, _finished_store, tmp_path_factory):
         (folder / name).mkdir()
     files = {
         "OTHER": save_model(folder / "other", seed=5),
+        "THIRD": save_model(folder / "third", seed=6),
         "PAIRS": save_problems(folder / "pairs.jsonl", range(101, 200, 11)),
         "LEAK": save_problems(folder / "leak" / "test.jsonl", range(100, 500, 11)),
         "LATER": save_problems(folder / "later" / "test.jsonl", range(106, 1000, 33)),

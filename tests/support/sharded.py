@@ -66,6 +66,15 @@ def train_in_bfloat16(model, memory, options, groups, broken, folder):
     return metrics, first, again, refusal
 
 
+def frozen_shares(model, memory, options, groups):
+    """What this rank holds of the reference's and the teacher's bytes in bfloat16 after a step, and its metrics."""
+    learner = _learner(model, memory, options, "bfloat16")
+    metrics, frozen = learner.update(groups, 1).metrics, (learner._reference, learner._teacher)
+    held = [sum(own.to_local().nbytes for own in each.parameters()) for each in frozen]
+    learner.close()
+    return [own / 2 / each.model.num_parameters() for own, each in zip(held, frozen, strict=True)], metrics
+
+
 def train_as_if_large(model, precision, memory, options, steps, spare=None):
     """Under ZeRO-3 with its thresholds scaled down. `spare` is each rank's room beyond its last update's peak."""
     with ExitStack() as stack:

@@ -133,7 +133,7 @@ def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, reci
     assert set(steps["staleness"]) == {0, 1} and steps.filter(staleness=0)["logprob_gap"].max() < 1e-4
 
 
-def test_a_plain_server_alone_profiles_and_evaluates_the_model_that_it_serves(recipe, finished, tmp_path):
+def test_a_plain_server_alone_profiles_teaches_and_evaluates_with_the_model_that_it_serves(recipe, finished, tmp_path):
     trained = run(recipe, finished)
     copy = shutil.copytree(trained["model"], tmp_path / "copy")
     with vllm_server(copy, tmp_path / "log") as (url, _):
@@ -143,6 +143,17 @@ def test_a_plain_server_alone_profiles_and_evaluates_the_model_that_it_serves(re
         assert not list((tmp_path / "store/runs").rglob("rank-*.log")), "no local engine is needed"
         with pytest.raises(InputError, match="is not set up for training"):
             run(recipe, tmp_path / "store", *on_server, f"model={copy}", "plan.strategy=grpo", "data.eval=[]")
+
+        taught = [f"teacher.model={trained['model']}", "plan.strategy=grpo", "data.eval=[]"]
+        taught += ["train.max_steps=2"]
+        held, served = (
+            all_steps(run(recipe, tmp_path / name, *taught, *own))
+            for name, own in {"held": [], "served": [f"teacher.server={url}"]}.items()
+        )
+        assert served["teacher_kl"].to_list() == pytest.approx(held["teacher_kl"].to_list(), abs=1e-4)
+        assert (served["flops_executed"] > held["flops_executed"]).all(), "it computes each prompt again"
+        with pytest.raises(InputError, match="and the teacher is"):
+            run(recipe, tmp_path / "served", *taught, f"teacher.server={url}", f"teacher.model={recipe.parent}/model")
 
         # This caches the base model's scores, which the server could not give.
         run(recipe, finished, "eval.seed=1", "train.max_steps=1")

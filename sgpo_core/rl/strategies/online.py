@@ -28,7 +28,6 @@ class Online(FixedPlan):
     alpha: float
     profiled: Mapping[str, float] = field(default_factory=dict)
     """The pass rates that training starts from."""
-    imitation_steps: float = IMITATION_STEPS
     rates: dict[str, float] = field(default_factory=dict)
     last_visits: dict[str, int] = field(default_factory=dict)
     """What `visits` was when each problem was last drawn."""
@@ -84,7 +83,7 @@ class Online(FixedPlan):
 
     @property
     def _imitates(self) -> bool:
-        return self.steps <= self.imitation_steps
+        return self.steps <= IMITATION_STEPS * self.share
 
     def _weight(self, problem_id: str) -> float:
         """How often it is visited, against a problem that is solved half of the time."""

@@ -39,6 +39,8 @@ class FixedPlan:
     seed: int = 0
     cooling: float = 1
     """It samples at this share of the policy's temperature."""
+    share: float = 1
+    """Of the real phase, where the estimate rehearses a part of it."""
 
     @classmethod
     def of(cls, phase: Mapping[str, list[Any]], batch_prompts: int, **fields: Any) -> Self:

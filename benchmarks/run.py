@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 BENCHMARKS = ("commands", "step", "operators", "sampling", "drafts", "scaling", "schedules", "asynchrony")
-BENCHMARKS += ("grading", "reading", "estimate", "estimate_memory", "sharding", "routing")
+BENCHMARKS += ("grading", "reading", "estimate", "estimate_memory", "sharding", "routing", "agents")
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:

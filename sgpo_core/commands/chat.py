@@ -64,8 +64,10 @@ def main(arguments: Namespace) -> Output:
 def chatting(session: Session, run: Run, overrides: list[str]) -> Iterator[Callable[[str], Trajectory]]:
     """Yields a function that answers one question on its own, sampled as in evaluation."""
     with run.opened("chat") as trained:
-        if run.settings.environment.factory:
-            raise InputError("This run's episodes begin with its environment's `reset`, which needs a row of data.")
+        if run.settings.environment.changed("factory", "agent"):
+            raise InputError(
+                "This run's episodes begin with its agent or its environment's `reset`, which needs a row of data."
+            )
         # The stored model is whole, and one question needs none of the run's hardware.
         own = run.settings.model_copy(
             update={"model": str(trained.model(trained.last)), "resources": ResourceSettings()}
@@ -81,7 +83,12 @@ def _answering(setup: Setup, cache: Cache) -> Callable[[str], Trajectory]:
     prompt, stop = settings.prompt_for(next(iter(training_by_name(settings.data).values()))), settings.sampling.stop
     chat = ChatFormat(base.model.tokenizer, spec.schemas, prompt.template_args, base.model.stop_ids(stop))
     environment = Episodes(
-        spec, [spec.controller("direct")], {"": chat}, workers.base.context - settings.eval_max_tokens, _ungraded
+        spec,
+        [spec.controller("direct")],
+        {"": chat},
+        workers.base.context - settings.eval_max_tokens,
+        _ungraded,
+        base.model.stop_strings,
     )
     decoding = base.model.decoding(settings.eval_max_tokens, stop, settings.eval.temperature, settings.eval.top_p)
     base.load(cache.shelf, workers)

@@ -62,9 +62,10 @@ def sandboxed(settings: Settings) -> list[VerifierSettings]:
 
 def check_environment(setup: Setup) -> None:
     spec = setup.environment
+    _ = spec.kit
     if spec.runs_programs:
         require_sandbox(spec.sandbox)
-    for named in (*spec.settings.controllers, *spec.settings.eval_controllers):
+    for named in ("direct", *spec.settings.controllers, *spec.settings.eval_controllers):
         spec.controller(named)
 
 
@@ -101,6 +102,10 @@ def _require_room_to_train(setup: Setup, cache: Cache) -> None:
             shelf.keep(kind, key)
     require_disk_for_run(setup, shelf)
     _require_fit(setup, cache)
+    check_teacher(setup)
+
+
+def check_teacher(setup: Setup) -> None:
     if teacher := setup.teacher:
         teacher.require_suits(setup.model, setup.longest_training_sequence)
         teacher.require_reachable(setup.longest_training_sequence)

@@ -12,7 +12,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from sgpo_core.commands.arguments import Output, add_recipe
-from sgpo_core.commands.checks import check_rewards, check_training, sandboxed
+from sgpo_core.commands.checks import check_rewards, check_teacher, check_training, sandboxed
 from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.commands.session import Session
 from sgpo_core.config.load import load_settings
@@ -24,6 +24,7 @@ from sgpo_core.pipeline.preflight import check_before_loading
 from sgpo_core.pipeline.reading import read_benchmarks, read_problems
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.pipeline.smoke import smoke_test
+from sgpo_core.pipeline.trial import one_episode
 from sgpo_core.report.tables import Table
 from sgpo_core.report.trackers import require_trackers
 from sgpo_core.rewards.code.sandbox import require_sandbox
@@ -51,7 +52,7 @@ def checks_table(checks: list[dict[str, Any]]) -> Table:
 
 def examine(session: Session, settings: Settings, smoke: bool = False) -> Iterator[dict[str, Any]]:
     """One result for each check. It works in a folder of its own beside the store's artifacts, and removes it."""
-    store = session.store
+    store, has_episodes = session.store, settings.environment.has_episodes
     existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
     writable = existing.is_dir() and os.access(existing, os.W_OK)
     with (
@@ -69,6 +70,7 @@ def examine(session: Session, settings: Settings, smoke: bool = False) -> Iterat
             ("data", ("model", "verifier"), lambda: _data(setup, cache)),
             ("memory", ("data", "devices"), lambda: _memory(setup, store)),
             ("weights", ("model", "devices", "disk"), lambda: f"they are whole, in {setup.model.with_weights()}"),
+            *([("episode", ("weights", "data"), lambda: one_episode(setup, cache))] if has_episodes else []),
             *([("smoke", ("weights", "data"), lambda: smoke_test(setup, cache))] if smoke else []),
         ]
         failed: list[str] = []
@@ -113,6 +115,7 @@ def _verifier(setup: Setup, cache: Cache) -> str:
     check_rewards(setup, cache, trains=True)
     require_trackers(settings.log)
     check_training(setup, cache)
+    check_teacher(setup)
     verifiers = (setup.verifier(source).settings.verifier for source in settings.data.train_sources())
     return ", ".join(dict.fromkeys([*verifiers, *(added.function for added in settings.reward.functions)]))
 

@@ -28,7 +28,7 @@ _KEY_LIKE = re.compile(
 )
 # NAME=VALUE or --name VALUE. `-e NAME` and NAME=$OTHER pass a variable on without showing it.
 _ASSIGNED = re.compile(r"""(?<![\w-])(?:([\w-]+)=|--([\w-]+) +)(?=["']?[^\s$"'-])""")
-_COMMANDS = {("sandbox", "command"), ("code", "compile"), ("code", "run")}
+_COMMANDS = {("sandbox", "command"), ("code", "compile"), ("code", "run"), ("environment", "mcp")}
 _VARIABLE = re.compile(r"(?!.*(?:[A-Z]{20}|(?=[A-Z]*\d)[A-Z\d]{16}))[A-Z_][A-Z\d_]*")
 # The names in these tables are those of the data's columns.
 _COLUMNS = {"where", "gym"}
@@ -38,6 +38,7 @@ _ROUTES = {
     "sandbox": "leave it out, since the programs under test could read it too",
     "code": "leave it out, since the programs under test could read it too",
     "server": "set VLLM_API_KEY in the environment",
+    "environment": "put it in an environment variable, which a server's command inherits",
     "cluster": "set RAY_AUTH_TOKEN in the environment",
     "log": "set WANDB_API_KEY in the environment",
 }

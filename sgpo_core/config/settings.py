@@ -147,8 +147,8 @@ class Settings(Section):
             for section, settings_for in (("reward", self.verifier_for), ("prompt", self.prompt_for)):
                 with _explaining(f"{source.path}: {section}"):
                     settings_for(source)
-            if self.prompt_for(source).prefill and (self.environment.controllers or self.environment.eval_controllers):
-                raise ValueError("prompt.prefill would begin every role's reply, so it cannot go with controllers")
+            if self.prompt_for(source).prefill and self.environment.changed("agent", "controllers", "eval_controllers"):
+                raise ValueError("prompt.prefill would begin every reply, so it cannot go with controllers or an agent")
             if (
                 "vote" in (*self.environment.controllers, *self.environment.eval_controllers)
                 and self.verifier_for(source).verifier == "code"

@@ -4,14 +4,15 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sgpo_core.episodes.call_formats import FORMATS, TAGGED_JSON, with_nulls
-from sgpo_core.episodes.tools import BadCall, Bare
+from sgpo_core.episodes.tools import BadCall, Bare, typed
 from sgpo_core.errors import InputError
 from sgpo_core.problems.chat import Message
 from sgpo_core.problems.prompts.render import encode, render
-from sgpo_core.problems.prompts.tools import as_users_message, describing, shows_tools
+from sgpo_core.problems.prompts.tools import as_plain_message, as_users_message, describing, shows_tools
 
 # Stand-ins that every template passes through unchanged.
 _TURN, _LITERAL = "sgpo0turn0", "sgpo0literal{}z"
@@ -30,6 +31,7 @@ class ChatFormat:
         self, tokenizer: Any, tools: Sequence[Any], variables: dict[str, Any], stop_ids: Sequence[int]
     ) -> None:
         self.tokenizer, self._tools, self._variables = tokenizer, list(tools), variables
+        self._with_tools = lru_cache(256)(lambda own: ChatFormat(tokenizer, json.loads(own), variables, stop_ids))
         self._stops = re.compile("|".join(re.escape(tokenizer.decode([token])) for token in stop_ids))
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._special = sorted(special, key=lambda token: (-len(token), token))
@@ -39,8 +41,13 @@ class ChatFormat:
         self._format = self._find_format() if self._shows_calls else TAGGED_JSON
         self._opens_thinking = bool(tools) and self._render([_QUESTION]).rstrip().endswith(_THINKING)
 
+    def with_tools(self, tools: Sequence[Any]) -> "ChatFormat":
+        return self._with_tools(json.dumps(tools))
+
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        own = [each | {"content": self._as_literals(each.get("content"))} for each in messages]
+        own = [self._as_literals(each) for each in messages]
+        if not self._shows_calls:
+            own = [as_plain_message(each) if self._is_unknown(each) else each for each in own]
         own = describing(own, self._tools) if self._tools and not self._is_native else own
         return self._tokens(self._render(own), is_whole=True)
 
@@ -50,6 +57,15 @@ class ChatFormat:
             return []
         calls = self._parse(self._after_thinking(text), self._format)
         return list(map(_with_bare_texts, calls)) if self._calls_field.get("content") == "xml-inline" else calls
+
+    def typed(self, call: Call) -> Call:
+        """For a caller that takes arguments as JSON. Raises BadCall."""
+        if not isinstance(call.arguments, dict):
+            raise BadCall("the arguments must be an object, with a name for each")
+        schema: dict[str, Any] = next(
+            (own for own in self._tools if own["function"]["name"] == call.name), {"function": {}}
+        )
+        return Call(call.name, typed(call.arguments, schema))
 
     def message(self, text: str, calls: Sequence[Call]) -> Message:
         """A turn as a chat holds it."""
@@ -64,6 +80,10 @@ class ChatFormat:
     @property
     def _calls_field(self) -> dict[str, Any]:
         return dict(self._format["fields"]["tool_calls"])
+
+    def _is_unknown(self, message: Message) -> bool:
+        """To a template that shows no calls."""
+        return "tool_calls" in message or (message["role"] == "tool" and not self._is_native)
 
     def _after_thinking(self, text: str) -> str:
         """The mark that ends thinking is only text within the argument of a call."""
@@ -147,8 +167,10 @@ class ChatFormat:
 
     def _as_literals(self, text: Any) -> Any:
         """Text that only looks like a special token must not end a turn, or begin one."""
+        if isinstance(text, dict):
+            return {name: self._as_literals(own) for name, own in text.items()}
         if not isinstance(text, str):
-            return text
+            return [*map(self._as_literals, text)] if isinstance(text, list) else text
         return self._any_special.sub(lambda found: _LITERAL.format(self._special.index(found[0])), text)
 
     def _tokens(self, text: str, is_whole: bool = False) -> list[int]:

@@ -1,21 +1,31 @@
 """The built-in controllers, after CALM (arXiv 2607.23771). Each calls the policy in roles, and returns an answer."""
 
 import asyncio
+import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
-from sgpo_core.problems.chat import Message
+from sgpo_core.episodes.generate import Generate
 from sgpo_core.rewards.math.compare import normal_form
 from sgpo_core.rewards.math.extract import final_answer
 
 
-class Answer(str):
-    finished = True
-    """False if it ran into the token limit."""
+class Reward(float):
+    """What a controller returns in place of an answer, if it scores the episode itself."""
 
 
-Generate = Callable[[str | Sequence[Message]], Awaitable[Answer]]
-Controller = Callable[[Generate, str], Awaitable[str]]
+Controller = Callable[..., Awaitable[str | Reward]]
+"""It gets `generate` and the user's message, and the row if it asks for that."""
+
+
+def takes_the_row(controller: Controller) -> bool:
+    return "row" in inspect.signature(controller).parameters
+
+
+def with_the_row(controller: Controller, row: dict[str, Any]) -> Controller:
+    return partial(controller, row=row) if takes_the_row(controller) else controller
 
 
 async def direct(generate: Generate, problem: str) -> str:

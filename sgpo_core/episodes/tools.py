@@ -20,6 +20,10 @@ class BadCall(Exception):
     """Its message is for the model."""
 
 
+class ToolFault(Exception):
+    """Not the model's doing, so it fails the episode."""
+
+
 class Bare(str):
     """An argument in a format that writes every value without quotes, so that `None` may be a word or no value."""
 
@@ -49,6 +53,44 @@ def methods_of(environment: object) -> dict[str, Function]:
     public = (name for name in dir(environment) if not name.startswith("_") and name not in _NOT_TOOLS)
     own = (name for name in public if inspect.isroutine(inspect.getattr_static(environment, name, None)))
     return {name: method for name in own if inspect.ismethod(method := getattr(environment, name))}
+
+
+def taken_by(function: Function, row: dict[str, Any]) -> dict[str, Any]:
+    """The columns that it has parameters for."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+    return {name: value for name, value in row.items() if takes_all or name in parameters}
+
+
+def plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_text(result: Any) -> str:
+    return json.dumps(result, ensure_ascii=False, default=plain) if isinstance(result, list | dict) else str(result)
+
+
+def typed(arguments: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    """For a tool that is known by its schema alone. What was written without quotes is JSON, unless text is wanted."""
+    properties = schema["function"].get("parameters", {}).get("properties", {})
+
+    def value_of(name: str, written: Any) -> Any:
+        kind = properties.get(name, {})
+        if isinstance(written, Bare) and not any(
+            "string" in own.get("type", ()) for own in (kind, *kind.get("anyOf", ()))
+        ):
+            return _parsed(written)
+        return str(written) if isinstance(written, Bare) else written
+
+    return {name: value_of(name, written) for name, written in arguments.items()}
+
+
+def _parsed(text: str) -> Any:
+    """Templates write a list as JSON, or as Python does."""
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return json.loads(json.dumps(read(text)))
+    return str(text)
 
 
 def checked(function: Function, arguments: Any) -> inspect.BoundArguments:

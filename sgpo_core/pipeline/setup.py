@@ -61,6 +61,11 @@ class UserFiles:
         for found in self._found:
             found.require_unchanged()
 
+    def close(self) -> None:
+        for found in self._found:
+            if isinstance(found, EnvironmentSpec):
+                found.close()
+
     def _once(self, find: Callable[..., Watched]) -> Callable[..., Watched]:
         def watched(*arguments: Any) -> Watched:
             self._found.append(found := find(*arguments))
@@ -97,19 +102,25 @@ class Setup:
 
     @property
     def environment(self) -> EnvironmentSpec:
-        return self.files.environment(self.settings.environment, self.settings.reward.verifier_only())
+        return self.files.environment(
+            self.settings.environment, self.settings.reward.verifier_only(), self.settings.sampling.temperature
+        )
 
     def verifier(self, source: ProblemSource) -> Verifier:
         own = self.settings.verifier_for(source)
         if self.environment.gives_reward:
             if own.chose("verifier") and own.verifier != "environment":
                 raise InputError(
-                    f"The environment's get_reward is the verifier, so unset reward.verifier = {own.verifier}. "
+                    f"The environment's own reward is the verifier, so unset reward.verifier = {own.verifier}. "
                     "Further rewards go in reward.functions."
                 )
             own = own.model_copy(update={"verifier": "environment"})
+        elif self.settings.environment.agent and not (own.chose("verifier") and own.verifier != "environment"):
+            own = own.model_copy(update={"verifier": "agent"})
         elif own.verifier == "environment":
-            raise InputError('reward.verifier = "environment" needs an environment.factory with a `get_reward`.')
+            raise InputError(
+                'reward.verifier = "environment" needs an environment.factory with a `step` or a `get_reward`.'
+            )
         return self.files.verifier(own)
 
     @property
@@ -125,7 +136,12 @@ class Setup:
             reads_rows = grader.reads_rows
         is_trained_on = isinstance(source, TrainSource) and not source.is_holdout
         is_the_row = bool(settings.environment.factory)
-        whole_rows = reads_rows or is_the_row or (is_trained_on and bool(settings.reward.functions))
+        whole_rows = (
+            reads_rows
+            or is_the_row
+            or self.environment.reads_rows
+            or (is_trained_on and bool(settings.reward.functions))
+        )
         verifiers = (grader.verifier, *(self.added_functions.values() if is_trained_on else ()))
         needs = Needs(settings.prompt_for(source), not reads_rows, whole_rows, is_the_row=is_the_row)
         needs = replace(needs, reads_gold=any(verifier.reads_gold for verifier in verifiers))

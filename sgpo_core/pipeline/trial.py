@@ -54,6 +54,15 @@ def try_rewards(setup: Setup, cache: Cache, trains: bool) -> None:
             cache.events.say(f"{verifier.label} returned None for all {len(scores)} answers of a trial.")
 
 
+def one_episode(setup: Setup, cache: Cache) -> str:
+    """Plays the first training problem, and says how that went."""
+    problems = read_problems(setup, cache)
+    [[played]] = _sampled(setup, cache, [Job(problems.problem(problems.frame["problem_id"][0]), [0])], problems)
+    _refuse([*filter(None, [played.grade.error])], 0)
+    turns, calls = (played.episode.turns, played.episode.tool_calls) if played.episode else (1, 0)
+    return f"turns: {turns}, calls of tools: {calls}, tokens: {played.length}; verdict: {played.grade.verdict}"
+
+
 def _sampled(setup: Setup, cache: Cache, jobs: list[Job], problems: Subset) -> list[list[Trajectory]]:
     workers, base, sampling = cache.workers, setup.base, setup.settings.sampling
     base.load(cache.shelf, workers)

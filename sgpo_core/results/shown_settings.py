@@ -4,16 +4,18 @@ import re
 from pathlib import PurePath
 from typing import Any
 
+from sgpo_core.config.environment import is_address
 from sgpo_core.config.settings import Settings
 from sgpo_core.store.upkeep import dotted
 
 _SECTIONS = {"seed", "prompt", "sampling", "reward", "environment", "profile", "plan", "train", "teacher", "eval"}
 _FILES = re.compile(
     r"plan\.(strategy|table)|train\.critic|teacher\.model|reward\.(verifier|model)|"
-    r"environment\.(tools|factory|\w*controllers)"
+    r"environment\.(agent|tools|factory|\w*controllers)"
 )
 _PRIVATE = re.compile(
-    r"teacher\.server|reward\.(judge\.(url|key_variable)|sandbox\.(folders|command)|code\.(compile|run))"
+    r"teacher\.server|environment\.mcp|"
+    r"reward\.(judge\.(url|key_variable)|sandbox\.(folders|command)|code\.(compile|run))"
 )
 
 
@@ -36,4 +38,6 @@ def shown_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _file_names(value: Any) -> Any:
-    return [*map(_file_names, value)] if isinstance(value, list) else PurePath(value).name
+    if isinstance(value, list):
+        return [*map(_file_names, value)]
+    return "a server" if is_address(value) else PurePath(value).name

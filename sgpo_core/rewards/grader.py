@@ -45,6 +45,10 @@ class Grader:
         """Never waits for a worker, and may be called from any thread. Equal answers may share one future."""
         if isinstance(attempt.outcome, Failure):
             return done(self._scorer.grade_of(attempt.outcome, voting_form(attempt.completion)))
+        if attempt.outcome is not None and not self._scorer.needs_an_episode:
+            return done(
+                Grade(Verdict.ERROR, None, f"the agent returned a reward, but {self.verifier.label} grades text.")
+            )
         takes_any = self.settings.grade_cut_off or self._scorer.needs_an_episode or self._scorer.scores_nothing
         if not (attempt.finished or takes_any):
             return done(Grade(Verdict.CUT_OFF, None, score=self._scorer.lowest))

@@ -13,7 +13,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.sources import gym
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
 from sgpo_core.rewards.code.grader import CodeGrader
-from sgpo_core.rewards.grade import Attempt, Grade, Origin, Score, Verdict, done
+from sgpo_core.rewards.grade import Attempt, Failure, Grade, Origin, Score, Verdict, done
 from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer, reply_of
 from sgpo_core.rewards.math.question import is_unworked
@@ -164,6 +164,33 @@ class EpisodeReward(Scorer):
         return done(self.grade_of(attempt.outcome, voting_form(attempt.completion)))
 
 
+class AgentsResult(Math):
+    """An agent's number is its reward, and its text is compared with the gold."""
+
+    has_rules, gives_numbers, needs_an_episode = False, True, True
+
+    @classmethod
+    def identity(cls, settings: VerifierSettings) -> dict[str, Any]:
+        return super().identity(settings) | EpisodeReward.identity(settings)
+
+    def submit(self, attempt: Attempt) -> Future[Grade]:
+        outcome: Score = attempt.outcome
+        if isinstance(outcome, float):
+            if not (self.settings.chose("score_range") or 0 <= outcome <= 1):
+                outcome = Failure(
+                    f"the agent returned {outcome:g}. Return an answer as text, or set reward.score_range for rewards."
+                )
+        elif not (attempt.finished or self.settings.grade_cut_off):
+            return done(Grade(Verdict.CUT_OFF, None, score=self.lowest))
+        elif self.settings.chose("score_range"):
+            outcome = Failure("the agent returned a text, but reward.score_range is for the rewards that it returns.")
+        elif attempt.gold:
+            return super().submit(attempt)
+        else:
+            outcome = Failure(f"the agent returned a text, but {attempt.described} has no gold to compare it with.")
+        return done(self.grade_of(outcome, voting_form(attempt.completion)))
+
+
 class NoVerifier(Scorer):
     """For problems on which only a teacher or added functions have a say."""
 
@@ -219,6 +246,7 @@ BUILT_IN: dict[str, type[Scorer]] = {
     "gym": Gym,
     "judge": Judged,
     "environment": EpisodeReward,
+    "agent": AgentsResult,
     "none": NoVerifier,
 }
 

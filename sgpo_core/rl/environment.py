@@ -12,7 +12,7 @@ from sgpo_core.rewards.grade import Attempt, Grade
 from sgpo_core.rl.trajectory import Problem, Trajectory
 from sgpo_core.rollout.sampler import Decoding, Request, Rollout
 
-Sample = Callable[[Request], Sequence[Future[Rollout]]]
+Sample = Callable[[Request, Decoding], Sequence[Future[Rollout]]]
 """Asks for a turn for each seed. It returns at once, and may be called from any thread."""
 Grading = Callable[[Attempt], Future[Grade]]
 
@@ -48,7 +48,7 @@ class OneAnswer(Environment):
             trajectory = Trajectory(job.problem, index).with_turn(turn, text_of(turn, self.tokenizer, decoding))
             return _graded(trajectory, self.grade)
 
-        turns = sample(Request(job.problem.prompt, job.seeds, job.problem.expected_tokens))
+        turns = sample(Request(job.problem.prompt, job.seeds, job.problem.expected_tokens), decoding)
         return [_then(turn, partial(answered, index)) for index, turn in enumerate(turns)]
 
 

@@ -34,7 +34,7 @@ def roll_out(
     The environment works on a turn while the others still decode.
     """
     inbox, numbers = events or SimpleQueue(), count()
-    turns, playing = Turns(queue, decoding, inbox.put), dict[Future[Trajectory], tuple[int, Job]]()
+    turns, playing = Turns(queue, inbox.put), dict[Future[Trajectory], tuple[int, Job]]()
     # For each job's number, the episodes that have yet to ask for their first turn.
     opening = Counter[int]()
 

@@ -157,7 +157,10 @@ class Trajectory:
         if self.tokens or list(prompt) != list(self.problem.prompt):
             own = self._extended(prompt, [False] * len(prompt), [0.0] * len(prompt), other.versions[:1] * len(prompt))
             own = replace(own, starts=(*self.starts, len(self.tokens)))
-        longer = own._extended(other.tokens, other.mask, other.logprobs, other.versions)
+        return own.followed_by(other)
+
+    def followed_by(self, other: "Trajectory") -> "Trajectory":
+        longer = self._extended(other.tokens, other.mask, other.logprobs, other.versions)
         return replace(longer, work=self.work + other.work, drafted=self.drafted + other.drafted)
 
     def with_grade(self, grade: Grade) -> "Trajectory":

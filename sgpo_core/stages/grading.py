@@ -47,7 +47,9 @@ class Grading:
             for name, own in self._stages.items()
         }
         controllers = [spec.controller(named) for named in problems.controllers or ["direct"]]
-        return Episodes(spec, controllers, chats, problems.parts[0].stage.max_prompt_tokens, self.submit)
+        return Episodes(
+            spec, controllers, chats, problems.parts[0].stage.max_prompt_tokens, self.submit, model.stop_strings
+        )
 
 
 @lru_cache(maxsize=1)

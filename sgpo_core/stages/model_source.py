@@ -107,8 +107,11 @@ class ModelSource:
 
     def decoding(self, max_tokens: int, stop: tuple[str, ...], temperature: float, top_p: float = 1.0) -> Decoding:
         longer = tuple(sorted(set(stop) - self.stop_tokens(stop).keys()))
-        strings = StopStrings(longer, str(self.folder), self.trust_remote_code) if longer else None
+        strings = self.stop_strings(longer) if longer else None
         return Decoding(max_tokens, self.stop_ids(stop), temperature, top_p, strings)
+
+    def stop_strings(self, strings: tuple[str, ...]) -> StopStrings:
+        return StopStrings(strings, str(self.folder), self.trust_remote_code)
 
     def with_weights(self) -> str:
         """The folder, once its weights are there."""

@@ -60,7 +60,12 @@ class ProblemsStage(Stage):
             raise InputError(f"{source.path}: {error} {limits}") from None
         self.model.require_embeddings(found.problems.select(pl.col("prompt_ids").list.max().max()).item() or 0)
         # What a sample depends on. It is how samples are found again, whatever file a problem came from.
-        keys = [digest(row) for row in found.problems.select("problem_id", "prompt_ids").iter_rows()]
+        keys = [
+            digest(row)
+            for row in found.problems.select(
+                "problem_id", "prompt_ids", *["record"] * self.tools.reads_rows
+            ).iter_rows()
+        ]
         found.problems.with_columns(prompt_key=pl.Series(keys)).write_parquet(folder / PROBLEMS)
         found.dropped.write_parquet(folder / DROPPED)
         return {**found.facts(), "texts": digest(sorted(all_texts(folder)))}

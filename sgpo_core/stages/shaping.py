@@ -33,14 +33,16 @@ def rewards_of(
         score = trajectory.scores[added.label]
         # None adds nothing, and a rollout with a failure is not trained on.
         rewards[f"reward/{added.label}"] = added.weight * score if isinstance(score, float) else 0.0
+    # The limit holds for each call, and calls that continue one another share a context.
+    longest = min(trajectory.longest, max_tokens)
     if settings.length_weight:
         strength = settings.length_weight * (pass_rate if settings.length_by_ease else 1)
-        rewards["length"] = -strength * trajectory.longest / max_tokens if trajectory.right else 0.0
+        rewards["length"] = -strength * longest / max_tokens if trajectory.right else 0.0
     if settings.model:
         rewards["model"] = settings.model_weight * model_score
     if span := settings.overlong_tokens:
         # DAPO's: nothing until `span` tokens before the limit, then rising evenly to 1.
-        rewards["overlong"] = -settings.overlong_weight * (max(0, trajectory.longest - (max_tokens - span)) / span)
+        rewards["overlong"] = -settings.overlong_weight * (max(0, longest - (max_tokens - span)) / span)
     return rewards
 
 

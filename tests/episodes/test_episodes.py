@@ -2,11 +2,9 @@
 
 import asyncio
 import functools
-import json
 import sqlite3
 import sys
 import threading
-from concurrent.futures import Future
 from typing import Literal
 
 import numpy
@@ -19,44 +17,10 @@ from sgpo_core.errors import InputError
 from sgpo_core.rewards.code.sandbox import SandboxError
 from sgpo_core.rewards.grade import Failure
 from sgpo_core.rl.trajectory import group_of
-from sgpo_core.rollout.sample_queue import SampleQueue
-from sgpo_core.rollout.sampler import Rollout
 from sgpo_core.training.options import UpdateOptions
 from sgpo_core.training.packing import examples_with_signal
-from support.episodes import chat_tokenizer, playing
 from support.programs import needs_sandbox
-
-TOKENIZER = chat_tokenizer()
-
-
-class Says(SampleQueue):
-    slots = 8
-
-    def __init__(self, *turns):
-        self.turns, self.prompts, self.seeds = list(turns), [], []
-
-    def submit(self, requests, decoding):
-        return [[self._turn(request, seed, request.limit(decoding)) for seed in request.seeds] for request in requests]
-
-    def _turn(self, request, seed, limit):
-        self.prompts.append(TOKENIZER.decode(request.prompt))
-        self.seeds.append(seed)
-        tokens = TOKENIZER.encode(self.turns.pop(0) + "<eos>")[:limit]
-        (turn := Future()).set_result(Rollout(0, 0, tokens, [-1.0] * len(tokens), tokens[-1] == 0, [0] * len(tokens)))
-        return turn
-
-
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def play(*turns, max_tokens=2000, **own):
-    [trajectory] = playing(says := Says(*turns), TOKENIZER, ["?7"], max_tokens=max_tokens, **{"context": 4000} | own)
-    return trajectory, says
-
-
-def told(trajectory):
-    return [part.partition("<eos>")[0] for part in trajectory.episode.transcript.split("<tool>")[1:]]
+from support.said import TOKENIZER, call, play, told
 
 
 def scale(number: int, by: Literal[2, 3] = 2, tags: list[str] | None = None):
@@ -285,3 +249,37 @@ def test_the_calculator_is_exact_and_runs_nothing():
     ):
         with pytest.raises((ValueError, OverflowError)):
             calculator(refused)
+
+
+def test_a_controller_gets_the_row_and_limits_its_calls_and_those_that_continue_are_joined():
+    async def talks(generate, problem, row):
+        chat = [{"role": "user", "content": problem}]
+        first = await generate(chat, max_tokens=2)
+        chat += [{"role": "assistant", "content": first}, {"role": "user", "content": row["answer"]}]
+        return await generate(chat, stop="!")
+
+    trajectory, _ = play("abc", "7!no", controller=talks)
+    assert trajectory.episode.transcript.startswith("ab<eos><user>7<eos><assistant>7!") and not trajectory.starts
+    assert trajectory.text == "7" and trajectory.mask[:7] == (True, True, False, False, False, False, False)
+
+
+class Higher:
+    """In Gymnasium's form."""
+
+    def reset(self, answer):
+        self.secret = int(answer)
+        return "Guess.", {}
+
+    def step(self, text):
+        won = int(text) == self.secret
+        return {"hint": "right" if won else "higher"}, 1 if won else -0.25, won, False, {}
+
+
+def test_an_environment_with_step_replies_to_plain_text_and_its_rewards_add_up():
+    trajectory, says = play("3", "7", factory=f"{__file__}:Higher")
+    assert says.prompts[1] == "<user>?7\n\nGuess.<eos><assistant>3<eos><user>higher<eos><assistant>"
+    assert (trajectory.episode.outcome, trajectory.text, trajectory.finished, trajectory.length) == (0.75, "7", True, 4)
+    assert len(trajectory.starts) == 1, "both turns are in one context"
+    endless, _ = play(*"3333", factory=f"{__file__}:Higher", max_turns=2)
+    assert (endless.episode.outcome, endless.finished) == (-0.5, False)
+    assert "ValueError" in play("seven", factory=f"{__file__}:Higher")[0].episode.outcome.message

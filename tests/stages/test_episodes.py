@@ -152,7 +152,7 @@ class PaysText:
         (["environment.factory=FILE:NoReset"], "needs a method `reset"),
         (["environment.factory=FILE:Fails"], r"row \d+.*KeyError: 'level' \(.*broken.py, line 6\)"),
         (["environment.factory=FILE:PaysText"], "In a trial.*get_reward must return a finite number"),
-        (["environment.factory=FILE:PaysText", "reward.verifier=choice"], "get_reward is the verifier"),
+        (["environment.factory=FILE:PaysText", "reward.verifier=choice"], "own reward is the verifier"),
         (["reward.verifier=environment"], "needs an environment.factory"),
     ],
 )

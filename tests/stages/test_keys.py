@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import sys
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from importlib import import_module
@@ -53,8 +54,11 @@ CHANGES = {
     "problems profile table plan train base": [
         "model=OTHER", "prompt.template=?{problem}", "prompt.system=1", "sampling.max_tokens=4",
         'prompt.examples=[{problem="?1", answer="1"}]', "prompt.prefill=1", TOOL, "environment.factory=GAME",
+        "environment.mcp=MCP",
     ],
-    "problems train base": [(GRPO, VOTE, "data.max_prompt_tokens=9")],
+    "problems train base": [
+        (GRPO, VOTE, "data.max_prompt_tokens=9"), (GRPO, "environment.agent=AGENT"),
+    ],
     "problems profile table plan train": [
         "data.train=PAIRS", "data.include=1", "data.exclude=1", 'data.where={answer="1"}',
     ],
@@ -106,7 +110,7 @@ CHANGES = {
         "reward.length_weight=0.1", ("reward.length_weight=0.1", "reward.length_by_ease=true"),
     ],
     "train base": [
-        (GRPO, VOTE, "environment.votes=2"),
+        (GRPO, VOTE, "environment.votes=2"), (GRPO, "environment.agent=AGENT", "environment.agent=SECOND"),
         *((GRPO, TOOL, f"environment.{own}") for own in ("max_turns=2", "max_tool_tokens=9", "tool_timeout_seconds=9")),
         *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("processes=2", "file_mb=1", "output_mb=1")),
         *((GRPO, PYTHON, f"reward.sandbox.{own}") for own in ("packages=[]", "folders=/usr", "command=python")),
@@ -131,6 +135,7 @@ CHANGES = {
         *((*JUDGED, f"reward.judge.{own}") for own in NO_PART_OF_A_VERDICT),
         (GRPO, PYTHON, "reward.sandbox.isolate=false"),
         "environment.max_turns=2", "environment.controllers=direct",
+        (GRPO, "environment.agent=AGENT", "environment.max_agents=1"),
         "resources.sequence_parallel=2", "resources.train_tensor_parallel=2", "resources.expert_parallel=2",
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "name=a", "log.rollout_groups=1",
@@ -149,7 +154,7 @@ def keys(recipe, _finished_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     store = Store(shutil.copytree(_finished_store, folder / "store"))
     (folder / "judge.py").write_text("def judge(completion, gold):\n    return completion == gold\n")
-    (folder / "game.py").write_text("class Game:\n    def reset(self): ...\n")
+    (folder / "game.py").write_text("class Game:\n    def reset(self): ...\nfirst = second = print\n")
     (folder / "code.jsonl").write_text('{"problem": "?1", "tests": [{"input": "", "output": "1"}]}')
     for name in ("leak", "later"):
         (folder / name).mkdir()
@@ -161,6 +166,9 @@ def keys(recipe, _finished_store, tmp_path_factory):
         "LATER": save_problems(folder / "later" / "test.jsonl", range(106, 1000, 33)),
         "TABLE": next(store.root.glob("profile/*/difficulty.parquet")),
         "GAME": f"{folder / 'game.py'}:Game",
+        "AGENT": f"{folder / 'game.py'}:first",
+        "SECOND": f"{folder / 'game.py'}:second",
+        "MCP": f"{sys.executable} {Path(__file__).parents[1] / 'episodes/clients/mcp_server.py'}",
         "CODE": folder / "code.jsonl",
         "JUDGE": f"{folder / 'judge.py'}:judge",
         "FUNCTIONS": f"['{folder / 'judge.py'}:judge']",

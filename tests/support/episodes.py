@@ -2,6 +2,8 @@
 
 import json
 from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -11,11 +13,13 @@ from sgpo_core.config.environment import EnvironmentSettings
 from sgpo_core.episodes.chat_format import ChatFormat
 from sgpo_core.episodes.environment import Episodes
 from sgpo_core.episodes.spec import EnvironmentSpec
+from sgpo_core.episodes.tools import schema_of
 from sgpo_core.rewards.grade import Grade, Origin, Verdict
 from sgpo_core.rl.environment import Job
 from sgpo_core.rl.roll_out import as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Problem, group_of
 from sgpo_core.rollout.sampler import Decoding
+from sgpo_core.rollout.stop_strings import StopStrings
 from sgpo_core.training.options import UpdateOptions
 from support.plain import plain_model
 from support.tiny import save_model, save_problems
@@ -112,17 +116,22 @@ def playing(queue, own, questions, samples=1, max_tokens=40, tools=(), controlle
     """Yields the trajectories as they end. `own` is the tokenizer."""
     functions, named = (tools, ()) if isinstance(tools, dict) else ({}, tools)
     spec = EnvironmentSpec.find(EnvironmentSettings(tools=named, **settings), EnvironmentSpec().sandbox)
-    spec.tools.update(functions)
+    spec.kit.tools.update(functions)
+    spec.kit.schemas.extend(schema_of(*own) for own in functions.items())
     chat, jobs = ChatFormat(own, spec.schemas, {}, [own.eos_token_id]), []
     for number, question in enumerate(questions):
         messages = [{"role": "user", "content": question}]
-        origin = Origin(messages=messages, record=json.dumps({"columns": {"answer": question[-1]}}))
+        origin = Origin(
+            messages=messages, record=json.dumps({"columns": {"answer": question[-1], "problem": question}})
+        )
         problem = Problem(question, chat.prompt(messages), question, question[-1], origin=origin)
         jobs.append(Job(problem, range(100 * number, 100 * number + samples)))
     controllers = [controller] if controller else [*map(spec.controller, spec.settings.controllers or ["direct"])]
-    environment = Episodes(spec, controllers, {"": chat}, context - max_tokens, by_last_character)
-    for _, trajectory in roll_out(as_room_allows(jobs), environment, queue, Decoding(max_tokens, (own.eos_token_id,))):
-        yield trajectory
+    stops = partial(StopStrings, folder=own.name_or_path)
+    environment = Episodes(spec, controllers, {"": chat}, context - max_tokens, by_last_character, stops)
+    with closing(spec):
+        for _, played in roll_out(as_room_allows(jobs), environment, queue, Decoding(max_tokens, (own.eos_token_id,))):
+            yield played
 
 
 def check_log_probs(engines, folder):

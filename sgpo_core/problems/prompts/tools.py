@@ -40,7 +40,7 @@ def made_visible(
     ]
     text = render(marked, _named(tools, _SOME_TOOL))
     if has_calls and _SOME_CALL not in text:
-        messages = list(map(_as_plain_message, messages))
+        messages = list(map(as_plain_message, messages))
     return (describing(messages, tools), []) if tools and _SOME_TOOL not in text else (messages, tools)
 
 
@@ -54,7 +54,7 @@ def _named(schemas: Sequence[Any], name: str) -> list[Any]:
     return [function if function_of(each) is each else each | {"function": function} for each, function in renamed]
 
 
-def _as_plain_message(message: Message) -> Message:
+def as_plain_message(message: Message) -> Message:
     if message["role"] == "tool":
         return as_users_message([message["content"]])
     calls = (json.dumps(function_of(call), ensure_ascii=False) for call in message.get("tool_calls", ()))

@@ -64,7 +64,7 @@ def main(arguments: Namespace) -> Output:
 def chatting(session: Session, run: Run, overrides: list[str]) -> Iterator[Callable[[str], Trajectory]]:
     """Yields a function that answers one question on its own, sampled as in evaluation."""
     with run.opened("chat") as trained:
-        if run.settings.environment.changed("factory", "agent"):
+        if run.settings.environment.may_score:
             raise InputError(
                 "This run's episodes begin with its agent or its environment's `reset`, which needs a row of data."
             )

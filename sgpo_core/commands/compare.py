@@ -26,7 +26,7 @@ from sgpo_core.pipeline.training import IsDue
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import Variant, check_target, load_variants
 from sgpo_core.results.comparison import Finished, compared
-from sgpo_core.results.runs import find_run
+from sgpo_core.results.runs import find_run, with_the_teachers_folder
 from sgpo_core.stages.cache import Runner, directly
 from sgpo_core.stages.log import Events, Silent
 from sgpo_core.stages.plan import planned_steps
@@ -146,6 +146,7 @@ class Comparison:
     def run(self, variant: str, settings: Settings, events: Events, runner: Runner) -> dict[str, Any]:
         """Returns what `sgpo run` would."""
         store, title = self._store_for(settings), f"{variant}, seed {settings.seed}"
+        settings = with_the_teachers_folder(settings, self._session.store)
         settings = settings.model_copy(update={"name": settings.name and f"{settings.name}, {title}"[:100].strip()})
         session = replace(self._session, store=store, events=events, runner=runner, title=settings.name or title)
         with session.opened(settings, "compare", trains=True, group=self._workers_for(settings)) as (setup, cache):

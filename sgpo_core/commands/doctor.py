@@ -27,6 +27,7 @@ from sgpo_core.pipeline.smoke import smoke_test
 from sgpo_core.pipeline.trial import one_episode
 from sgpo_core.report.tables import Table
 from sgpo_core.report.trackers import require_trackers
+from sgpo_core.results.runs import with_the_teachers_folder
 from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.cache import Cache
 from sgpo_core.store.store import Store
@@ -53,6 +54,7 @@ def checks_table(checks: list[dict[str, Any]]) -> Table:
 def examine(session: Session, settings: Settings, smoke: bool = False) -> Iterator[dict[str, Any]]:
     """One result for each check. It works in a folder of its own beside the store's artifacts, and removes it."""
     store, has_episodes = session.store, settings.environment.has_episodes
+    settings = with_the_teachers_folder(settings, store)
     existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
     writable = existing.is_dir() and os.access(existing, os.W_OK)
     with (

@@ -94,7 +94,7 @@ def write_recipe(file: str, target: Path, model: str | None = None, overrides: S
         raise _taken(target)
     draft = _start(file, model, overrides, elsewhere=target.parent.resolve() != Path.cwd())
     cluster, is_local = _choose_hardware(draft)
-    if not (draft.is_given("reward.verifier") or draft.settings().environment.factory):
+    if not (draft.is_given("reward.verifier") or draft.settings().environment.may_score):
         _choose_verifier(draft)
     _choose_prompt(draft, cluster)
     read = _read_as_a_run(draft)
@@ -210,7 +210,7 @@ def _choose_verifier(draft: Draft) -> None:
 def _choose_prompt(draft: Draft, cluster: Cluster) -> None:
     settings = draft.settings()
     verifier = settings.reward.verifier
-    if verifier in ("math", "choice") and not (cluster.device.is_gpu or settings.environment.factory):
+    if verifier in ("math", "choice") and not (cluster.device.is_gpu or settings.environment.may_score):
         draft.choose("reward.extract", "lenient", "A small model seldom writes a box, so a plain answer counts too.")
     if draft.is_given("prompt.template") or verifier == "gym":
         return
@@ -224,7 +224,7 @@ def _choose_prompt(draft: Draft, cluster: Cluster) -> None:
     elif verifier == "choice":
         asked = "Please reason step by step, and put the letter of your answer within \\boxed{}."
         draft.choose("prompt.template", f"{{problem}}\n\n{asked}")
-    elif verifier == "math" and not settings.environment.factory:
+    elif verifier == "math" and not settings.environment.may_score:
         draft.choose("prompt.template", settings.prompt.template)
     else:
         draft.choose("prompt.template", "{problem}", "Add whatever your reward expects of an answer's form.")
@@ -268,6 +268,9 @@ def _choose_benchmark(draft: Draft, read: ProblemSet, cluster: Cluster) -> int:
     if draft.is_given("data.eval"):
         draft.choose("eval.limit", limit, "At most so many problems of each benchmark are scored.")
         return split(share)[1] if (share := settings.data.train_sources()[0].holdout) else count
+    if settings.reward.verifier == "none":
+        draft.choose("data.eval", [], "A benchmark needs a verifier of its own.")
+        return count
     why = "There are too few problems to hold some out."
     if share * count >= _LEAST_HELD_OUT:
         why = "These problems are so alike that none would be left once the twins of the held-out ones are gone."

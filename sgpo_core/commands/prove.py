@@ -22,6 +22,7 @@ from sgpo_core.pipeline import run as pipeline
 from sgpo_core.pipeline.reading import read_inputs
 from sgpo_core.report.tables import Table
 from sgpo_core.results.results import Results
+from sgpo_core.results.runs import with_the_teachers_folder
 from sgpo_core.store.artifact import library_versions
 from sgpo_core.store.store import Store
 
@@ -59,6 +60,7 @@ def shortened(session: Session, recipe: str, overrides: Sequence[str]) -> Settin
 def prove(session: Session, settings: Settings) -> dict[str, Any]:
     """It works in a store of its own, so that nothing is cached, and removes it. A failure is a result too."""
     result: dict[str, Any] = {"machine": _machine(), "model": Path(settings.model).name, "ok": True}
+    settings = with_the_teachers_folder(settings, session.store)
     beside = next(folder for folder in (session.store.root, *session.store.root.parents) if folder.exists())
     with TemporaryDirectory(prefix=".sgpo-proof-", dir=beside) as scratch:
         try:

@@ -66,6 +66,7 @@ class Session:
             leased(self.store, command, values, redo=redo, trained_on=pinned, **described) as lease,
             ExitStack() as stack,
         ):
+            stack.callback(self.files.close)
             _claim_stored_models(settings, self.store, lease)
             shelf = Shelf(self.store, lease, self.files.require_unchanged, pinned)
             workers = stack.enter_context(working(setup, shelf, self.events, group))
@@ -84,7 +85,7 @@ class Session:
         settings = with_the_teachers_folder(settings, self.store)
         pinned = profile_to_keep(read_records(self.store)[0], "run", settings.model_dump(mode="json"))
         setup, shelf = Setup(settings, self.files), Shelf(self.store, pinned=pinned)
-        with self.store.explaining_disk_errors(), working(setup, shelf, self.events) as workers:
+        with self.store.explaining_disk_errors(), closing(self.files), working(setup, shelf, self.events) as workers:
             yield setup, Cache(shelf, workers, self.events, redo=redo)
 
     def results(self, setup: Setup, cache: Cache) -> Results:

@@ -51,6 +51,11 @@ class EnvironmentSettings(Section):
     def has_episodes(self) -> bool:
         return bool(self.changed("agent", *_OF_OUR_OWN_EPISODES))
 
+    @property
+    def may_score(self) -> bool:
+        """Whether the user's code may give the reward, so that rows need no gold."""
+        return bool(self.agent or self.factory)
+
     def users_functions(self) -> Iterator[tuple[str, str]]:
         """Each after its setting."""
         for setting in ("agent", "tools", "factory", "controllers", "eval_controllers"):

@@ -37,8 +37,9 @@ def load_settings(recipe: str | Settings | None, overrides: Sequence[str] = ()) 
     if not _trains_on_built_in(with_overrides(reduce(merged, recipes.values()), overrides)):
         recipes = {path: _for_own_data(path, values) for path, values in recipes.items() if recipe is not None}
     values = with_overrides(reduce(merged, recipes.values(), {}), overrides)
-    data = settings_from(values).data
-    return settings_from(merged({"data": {"eval": _default_benchmarks(data)}}, values))
+    if (settings := settings_from(values)).reward.verifier == "none":
+        return settings
+    return settings_from(merged({"data": {"eval": _default_benchmarks(settings.data)}}, values))
 
 
 def holds_secret(override: str) -> bool:

@@ -44,8 +44,10 @@ def _are_tables(*values: object) -> bool:
 
 def _taught_plan(plan: Table, train: Table, teacher: Table, reward: Table) -> Table:
     """The defaults with a teacher, whose signal needs no groups and is strongest where the policy fails."""
-    if teacher.get("problems") == "unsolved" or plan.keys() - {"epochs", "group_size"}:
-        return {"alpha": 1} if plan.get("strategy", "online") == "online" and not plan.keys() & ABLATIONS else {}
+    if plan.get("strategy", "online") != "online" or plan.keys() & ABLATIONS:
+        return {}
+    if teacher.get("problems") == "unsolved" or plan.keys() & {"strategy", "table"}:
+        return {"alpha": 1}
     wants_rewards = "objective" in train or reward.keys() - VerifierSettings.model_fields.keys()
     return {"strategy": "grpo"} | ({} if wants_rewards else {"group_size": 1})
 
@@ -168,6 +170,8 @@ class Settings(Section):
             return given
         if _are_tables(teacher := given.get("teacher", {}), reward := given.get("reward", {})) and teacher.get("model"):
             given = given | {"plan": (plan := _taught_plan(plan, train, teacher, reward) | plan)}
+        if _are_tables(reward, data := given.get("data", {})) and reward.get("verifier") == "none":
+            given = given | {"data": {"eval": [], **data}}
         if (strategy := STRATEGIES.get(str(plan.get("strategy")))) and strategy.imitates:
             return given | {"train": {"objective": "rft", **train}}
         return given | {"plan": {"cooling": 1, **plan}} if train.get("objective") in _ON_POLICY else given

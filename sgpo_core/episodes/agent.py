@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 from sgpo_core.config.environment import EnvironmentSettings
 from sgpo_core.cores import usable_cores
 from sgpo_core.episodes.controllers import Reward
-from sgpo_core.episodes.endpoint import Caller, Endpoint
+from sgpo_core.episodes.endpoint import GAVE_UP, Caller, Endpoint
 from sgpo_core.episodes.generate import Generate, OutOfRoom
 from sgpo_core.errors import InputError
 from sgpo_core.lifetime import END_TREE
@@ -22,6 +23,8 @@ from sgpo_core.plugins import UserFunction
 
 _AGENTS_PER_CORE = 32
 _LONGEST_RESULT = 2**24
+_MOST_DESCRIPTORS = 10240
+"""macOS allows no more."""
 
 
 class AgentFailed(Exception):
@@ -39,8 +42,8 @@ class Agent:
         async with self.seats:
             with self.endpoint.admitting(generate) as caller:
                 result = await self._run(caller, row)
-        if caller.refusal:
-            raise AgentFailed(f"a request was refused. {caller.refusal}")
+        if fault := caller.refusal or (GAVE_UP if caller.waits and "error" not in result else None):
+            raise AgentFailed(f"a request failed. {fault}")
         if generate.ran_out and ("error" in result or not generate.conversations):
             raise OutOfRoom(generate.ran_out)
         if "error" in result or not generate.conversations:
@@ -95,10 +98,18 @@ async def running(function: UserFunction, settings: EnvironmentSettings, tempera
             raise InputError(
                 f"environment.agent: cannot load {function.name}(base_url, api_key, row): {loaded['error']}"
             )
-        seats = asyncio.Semaphore(settings.max_agents or _AGENTS_PER_CORE * usable_cores())
+        seats = asyncio.Semaphore(min(settings.max_agents or _AGENTS_PER_CORE * usable_cores(), _room_for_agents()))
         async with (endpoint := Endpoint(temperature)).serving():
             yield Agent(endpoint, ours, seats, settings.tool_timeout_seconds)
     finally:
         ours.close()
         host.send_signal(END_TREE)
         host.wait()
+
+
+def _room_for_agents() -> int:
+    """Each holds a few descriptors, and a process usually begins with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := _MOST_DESCRIPTORS if hard < 0 else min(hard, _MOST_DESCRIPTORS)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return max(1, max(soft, wanted) // 4)

@@ -60,6 +60,9 @@ def _play(agent: Callable[..., Any], episode: socket.socket, host: int) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         episode.set_inheritable(False)
         die_with_descendants(host)
+        # Unlike Python's own, these would draw the same numbers in every fork.
+        for generator in filter(None, map(sys.modules.get, ("numpy.random", "torch.random"))):
+            generator.seed()
         episode.sendall(_line({"supervisor": os.getppid()}))
         episode.sendall(_line(_result(agent, json.loads(episode.makefile().readline()))))
     finally:

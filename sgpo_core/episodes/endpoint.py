@@ -22,6 +22,7 @@ from sgpo_core.episodes.generate import Generate, OutOfRoom
 from sgpo_core.errors import InputError
 
 MAX_REQUEST_BYTES = 4 * 2**20
+GAVE_UP = "It did not wait for a reply. Raise its client's time-out, since the sampler may be busy."
 
 
 @dataclass
@@ -35,7 +36,11 @@ class Caller:
     @property
     def silent_seconds(self) -> float:
         """The time that it waits for the policy is not its own."""
-        return monotonic() - self.answered_at if all(call.done() for call in self.generate.running) else 0
+        return 0 if self.waits else monotonic() - self.answered_at
+
+    @property
+    def waits(self) -> bool:
+        return not all(call.done() for call in self.generate.running)
 
 
 class Endpoint:
@@ -85,6 +90,8 @@ class Endpoint:
         except InputError as error:
             caller.refusal = caller.refusal or str(error)
             raise HTTPException(400, str(error)) from None
+        if await request.is_disconnected():
+            caller.refusal = caller.refusal or GAVE_UP
         caller.answered_at, completion = monotonic(), asked.completion(reply)
         if asked.stream:
             return Response("".join(asked.events(completion)), media_type="text/event-stream")

@@ -22,7 +22,7 @@ class OutOfRoom(Exception):
 
 class Answer(str):
     finished = True
-    """False if it ran into the token limit."""
+    """False if it ran into a limit of the recipe's."""
 
 
 def cut_off(text: str) -> Answer:
@@ -58,6 +58,8 @@ class Conversation:
     seed: int
     room: int
     """For all that follows its prompt."""
+    is_short: bool
+    """Whether its caller chose that room, and so has a whole answer once it is full."""
     stop: tuple[str, ...]
     messages: list[Message] = field(default_factory=list)
     """What it adds to the episode's chat."""
@@ -94,8 +96,9 @@ class Generate:
         said = [place for place, own in enumerate(messages) if own["role"] == "assistant"]
         conversation.messages += messages[said[-1] + 1 :] if said else ()
         text, calls = await self._to_its_end(self._turn(conversation)), list[Call]()
+        finished = conversation.trajectory.finished
         try:
-            calls = [*map(chat.typed, chat.calls_in(text))] if text.finished else []
+            calls = [*map(chat.typed, chat.calls_in(text))] if finished else []
         except BadCall as error:
             self._toolbox.refuse_malformed(error)  # The caller gets it as text, as from any server.
         self._toolbox.calls += len(calls)
@@ -105,7 +108,7 @@ class Generate:
         return Reply(
             message["content"],
             dict(zip(ids, calls, strict=True)),
-            text.finished,
+            finished,
             len(prompt),
             conversation.trajectory.length,
         )
@@ -135,7 +138,9 @@ class Generate:
         seed = self._seed if is_own and not use else derive_seed(self._seed, use, *prompt)
         self._uses[prompt] += 1
         stops = tuple(filter(None, [stop] if isinstance(stop, str) else stop))
-        self.conversations.append(Conversation(Trajectory(replace(self._problem, prompt=prompt)), seed, room, stops))
+        self.conversations.append(
+            Conversation(Trajectory(replace(self._problem, prompt=prompt)), seed, room, room == max_tokens, stops)
+        )
         return self.conversations[-1]
 
     def _to_its_end(self, work: Awaitable[Answer]) -> Awaitable[Answer]:
@@ -156,13 +161,13 @@ class Generate:
         for string in conversation.stop:  # Unlike the recipe's, even a closing tag is left out.
             text = text.partition(string)[0]
         conversation.trajectory = so_far.with_turn(turn, text)
-        return Answer(text) if turn.finished else cut_off(text)
+        return Answer(text) if turn.finished or conversation.is_short else cut_off(text)
 
     async def _converse(self, conversation: Conversation) -> Answer:
         chat, prefill, turns = self._speaker.chat, self._problem.origin.prefill, 0
         while True:
             text, turns = await self._turn(conversation), turns + 1
-            if not text.finished:
+            if not conversation.trajectory.finished:
                 conversation.messages.append(chat.message(prefill + text, ()))
                 return text
             if not (results := await self._toolbox.results(prefill + text, chat, conversation.messages)):

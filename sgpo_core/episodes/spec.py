@@ -1,6 +1,7 @@
 """The tools, the environment, the controllers and the agent of a run, as it found them."""
 
 import inspect
+import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, suppress
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 # Raise it when the same settings must give other episodes, as after a change to a built-in tool or controller.
 _VERSION = 2
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 T = TypeVar("T")
 
 
@@ -38,17 +40,19 @@ T = TypeVar("T")
 class EnvironmentSpec:
     settings: EnvironmentSettings = field(default_factory=EnvironmentSettings)
     sandbox: VerifierSettings = field(default_factory=VerifierSettings)
-    """The limits of the tool `python`."""
+    """With the limits of the tool `python`."""
     temperature: float = 1.0
     """The one that an agent may ask for."""
     users: Mapping[str, UserFunction] = field(default_factory=dict)
     """By their names in the settings."""
+    servers: Sequence[list[str]] = ()
+    """What identifies each of `environment.mcp`."""
     _started: ExitStack = field(default_factory=ExitStack)
 
     @classmethod
     def find(cls, settings: EnvironmentSettings, sandbox: VerifierSettings, temperature: float = 1.0) -> Self:
         users = {own: UserFunction.find(own, f"environment.{setting}") for setting, own in settings.users_functions()}
-        return cls(settings, sandbox, temperature, users)
+        return cls(settings, sandbox, temperature, users, [*map(_server_identity, settings.mcp)])
 
     def close(self) -> None:
         """Ends its MCP servers and its agent. They start again when they are next needed."""
@@ -59,7 +63,7 @@ class EnvironmentSpec:
     def prompt_identity(self) -> list[Any]:
         """Of what decides the tools that a prompt lists, and how much of a row a sample depends on."""
         own = [self._identity(own) for own in (*self.settings.tools, self.settings.factory) if own]
-        own += [[*map(_server_identity, self.settings.mcp), self.schemas]] if self.settings.mcp else []
+        own += [[*self.servers, self.schemas]] if self.settings.mcp else []
         return own + ["rows"] * self.reads_rows
 
     def identity(self, controllers: tuple[str, ...]) -> dict[str, Any]:
@@ -135,7 +139,12 @@ class EnvironmentSpec:
         """Whether the factory replies to plain text. In TRL's form, `step` is a tool like any other."""
         if not (factory := self.settings.factory):
             return False
-        return is_address(factory) or (hasattr(self._example, "step") and not hasattr(self._example, "get_reward"))
+        if is_address(factory):
+            return True
+        is_graded = self.sandbox.chose("verifier") and self.sandbox.verifier != "environment"
+        if is_graded or hasattr(self._example, "get_reward") or not (step := getattr(self._example, "step", None)):
+            return False
+        return inspect.signature(step).return_annotation not in (str, "str")
 
     @cached_property
     def _sessions(self) -> Callable[[], AbstractAsyncContextManager[Session]]:
@@ -202,6 +211,11 @@ class EnvironmentSpec:
 
 
 def _server_identity(server: str) -> list[str]:
-    """A command counts by its words and the files among them. A server at an address may move."""
-    program, *words = [""] if is_address(server) else shlex.split(server)
-    return [Path(program).name, *(file_digest(Path(own)) if Path(own).is_file() else own for own in words)]
+    """Its words, with a digest for each that names a script or a local module. Other files may be its own state."""
+
+    def described(word: str) -> str:
+        files = (own for own in (word, f"{word.replace('.', '/')}.py") if own.endswith(_SCRIPTS))
+        return next((file_digest(Path(own)) for own in files if os.path.isfile(own)), word)  # noqa: PTH113
+
+    program, *words = map(described, shlex.split(server))
+    return [server] if is_address(server) else [Path(program).name, *words]

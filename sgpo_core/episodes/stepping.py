@@ -67,7 +67,9 @@ def _outcome(result: Any) -> tuple[Any, float, bool]:
     elif "done" in (fields := _fields(result)):
         observation, reward, done = result, fields.get("reward"), fields["done"]
     else:
-        raise TypeError(f"step must return (observation, reward, done), not {result!r:.200}")
+        raise TypeError(
+            f"step must return (observation, reward, done), not {result!r:.200}. As a tool, it needs the hint -> str"
+        )
     if reward is not None and (isinstance(reward, str) or not isfinite(reward)):
         raise TypeError(f"a step's reward must be a finite number, not {reward!r}")
     return observation, float(reward or 0), bool(done)
@@ -75,7 +77,7 @@ def _outcome(result: Any) -> tuple[Any, float, bool]:
 
 def _shown(observation: Any) -> str:
     if not (fields := _fields(observation)):
-        return "" if observation in (None, {}) else as_text(observation)
+        return "" if observation is None or isinstance(observation, Mapping) else as_text(observation)
     if "observation" in fields:
         return _shown(fields["observation"])
     seen = {name: value for name, value in fields.items() if name not in _NOT_OBSERVED}

@@ -103,7 +103,8 @@ def checked(function: Function, arguments: Any) -> inspect.BoundArguments:
         raise BadCall(str(error)) from None
     types = _types(inspect.unwrap(getattr(function, "__func__", function)))
     for name, value in arguments.items():
-        if (parameter := bound.signature.parameters.get(name)) and name in bound.arguments:
+        parameter = bound.signature.parameters.get(name)
+        if parameter and name in bound.arguments and parameter.kind is not parameter.VAR_KEYWORD:
             bound.arguments[name] = _converted(parameter, value, types.get(name))
     return bound
 

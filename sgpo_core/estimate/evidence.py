@@ -135,7 +135,7 @@ def assumed_table(prompt_tokens: list[float]) -> pl.DataFrame:
 
 def _read(settings: Settings, source: ProblemSource) -> ProblemSet:
     verifier, is_the_row = settings.verifier_for(source), bool(settings.environment.factory)
-    gold = verifier.verifier in RULE_VERIFIERS and not is_the_row
+    gold = verifier.verifier in RULE_VERIFIERS and not settings.environment.may_score
     needs = Needs(settings.prompt_for(source), gold, whole_rows=is_the_row, is_the_row=is_the_row)
     needs = with_tests(needs, verifier) if verifier.verifier == "code" else needs
     return load_problems(source, settings.data.seed, lambda golds: [True] * len(golds), None, needs)

@@ -21,7 +21,6 @@ def working(setup: Setup, shelf: Shelf, events: Events, shared: WorkerGroup | No
     group = shared or WorkerGroup(resources, events.say, Demands.of(setup.settings.train))
     with ExitStack() as stack:
         stack.callback(group.end_run if shared else group.close)
-        stack.callback(setup.files.close)
         base = partial(_base, setup, events)
         yield stack.enter_context(closing(Workers(group, base, shelf, resources.grading_workers)))
 

@@ -71,8 +71,8 @@ def _try_training(setup: Setup, cache: Cache) -> str:
     resumed = take_step(2)
     if (gap := max(second["logprob_gap"], resumed["logprob_gap"])) > _TOLERATED_GAP[layout.precision]:
         raise SgpoError(f"after a sync, the sampler's and the learner's log-probs differ by {gap:.3g} on average")
-    # Only the torch engines on a CPU repeat exactly.
-    if layout.in_process and layout.device == "cpu" and resumed != second:
+    # Only the torch engines on a CPU repeat exactly, and only if no agent's timing decides their batches.
+    if layout.in_process and layout.device == "cpu" and not settings.environment.agent and resumed != second:
         raise SgpoError(f"the resumed step differs: {resumed} against {second}")
     longest = max(problems.frame["prompt_ids"].to_list(), key=len)
     # Random answers at the limit share next to no work, so these fill a micro-batch.

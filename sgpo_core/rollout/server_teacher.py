@@ -27,11 +27,10 @@ class ServerTeacher:
 
     def check(self, context: int) -> None:
         with self._connected() as (client, served):
-            # It must write a token to score the others.
-            if served.max_model_len <= context:
+            if served.max_model_len < context:
                 raise InputError(
-                    f"{client.where} fits {served.max_model_len} tokens. Give it --max-model-len {context + 1}, "
-                    "or lower data.max_prompt_tokens."
+                    f"{client.where} fits {served.max_model_len} tokens, and a prompt with its answer may have "
+                    f"{context}. Lower data.max_prompt_tokens, or raise the server's --max-model-len."
                 )
 
     def lessons(self, examples: Sequence[Example]) -> tuple[list[Lesson], Work]:

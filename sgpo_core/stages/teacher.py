@@ -49,5 +49,5 @@ class Teacher:
         if (context := self.model.context) and context < longest_sequence:
             raise InputError(
                 f"{name} reads {context} tokens, and a prompt with its answer may have {longest_sequence}. "
-                "Lower sampling.max_tokens or data.max_prompt_tokens."
+                "Set a data.max_prompt_tokens that leaves room for sampling.max_tokens."
             )

@@ -27,7 +27,8 @@ class Lessons:
         """
         kl = torch.zeros_like(scores.logprobs)
         if not self._teachers:
-            return kl
+            # ZeRO-3 gathers weights for each output that has a gradient, so all ranks must use the same ones.
+            return kl + scores.choice_logprobs.sum()
         of_drawn, of_choices, is_another = self._teachers
         own = scores.choice_logprobs.view_as(of_choices)
         choices = (own.exp() * (own.detach() - of_choices)).sum(1)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from sgpo.flows.cli import main
 from sgpo_core.commands import estimate, init
+from sgpo_core.commands.init import write_recipe
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.recipe_text import recipe_text
 from sgpo_core.engines import host
@@ -196,3 +197,14 @@ def test_a_recipe_in_another_folder_still_finds_its_oddly_named_file():
 def test_any_text_stays_text(text):
     values = {"model": text, "data": {"where": {text: [text, 1e-5, True]}}}
     assert tomllib.loads(recipe_text(values, {"model": text}, text)) == values
+
+
+@pytest.mark.parametrize("way", ["agent", "teacher"])
+def test_rows_without_golds_suit_an_agent_or_a_teacher(recipe, way):
+    Path("rows.jsonl").write_text("".join(f'{{"problem": "?{number}"}}\n' for number in range(100, 1000, 7)))
+    Path("own.py").write_text("def play(base_url, api_key, row): ...\n")
+    model = str(recipe.with_name("model"))
+    own = {"agent": ["environment.agent=own.py:play"], "teacher": [f"teacher.model={model}", "reward.verifier=none"]}
+    write_recipe("rows.jsonl", Path("recipe.toml"), model, own[way])
+    settings = load_settings("recipe.toml")
+    assert settings.reward.chose("verifier") == (way == "teacher") and bool(settings.data.eval) == (way == "agent")

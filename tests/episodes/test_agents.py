@@ -10,6 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sgpo_core.config.environment import EnvironmentSettings
+from sgpo_core.config.reward import VerifierSettings
+from sgpo_core.episodes.spec import EnvironmentSpec
 from sgpo_core.episodes.tools import Bare, typed
 from sgpo_core.errors import InputError
 from sgpo_core.rl.trajectory import group_of
@@ -108,6 +111,43 @@ def test_a_misbehaving_agent_is_an_error_of_its_episode_and_leaves_no_process(tm
         *processes, base_url, _ = json.loads(Path(json.loads(trajectory.problem.id)[2]).read_text())
         assert not any(map(psutil.pid_exists, processes)) and base_url.startswith("http://127.0.0.1:")
     assert not cases and not [own for own in psutil.Process().children(True) if "agent_host" in str(own.cmdline())]
+
+
+def test_an_answer_that_fills_its_callers_own_limit_is_whole():
+    assert play("77", agent=f"{BARE}:asks_for_one_token")[0].finished
+    assert not play("77", agent=f"{BARE}:answers", max_tokens=1)[0].finished
+
+
+def test_an_agent_that_gives_up_on_a_busy_sampler_earns_no_reward_of_0(tmp_path):
+    class Busy(Says):
+        def submit(self, requests, decoding):
+            wait_until((tmp_path / "gave up").exists, "the agent to give up")
+            return super().submit(requests, decoding)
+
+    [played] = playing(Busy("7"), TOKENIZER, [str(tmp_path / "gave up")], agent=f"{BARE}:is_impatient")
+    assert "did not wait" in played.episode.outcome.message
+
+
+def test_each_agent_draws_its_own_random_numbers(tmp_path):
+    source = "import numpy.random\nfrom bare import answers\n\ndef draws(*own):\n"
+    (tmp_path / "bare.py").write_text(BARE.read_text())
+    (tmp_path / "own.py").write_text(f"{source}    return answers(*own) + str(numpy.random.random())\n")
+    played = playing(Says(*"77"), TOKENIZER, ["?7"], samples=2, agent=f"{tmp_path / 'own.py'}:draws")
+    assert len({each.text for each in played}) == 2
+
+
+def test_an_mcp_server_is_known_by_its_scripts_or_its_address_and_not_by_its_state(tmp_path, monkeypatch):
+    def servers():
+        named = ("./own.py", "python -m own --db own.db", f"node own.py {'x' * 300}", "http://127.0.0.1:9/a")
+        return EnvironmentSpec.find(EnvironmentSettings(mcp=named), VerifierSettings()).servers
+
+    monkeypatch.chdir(tmp_path)
+    Path("own.py").write_text("1")
+    first = servers()
+    Path("own.db").write_text("1")
+    assert servers() == first and first[-1] == ["http://127.0.0.1:9/a"]
+    Path("own.py").write_text("2")
+    assert [old == new for old, new in zip(first, servers(), strict=True)] == [False, False, False, True]
 
 
 def test_a_key_dies_with_its_episode(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import sqlite3
 import sys
 import threading
@@ -268,7 +269,7 @@ class Higher:
 
     def reset(self, answer):
         self.secret = int(answer)
-        return "Guess.", {}
+        return numpy.arange(2), {}
 
     def step(self, text):
         won = int(text) == self.secret
@@ -277,9 +278,21 @@ class Higher:
 
 def test_an_environment_with_step_replies_to_plain_text_and_its_rewards_add_up():
     trajectory, says = play("3", "7", factory=f"{__file__}:Higher")
-    assert says.prompts[1] == "<user>?7\n\nGuess.<eos><assistant>3<eos><user>higher<eos><assistant>"
+    assert says.prompts[1] == "<user>?7\n\n[0 1]<eos><assistant>3<eos><user>higher<eos><assistant>"
     assert (trajectory.episode.outcome, trajectory.text, trajectory.finished, trajectory.length) == (0.75, "7", True, 4)
     assert len(trajectory.starts) == 1, "both turns are in one context"
     endless, _ = play(*"3333", factory=f"{__file__}:Higher", max_turns=2)
     assert (endless.episode.outcome, endless.finished) == (-0.5, False)
     assert "ValueError" in play("seven", factory=f"{__file__}:Higher")[0].episode.outcome.message
+
+
+class Walker:
+    def reset(self): ...
+
+    def step(self, **arguments) -> str:
+        return json.dumps(arguments)
+
+
+def test_a_step_that_returns_text_is_a_tool_and_any_name_may_be_an_arguments():
+    trajectory, _ = play(call("step", arguments=["-l"]), "7", factory=f"{__file__}:Walker")
+    assert told(trajectory) == ['{"arguments": ["-l"]}'] and trajectory.right

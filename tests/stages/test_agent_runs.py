@@ -49,13 +49,13 @@ def test_a_number_is_the_reward_and_all_of_a_row_is_in_the_key(caller, tmp_path)
 @pytest.mark.parametrize(
     ("overrides", "is_ok", "detail"),
     [
-        (agent("answers"), True, "turns: 1"),
+        (agent("scores"), True, "turns: 1"),
         (agent("counts"), False, "Return an answer as text"),
         ((*agent("scores"), "reward.verifier=choice"), False, "grades text"),
     ],
 )
 def test_doctor_plays_an_episode(caller, tmp_path, overrides, is_ok, detail):
-    (rows := tmp_path / "rows.jsonl").write_text('{"problem": "?101", "answer": "A"}\n')
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"problem": "?101"} | ({} if is_ok else {"answer": "A"})))
     settings = load_settings(str(caller / "caller.toml"), [*overrides, f"data.train={rows}", "data.eval=[]"])
     *others, episode = examine(session(tmp_path / "store"), settings)
     assert all(own["ok"] for own in others) and episode["ok"] == is_ok and detail in episode["detail"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from sgpo_core.commands.doctor import examine
 from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.strategies import STRATEGIES
@@ -14,7 +15,7 @@ from sgpo_core.cost.shape import read_shape
 from sgpo_core.errors import InputError
 from sgpo_core.store.store import Store
 from support.episodes import chat_tokenizer
-from support.runs import all_steps, dry, final_weights, made, run, scores
+from support.runs import all_steps, dry, final_weights, made, run, scores, session
 from support.tiny import CHARACTERS, EOS, save_model
 
 ALONE = ("plan.strategy=grpo", "plan.group_size=1")
@@ -80,7 +81,7 @@ def test_episodes_are_taught(caller, tmp_path):
     ("overrides", "expected"),
     [
         ([], ("grpo", 1, 0.1)),
-        (["plan.epochs=2", "plan.group_size=4"], ("grpo", 4, 0.1)),
+        (["plan.cooling=1", "plan.group_size=4"], ("grpo", 4, 0.1)),
         (["reward.length_weight=0.1"], ("grpo", 8, 0.1)),
         (["teacher.problems=unsolved"], ("online", 4, 1)),
         (["plan.strategy=sgpo"], ("sgpo", 8, 0.1)),
@@ -121,6 +122,8 @@ def test_a_finished_run_teaches_by_its_name_and_is_known_by_its_weights(recipe, 
     again = run(recipe, finished, f"teacher.model={copy}", *ALONE, "train.max_steps=2")
     assert made(again) <= {"report"} and final_weights(again) == final_weights(taught)
     assert dry(recipe, finished, "teacher.model=first", *ALONE)["estimate"]["memory"]["teacher"] > 0
+    checks = examine(session(finished), load_settings(str(recipe), ["teacher.model=first"]))
+    assert all(check["ok"] for check in checks)
     with pytest.raises(InputError, match="Did you mean 'first'"):
         run(recipe, finished, "teacher.model=frist")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -70,3 +71,15 @@ def runs_verifiers(base_url, api_key, row):
     )
     variables = {"PATH": os.environ["PATH"], "HOME": os.environ["HOME"], "POLICY_KEY": api_key}
     return float(subprocess.check_output([python, script, base_url, row["problem"]], env=variables))
+
+
+def asks_for_one_token(base_url, api_key, row):
+    return ask(base_url, api_key, row["problem"], max_tokens=1)
+
+
+def is_impatient(base_url, api_key, row):
+    socket.setdefaulttimeout(0.5)
+    with suppress(OSError):
+        return scores(base_url, api_key, row)
+    Path(row["problem"]).touch()
+    return 0

@@ -1,15 +1,20 @@
 """The sampler's rate with 256 episodes at once, when sgpo runs their tool and when an agent in its own process does.
 
 The model is made to call the calculator once in every episode: its real sampler draws each turn, whose tokens are then
-replaced. So both sides decode the same number of tokens, after the same prompts.
+replaced. So both sides decode the same number of tokens, after nearly the same prompts. With `--apart`, the sampler
+has one core to itself and the agents have the others, as they would beside a GPU.
 """
 
+import os
+import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
+import psutil
+import torch
 from common import model_folder
 from transformers import AutoTokenizer
 
@@ -32,6 +37,7 @@ from sgpo_core.rollout.stop_strings import StopStrings
 from sgpo_core.rollout.torch_sampler import TorchSampler
 
 PROBLEMS, GROUP = 32, 8
+APART, CORES = "--apart" in sys.argv, sorted(os.sched_getaffinity(0))
 CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "12 * 34"}}</tool_call>'
 ANSWER = "I asked the calculator for the product of the two numbers that you named, and it tells me that this is 408."
 AGENT = f"""
@@ -79,6 +85,8 @@ def tokens_per_second(sampler, tokenizer, **settings):
             )
         ungraded = done(Grade(Verdict.NOT_APPLICABLE, None))
         environment = Episodes(spec, [spec.controller("direct")], {"": chat}, 512, lambda _: ungraded, StopStrings)
+        for agents in psutil.Process().children(recursive=True) if APART else ():
+            agents.cpu_affinity(CORES[1:])
         started, passes, decoding = perf_counter(), sampler.passes, Decoding(128, (tokenizer.eos_token_id,))
         played = [own for _, own in roll_out(as_room_allows(jobs), environment, LocalQueue(sampler), decoding)]
         seconds = perf_counter() - started
@@ -90,6 +98,9 @@ def tokens_per_second(sampler, tokenizer, **settings):
 
 if __name__ == "__main__":
     reuse_freed_memory()
+    if APART:
+        torch.set_num_threads(1)
+        os.sched_setaffinity(0, CORES[:1])
     tokenizer = AutoTokenizer.from_pretrained(model_folder())
     sampler = Scripted(model_folder(), AutoTokenizer.from_pretrained(model_folder()))
     with TemporaryDirectory() as folder:

@@ -59,7 +59,7 @@ def die_with_descendants(parent: int, afterwards: Callable[[], object] = lambda:
         pass
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(fork, signal.SIGKILL)
-    while orphans := psutil.Process().children():
+    while _has_children() and (orphans := psutil.Process().children()):
         for orphan in orphans:
             orphan.kill()
             os.waitpid(orphan.pid, 0)
@@ -80,6 +80,15 @@ def let_children_take_signals() -> None:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
         os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
+
+
+def _has_children() -> bool:
+    """psutil would read about every process of the machine to tell."""
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _watch(parent: int, by: signal.Signals) -> None:

@@ -1,5 +1,6 @@
 """Everything that a recipe can set."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -151,6 +152,10 @@ class Settings(Section):
                     settings_for(source)
             if self.prompt_for(source).prefill and self.environment.changed("agent", "controllers", "eval_controllers"):
                 raise ValueError("prompt.prefill would begin every reply, so it cannot go with controllers or an agent")
+            try:
+                json.dumps(self.prompt_for(source).model_dump(), ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise ValueError("the prompt's settings hold bytes that are not valid Unicode") from None
             if (
                 "vote" in (*self.environment.controllers, *self.environment.eval_controllers)
                 and self.verifier_for(source).verifier == "code"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from sgpo_core.errors import FirstFailure, InputError, SgpoError
 from sgpo_core.rollout.served_model import ServedModel
 from sgpo_core.rollout.server_client import COMPLETIONS, ServerClient
 from sgpo_core.training.groups import TEACHERS_CHOICES, Lesson
-from sgpo_core.training.packing import Example
+
+if TYPE_CHECKING:
+    from sgpo_core.training.packing import Example
 
 _TIMEOUT_SECONDS, _RETRIES = 600, 3
 
@@ -33,7 +35,7 @@ class ServerTeacher:
                     f"{context}. Lower data.max_prompt_tokens, or raise the server's --max-model-len."
                 )
 
-    def lessons(self, examples: Sequence[Example]) -> tuple[list[Lesson], Work]:
+    def lessons(self, examples: Sequence["Example"]) -> tuple[list[Lesson], Work]:
         """vLLM scores a whole prompt, and takes none of it from its prefix cache."""
         texts, width = [[*own.prompt, *own.completion] for own in examples], min(TEACHERS_CHOICES, self.vocabulary)
         with self._connected() as (client, served):
@@ -55,7 +57,7 @@ class ServerTeacher:
             yield client, served
 
 
-def _lesson(example: Example, answer: dict[str, Any], width: int) -> Lesson:
+def _lesson(example: "Example", answer: dict[str, Any], width: int) -> Lesson:
     """Each position has the likeliest tokens, and the one that stands there."""
     scored = answer["choices"][0]["prompt_logprobs"]
     rows = [{int(token): own["logprob"] for token, own in scored[place + 1].items()} for place in example.predicting]

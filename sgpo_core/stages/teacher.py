@@ -10,7 +10,6 @@ from sgpo_core.rl.teaching import Teaching
 from sgpo_core.rollout.server_teacher import ServerTeacher
 from sgpo_core.stages.keys import KeyedBy, but_for
 from sgpo_core.stages.model_source import ModelSource
-from sgpo_core.training.packing import with_lessons
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +27,8 @@ class Teacher:
         own = Teaching(self.settings.problems == "all", self.model.vocabulary)
         if not self.server:
             return own
+        from sgpo_core.training.packing import with_lessons  # It needs torch, which a cached run does without.
+
         return replace(own, scored=partial(with_lessons, teacher=self.server.lessons))
 
     def learners_folder(self) -> str | None:

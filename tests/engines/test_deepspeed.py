@@ -35,8 +35,8 @@ CASES = {
     ],
     # DeepSpeed allows a process only one size of tensor parallelism.
     "tensors": [
-        ("qwen2", {"tensor_parallel": 2, "zero_stage": 3}, OPTIONS),
-        ("qwen3", {"tensor_parallel": 2}, TAUGHT),
+        ("qwen2", {"tensor_parallel": 2, "zero_stage": 3}, replace(OPTIONS, teacher_weight=1)),
+        ("qwen3", {"tensor_parallel": 2}, PPO),
         ("llama", {"tensor_parallel": 2, "zero_stage": 1}, OPTIONS),
         ("gemma3", {"tensor_parallel": 2, "offload": True}, OPTIONS),
     ],

@@ -129,7 +129,7 @@ def test_a_step_limit_and_a_reference_are_counted(brief):
     estimate = brief("train.kl=0.01", "resources.activation_checkpointing=false")
     work = {part["name"]: part["work"] for part in estimate["parts"]}
     assert work["assessment"] == pytest.approx(work["training"] / 3)
-    assert estimate["memory"]["reference"] == 2 * estimate["parameters"]
+    assert estimate["memory"]["reference"] == 2 * estimate["parameters"] / 8, "the eight ranks divide it"
 
 
 @pytest.mark.parametrize("recipe", builtin_recipes())

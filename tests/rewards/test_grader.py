@@ -133,7 +133,7 @@ def test_model_output_is_not_executed(tmp_path):
 
 
 def test_every_name_in_the_settings_has_a_scorer():
-    assert set(BUILT_IN) == set(BUILT_IN_VERIFIERS)
+    assert set(BUILT_IN) == {*BUILT_IN_VERIFIERS, "agent"}, "environment.agent chooses that one"
 
 
 def test_thinking_that_the_chat_template_opened_must_be_closed():

@@ -23,6 +23,8 @@ def _in_the_checkout(monkeypatch):
 def test_an_example_runs(name, tmp_path):
     model = save_model(tmp_path / "model", max_position_embeddings=1024)
     small = [f"model={model}", "data.limit=8", "eval.limit=2", "train.max_steps=1", "sampling.max_tokens=24"]
+    # A random model names no team, so a profile would find nothing to learn from.
+    small += ["plan.strategy=grpo", "plan.group_size=2"] * (name == "agent")
     with judge_server(lambda question: json.dumps({"score": len(question) % 4})) as server:
         result = run(f"examples/{name}/recipe.toml", tmp_path, *small, f"reward.judge.url={server.url}")
     assert all_steps(result).select("prompts", "grading_failures").rows() == [(8, 0)]

@@ -82,7 +82,7 @@ CHANGES = {
     "problems table plan train": ["reward.verifier=JUDGE", "reward.extract=boxed", "reward.grade_cut_off=true"],
     "plan train": [
         "seed=1", (GRPO, "plan.group_size=4"), "plan.alpha=0.5", "plan.threshold=0.5", "plan.epochs=2",
-        (ONLINE, "plan.alpha=0.5"), (ONLINE, "plan.group_size=8"),
+        (ONLINE, "plan.alpha=0.5"), (ONLINE, "plan.group_size=8"), (GRPO, "teacher.model=OTHER"),
         "plan.curriculum=false", "plan.adaptive_groups=false", "plan.filter=false",
         ("plan.epochs=2", "plan.redraw_unsolved=true"), ("data.eval=LEAK", "data.keep_overlap=true"),
     ],
@@ -101,7 +101,7 @@ CHANGES = {
         ("plan.strategy=dapo", "train.max_staleness=1", "train.max_steps=99"),
         ("train.max_staleness=1", "resources.samplers=0"),
         (GRPO, "teacher.model=OTHER", "teacher.weight=2"), (GRPO, "teacher.model=OTHER", "teacher.problems=unsolved"),
-        (GRPO, "teacher.model=OTHER"), (GRPO, "teacher.model=OTHER", "teacher.model=THIRD"),
+        (GRPO, "teacher.model=OTHER", "teacher.model=THIRD"),
         "reward.verifier_weight=2", "reward.model=OTHER", ("reward.model=OTHER", "reward.model_weight=2"),
         ("reward.functions=FUNCTIONS", "reward.chat=true"), ("reward.functions=FUNCTIONS", "reward.score_range=[0, 2]"),
         *((*JUDGED, f"reward.judge.{own}") for own in PART_OF_A_VERDICT),

@@ -22,7 +22,7 @@ from sgpo_core.config.supervised import DistillSettings, SupervisedSettings
 from sgpo_core.config.teacher import TeacherSettings
 from sgpo_core.config.train import BASELINE_FREE, TrainSettings
 
-Table = dict[str, Any]
+_Given = dict[str, Any]
 
 _ON_POLICY = ("ppo", "m2po")
 """The objectives that need samples of the policy itself: for its values, or to measure how far it has drifted."""
@@ -43,7 +43,7 @@ def _are_tables(*values: object) -> bool:
     return all(isinstance(value, dict) for value in values)
 
 
-def _taught_plan(plan: Table, train: Table, teacher: Table, reward: Table) -> Table:
+def _taught_plan(plan: _Given, train: _Given, teacher: _Given, reward: _Given) -> _Given:
     """The defaults with a teacher, whose signal needs no groups and is strongest where the policy fails."""
     if plan.get("strategy", "online") != "online" or plan.keys() & ABLATIONS:
         return {}
@@ -150,10 +150,11 @@ class Settings(Section):
             for section, settings_for in (("reward", self.verifier_for), ("prompt", self.prompt_for)):
                 with _explaining(f"{source.path}: {section}"):
                     settings_for(source)
-            if self.prompt_for(source).prefill and self.environment.changed("agent", "controllers", "eval_controllers"):
+            prompt = self.prompt_for(source)
+            if prompt.prefill and self.environment.changed("agent", "controllers", "eval_controllers"):
                 raise ValueError("prompt.prefill would begin every reply, so it cannot go with controllers or an agent")
             try:
-                json.dumps(self.prompt_for(source).model_dump(), ensure_ascii=False).encode()
+                json.dumps(prompt.model_dump(), ensure_ascii=False).encode()
             except UnicodeEncodeError:
                 raise ValueError("the prompt's settings hold bytes that are not valid Unicode") from None
             if (
@@ -193,7 +194,7 @@ class Settings(Section):
             raise ValueError('reward.verifier="none" leaves nothing to learn from without teacher.model')
         if all(unscored) and (self.plan.profiles or self.plan.method.keeps_table):
             raise ValueError(f'plan.strategy="{self.plan.strategy}" needs a verifier, so set plan.strategy="grpo"')
-        for source in (own for own in self.data.eval_sources() if self.verifier_for(own).verifier == "none"):
+        if source := next((own for own in self.data.eval_sources() if self.verifier_for(own).verifier == "none"), None):
             raise ValueError(
                 f'the benchmark {source.path} needs a verifier. Give it reward = {{verifier = "…"}}, or remove it'
             )

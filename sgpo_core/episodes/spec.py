@@ -16,7 +16,6 @@ from sgpo_core.config.reward import VerifierSettings
 from sgpo_core.episodes import controllers
 from sgpo_core.episodes.calculator import calculator
 from sgpo_core.episodes.controllers import Controller, takes_the_row, with_the_row
-from sgpo_core.episodes.openenv import OpenEnvServer
 from sgpo_core.episodes.python_tool import python_tool
 from sgpo_core.episodes.stepping import Session, instance_of, step_through
 from sgpo_core.episodes.threads import portal
@@ -151,11 +150,11 @@ class EnvironmentSpec:
         factory, seconds = str(self.settings.factory), self.settings.tool_timeout_seconds
         if self.settings.controllers or self.settings.eval_controllers:
             raise InputError("An environment with `step` leads its episodes itself, so it takes no controllers.")
-        return (
-            OpenEnvServer(factory, seconds).session
-            if is_address(factory)
-            else partial(instance_of, self._load(factory), seconds)
-        )
+        if not is_address(factory):
+            return partial(instance_of, self._load(factory), seconds)
+        from sgpo_core.episodes.openenv import OpenEnvServer
+
+        return OpenEnvServer(factory, seconds).session
 
     @cached_property
     def _agent(self) -> Controller:
@@ -217,5 +216,7 @@ def _server_identity(server: str) -> list[str]:
         files = (own for own in (word, f"{word.replace('.', '/')}.py") if own.endswith(_SCRIPTS))
         return next((file_digest(Path(own)) for own in files if os.path.isfile(own)), word)  # noqa: PTH113
 
+    if is_address(server):
+        return [server]
     program, *words = map(described, shlex.split(server))
-    return [server] if is_address(server) else [Path(program).name, *words]
+    return [Path(program).name, *words]

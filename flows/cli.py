@@ -22,7 +22,7 @@ COMMANDS = {
     "train": "train on the plan, phase by phase",
     "evaluate": "score the base and the final model, or any other",
     "runs": "list the runs in the store, with their scores",
-    "rollouts": "read what the model wrote in training",
+    "rollouts": "read what the model wrote",
     "chat": "ask a run's model questions, one on each line, under its training prompt",
     "compare": "run several strategies, seeds or settings, and compare them",
     "distill": "teach a student the trained model's shortest right answers",
@@ -33,12 +33,14 @@ COMMANDS = {
     "doctor": "check this machine, the model and the data for a recipe",
     "prove": "make a short real run, and report its times and memory beside the estimate",
     "init": "write a short recipe for a problem file and this machine",
-    "data": "show how a problem file is read",
+    "data": "show how a problem file, or a recipe's data, is read",
     "grade": "grade JSON Lines of {answer, completion}",
-    "export": "write a run's final model, LoRA adapter, difficulty table or plan",
+    "export": "write a run's model, adapter, table or plan, or the whole run for a colleague",
+    "import": "take a colleague's run or profile into the store",
     "artifacts": "list, inspect, check and clean the store",
 }
-"""Each is the module of its name in sgpo_core.commands, but for `serve`, which needs Prefect."""
+"""Each is the module of its name in sgpo_core.commands, but for these."""
+_MODULES = {"serve": "sgpo.flows.serve", "import": "sgpo_core.commands.importing"}
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -52,7 +54,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if name in argv[:1]:
             from sgpo_core.commands.arguments import add_common
 
-            module = import_module("sgpo.flows.serve" if name == "serve" else f"sgpo_core.commands.{name}")
+            module = import_module(_MODULES.get(name, f"sgpo_core.commands.{name}"))
             module.add_arguments(own)
             add_common(own)
             own.set_defaults(main=module.main)

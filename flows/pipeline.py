@@ -1,15 +1,15 @@
 """The flows. Each is also a deployment, and a function that returns the command's `--json` object."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from prefect import flow
-
+from sgpo.flows.listing import overrides_in
+from sgpo.flows.parameters import sgpo_flow
 from sgpo.tasks import publishing
-from sgpo.tasks.cancelling import cancellable
-from sgpo.tasks.labels import label, scrub_secrets
+from sgpo.tasks.labels import label
 from sgpo.tasks.relay import Relay
 from sgpo.tasks.stages import TaskRunner, in_tasks
 from sgpo_core.commands import distill as distilling
@@ -19,22 +19,18 @@ from sgpo_core.commands import plan as planning
 from sgpo_core.commands import profile as profiling
 from sgpo_core.commands import run as running
 from sgpo_core.commands import train as training
-from sgpo_core.commands.arguments import as_overrides
 from sgpo_core.commands.session import Session
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.titles import title_of
-from sgpo_core.errors import InputError
+from sgpo_core.results.named_runs import settings_of, with_runs_found
 from sgpo_core.results.runs import find_run
-from sgpo_core.store.migrations import open_store
 
-# Prefect addresses a deployment as FLOW/DEPLOYMENT, so all of these share the flow name.
-_sgpo_flow = flow(name="sgpo", persist_result=False)
 _Work = Callable[[Session, Settings], dict[str, Any]]
+_Choice = Callable[[list[str], Session], tuple[str, Settings]]
+"""Gives the title and the settings, from the overrides, where a stored run takes the recipe's place."""
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def full_pipeline(
     recipe: str | None = None,
     model: str | None = None,
@@ -44,38 +40,28 @@ def full_pipeline(
     overrides: list[str] | None = None,
     name: str | None = None,
     redo: str | None = None,
+    reward: str | None = None,
+    from_run: str | None = None,
 ) -> dict[str, Any]:
-    """Profile, plan, train and evaluate, reusing every stage that is cached.
-
-    Args:
-        recipe: A built-in recipe's name, or a TOML file. Unset: the demo, unless the training data is yours.
-        model: A model's folder or hub name, instead of the recipe's.
-        train_data: A problem file or data set, instead of the recipe's.
-        alpha: The share of the unsolved problems that joins every phase.
-        store: The folder of the artifacts.
-        overrides: Any other settings, each as KEY=VALUE.
-        name: What to call this run. Unset: the recipe's name, with what differs from it.
-        redo: A stage to make again, with what follows from it: profile, plan, train, evaluate, or a stage's name.
-    """
-    own = _overrides(overrides, model, train_data, alpha, name)
-    return _run("full-pipeline", recipe, store, own, partial(running.run, redo=redo))
+    """Profile, plan, train and evaluate, reusing every stage that is cached."""
+    choose = partial(running.going_on, from_run) if from_run else None
+    return _run(locals(), partial(running.run, redo=redo), choose)
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def profile(
     recipe: str | None = None,
     model: str | None = None,
     train_data: str | None = None,
     store: str = "artifacts",
     overrides: list[str] | None = None,
+    reward: str | None = None,
 ) -> dict[str, Any]:
     """Sample every problem with the base model, and write the difficulty table."""
-    return _run("profile", recipe, store, _overrides(overrides, model, train_data), profiling.profile)
+    return _run(locals(), profiling.profile)
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def plan(
     recipe: str | None = None,
     model: str | None = None,
@@ -84,14 +70,13 @@ def plan(
     store: str = "artifacts",
     overrides: list[str] | None = None,
     table: str | None = None,
+    reward: str | None = None,
 ) -> dict[str, Any]:
-    """Plan from the cached profile, or from a Parquet `table` with problem_id, successes and samples."""
-    own = _overrides(overrides, model, train_data, alpha)
-    return _run("plan", recipe, store, own, partial(planning.plan, table=table))
+    """Plan from the cached profile."""
+    return _run(locals(), partial(planning.plan, table=table))
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def train(
     recipe: str | None = None,
     model: str | None = None,
@@ -100,13 +85,13 @@ def train(
     store: str = "artifacts",
     overrides: list[str] | None = None,
     name: str | None = None,
+    reward: str | None = None,
 ) -> dict[str, Any]:
     """Train on the cached plan, phase by phase."""
-    return _run("train", recipe, store, _overrides(overrides, model, train_data, alpha, name), training.train)
+    return _run(locals(), training.train)
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def evaluate(
     recipe: str | None = None,
     model: str | None = None,
@@ -116,25 +101,25 @@ def evaluate(
     overrides: list[str] | None = None,
     run: str | None = None,
     untrained: bool = False,
+    checkpoint: Literal["last", "best"] = "last",
+    reward: str | None = None,
 ) -> dict[str, Any]:
-    """Score the base model and the cached final model on every benchmark.
+    """Score the base model and the cached final model on every benchmark."""
+    evaluating.require_one_thing(run, untrained, checkpoint)
+    if not run:
+        return _run(locals(), evaluating.evaluate_model if untrained else evaluating.evaluate)
 
-    Args:
-        run: A finished run's name or id, in place of the recipe.
-        untrained: Score only `model`, as it is, with no profile and no training.
-    """
-    own = _overrides(overrides, model, train_data, alpha)
-    if run and untrained:
-        raise InputError("Give either a run or an untrained model.")
-    if run:
-        found = find_run(open_store(Path(store)), run)
-        settings = load_settings(found.settings, own)
-        return _in_flow("evaluate", recipe, settings, found.title, store, partial(evaluating.evaluate_run, run=found))
-    return _run("evaluate", recipe, store, own, evaluating.evaluate_model if untrained else evaluating.evaluate)
+    def choose(own: list[str], session: Session) -> tuple[str, Settings]:
+        found = find_run(session.store, run)
+        return found.title, with_runs_found(settings_of(found, own), session.store)
+
+    def work(session: Session, settings: Settings) -> dict[str, Any]:
+        return evaluating.evaluate_run(session, settings, find_run(session.store, run), checkpoint)
+
+    return _run(locals(), work, choose)
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def distill(
     recipe: str | None = None,
     model: str | None = None,
@@ -142,14 +127,13 @@ def distill(
     student: str | None = None,
     store: str = "artifacts",
     overrides: list[str] | None = None,
+    reward: str | None = None,
 ) -> dict[str, Any]:
-    """Train `model` unless that is cached, teach `student` its shortest right answers, and score both."""
-    own = _overrides(overrides, model, train_data) + as_overrides({"distill.student": student})
-    return _run("distill", recipe, store, own, distilling.distill)
+    """Train the model unless that is cached, teach a student its shortest right answers, and score both."""
+    return _run(locals(), distilling.distill)
 
 
-@_sgpo_flow
-@cancellable
+@sgpo_flow
 def merge(
     recipe: str | None = None,
     model: str | None = None,
@@ -157,36 +141,22 @@ def merge(
     tuned: str | None = None,
     store: str = "artifacts",
     overrides: list[str] | None = None,
+    reward: str | None = None,
 ) -> dict[str, Any]:
-    """Merge `tuned`, or else the recipe's final model, with what it was tuned from, and score all three."""
-    own = _overrides(overrides, model, train_data) + as_overrides({"merge.tuned": tuned})
-    return _run("merge", recipe, store, own, merging.merge)
+    """Merge a tuned model with what it was tuned from, and score all three."""
+    return _run(locals(), merging.merge)
 
 
-def _overrides(
-    overrides: list[str] | None,
-    model: str | None,
-    train_data: str | None,
-    alpha: float | None = None,
-    name: str | None = None,
-) -> list[str]:
-    """Prefect takes no dotted parameter names, so the settings that change most often are parameters of their own."""
-    scrub_secrets()
-    named = {"model": model, "data.train": train_data, "plan.alpha": alpha, "name": name}
-    return [*(overrides or ()), *as_overrides(named)]
-
-
-def _run(deployment: str, recipe: str | None, store: str, overrides: list[str], work: _Work) -> dict[str, Any]:
-    return _in_flow(deployment, recipe, load_settings(recipe, overrides), title_of(recipe, overrides), store, work)
-
-
-def _in_flow(
-    deployment: str, recipe: str | None, settings: Settings, title: str, store: str, work: _Work
-) -> dict[str, Any]:
-    label(title if deployment == "full-pipeline" else f"{deployment}: {title}", deployment, settings.plan.name)
+def _run(parameters: Mapping[str, Any], work: _Work, choose: _Choice | None = None) -> dict[str, Any]:
+    recipe, overrides = parameters["recipe"], overrides_in(parameters)
     with Relay() as relay:
-        session = in_tasks(Path(store), relay, TaskRunner(relay, settings.plan.threshold), title, recipe)
-        result = work(session, settings)
+        session = in_tasks(Path(parameters["store"]), relay, recipe)
+        if choose:
+            title, settings = choose(overrides, session)
+        else:
+            title, settings = title_of(recipe, overrides), session.settings(overrides)
+        label(title if choose else None, settings.plan.name)
+        result = work(replace(session, title=title, runner=TaskRunner(relay, settings.plan)), settings)
         relay.finish(result)
     publishing.summary(result)
     return result

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
@@ -12,6 +13,8 @@ from sgpo_core.commands.arguments import Output, count
 from sgpo_core.commands.terminal import plain_console
 from sgpo_core.config.load import load_settings
 from sgpo_core.errors import InputError
+
+_SECONDS_BETWEEN_LOOKS = 3
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -51,9 +54,22 @@ def main(arguments: Namespace) -> Output:
             "  prefect deployment run sgpo/full-pipeline --param alpha=0.2 --watch",
             soft_wrap=True,
         )
+        threading.Thread(target=_keep_the_list_true, daemon=True).start()
         with suppress(KeyboardInterrupt):
             if pool:
                 threading.Event().wait()
             else:
                 serve_deployments(arguments.store, arguments.overrides, arguments.limit)
     return {"deployments": names}, ["Stopped serving."]
+
+
+def _keep_the_list_true() -> None:
+    from sgpo.flows.listing import name_waiting_runs
+    from sgpo.tasks.attempts import end_killed_runs
+
+    while True:
+        for chore in (end_killed_runs, name_waiting_runs):
+            # The server may be busy, and a run's parameters may be anything if their validation was turned off.
+            with suppress(Exception):
+                chore()
+        time.sleep(_SECONDS_BETWEEN_LOOKS)

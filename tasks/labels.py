@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from coolname.data import config as word_lists
 from prefect import get_client
 from prefect.context import FlowRunContext
 
 from sgpo_core.config.load import holds_secret
 
+FLOW_NAMES = ("sgpo", "sgpo-compared")
 
-def label(name: str, *tags: str) -> None:
+
+def label(name: str | None, *tags: str) -> None:
     """Every flow is called sgpo, so a run's name and tags are all that tell it from the others."""
     if (context := FlowRunContext.get()) and (run := context.flow_run):
-        if _is_made_up(run.name):
-            run.name = name
+        run.name, run.tags = name or run.name, sorted({*run.tags, *tags})
         with get_client(sync_client=True) as client:
-            client.update_flow_run(run.id, name=run.name, tags=sorted({*run.tags, *tags}))
+            client.update_flow_run(run.id, name=run.name, tags=run.tags)
 
 
 def scrub_secrets() -> None:
@@ -31,17 +31,6 @@ def scrub_secrets() -> None:
         if parameters != run.parameters:
             with get_client(sync_client=True) as client:
                 client.update_flow_run(run.id, parameters=parameters)
-
-
-def _is_made_up(name: str) -> bool:
-    """Prefect calls a run by an adjective and an animal, and records nowhere whether a user named it instead."""
-    lists: dict[str, Any] = word_lists
-
-    def words(kind: str) -> set[str]:
-        return {word for part in lists[kind]["lists"] for word in lists[part]["words"]}
-
-    adjective, _, animal = name.partition("-")
-    return adjective in words("adj_any") and animal in words("subj")
 
 
 def is_deployed() -> bool:

@@ -9,21 +9,25 @@ import httpx
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_run_logger
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
+from sgpo.tasks.labels import FLOW_NAMES
+from sgpo_core.commands.terminal import plain_console
 from sgpo_core.stages.log import TRAINING
 from sgpo_core.text import markdown_text, printable
 
 _STAGE = "current-stage"
+_PRINTED = "sgpo_printed"
 _SECONDS_BETWEEN_UPDATES = 3.0
 _SECONDS_AFTER_A_FAULT = 120.0
 
 
 class Relay:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = plain_console(stderr=True)
+        for handler in logging.root.handlers:
+            handler.addFilter(_is_unprinted)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=12),
@@ -55,18 +59,19 @@ class Relay:
 
     def progress(self, stage: str, done: int, total: int, note: str = "") -> None:
         if stage == TRAINING:
-            self._publish(TRAINING, done, f"All phases of training: {note}.")
+            self._publish(TRAINING, done, f"{done}%, {note}")
             return
         if stage not in self._running:
             self._running[stage] = self._bars.add_task(printable(stage), total=total, note="")
-            self._publish(_STAGE, 0, f"{stage} has begun.")
+            self._publish(_STAGE, 0, f"0/{total} in {stage}")
         bar = self._running[stage]
         changed = done != self._bars.tasks[bar].completed
         self._bars.update(bar, completed=done, note=note, visible=done < total)
         if note or (changed and (done == total or monotonic() - self._updated > _SECONDS_BETWEEN_UPDATES)):
             self._updated = monotonic()
             line = f"{stage}: {done}/{total} {note}".rstrip()
-            self._publish(_STAGE, 100 * done // total, line)
+            # A card shows only some 30 characters.
+            self._publish(_STAGE, 100 * done // total, f"{done}/{total} in {stage}")
             if not self._console.is_terminal:
                 self.say(line)
             elif note:
@@ -95,4 +100,10 @@ class Relay:
     def _log(self, message: str) -> None:
         # The thread that publishes checkpoints belongs to no task.
         with suppress(MissingContextError):
-            get_run_logger().log(logging.INFO, "%s", printable(message))
+            get_run_logger().log(logging.INFO, "%s", printable(message), extra={_PRINTED: True})
+
+
+def _is_unprinted(record: logging.LogRecord) -> bool:
+    """For Prefect's console, which would repeat our messages and the end of each stage. The UI still gets them."""
+    is_of_a_stage = record.name == "prefect.task_runs" and getattr(record, "flow_name", None) in FLOW_NAMES
+    return not (getattr(record, _PRINTED, False) or (is_of_a_stage and record.levelno <= logging.INFO))

@@ -79,7 +79,7 @@ _TASKS: dict[str, tuple[str, str, Callable[[Made], None] | None]] = {
     "samples": ("samples", "Draws samples, and keeps their text.", None),
     "profile": ("profile", "Grades samples into the difficulty table.", None),
     "plan": ("plan", "Filters and buckets the problems into phases.", publishing.plan),
-    "phase": ("train", "Trains for one phase.", publishing.phase),
+    "phase": ("train", "Trains for one phase.", None),
     "evaluation": ("evaluate", "Grades samples into a benchmark's scores.", publishing.scores),
     "report": ("report", "Writes the HTML report.", publish_report),
 }
@@ -89,14 +89,15 @@ _TASKS: dict[str, tuple[str, str, Callable[[Made], None] | None]] = {
 class TaskRunner:
     """Runs each stage as a task in the flow's own thread, where it sees signals and cancellation."""
 
-    def __init__(self, events: Events, threshold: float = PlanSettings().threshold) -> None:
-        """The difficulty table is shown in the buckets of this threshold, though it does not depend on it."""
-        self._events, self._show_table = events, partial(publishing.difficulty, threshold)
+    def __init__(self, events: Events, plan: PlanSettings | None = None) -> None:
+        """The difficulty table is shown in the buckets of this plan, though it does not depend on it."""
+        self._events, self._show_table = events, partial(publishing.difficulty, plan or PlanSettings())
         self._states: dict[str, State[Any]] = {}
 
     def __call__(self, stage: Stage, role: Role, make: Callable[[], Made]) -> Made:
         name, description, publish = _TASKS.get(stage.kind, (stage.kind, "", None))
         publish = self._show_table if stage.kind == "profile" else publish
+        publish = partial(publishing.phase, stage) if stage.kind == "phase" else publish
         outcomes: list[Made | BaseException] = []
 
         def run() -> State[Any]:
@@ -127,6 +128,6 @@ class TaskRunner:
         return outcomes[0]
 
 
-def in_tasks(store: Path, events: Events, runner: TaskRunner, title: str, recipe: str | None) -> Session:
-    opened = open_store(store, events.say)
-    return Session(opened, events, runner, _retried_files(events), title, recipe, is_deployed())
+def in_tasks(store: Path, events: Events, recipe: str | None) -> Session:
+    opened, files = open_store(store, events.say), _retried_files(events)
+    return Session(opened, events, TaskRunner(events), files, recipe=recipe, is_deployed=is_deployed())

@@ -1,6 +1,5 @@
 """The arguments that several commands share, and the two things that a command may return."""
 
-import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -53,6 +52,15 @@ def add_recipe(parser: ArgumentParser, or_run: bool = False) -> None:
         parser.add_argument("--run", help="a finished run's name or id, in place of its recipe")
 
 
+def is_recipe(name: str) -> bool:
+    """For the commands that also take a file of rows."""
+    return name.lower().endswith(".toml") or (name in builtin_recipes() and not Path(name).exists())
+
+
+def add_checkpoint(parser: ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", choices=("last", "best"), default="last", help="best by held-out score (last)")
+
+
 def require_recipe_or_run(arguments: Namespace) -> None:
     if (named := arguments.recipe) and arguments.run:
         raise InputError("Give either a recipe or --run, since a run has its own settings.")
@@ -60,12 +68,6 @@ def require_recipe_or_run(arguments: Namespace) -> None:
         raise InputError(
             f"There is no recipe {named!r}. Give a TOML file, a run after --run, or one of: {', '.join(recipes)}."
         )
-
-
-def as_overrides(settings: dict[str, Any]) -> list[str]:
-    """For the settings that have an option or a parameter of their own, where that was given."""
-    given = {key: own for key, own in settings.items() if own not in (None, "")}
-    return [f"{key}={json.dumps(own, ensure_ascii=False) if key == 'name' else own}" for key, own in given.items()]
 
 
 def count(text: str) -> int:

@@ -9,7 +9,7 @@ from itertools import count
 
 from rich.console import Console
 
-from sgpo_core.commands.arguments import Output
+from sgpo_core.commands.arguments import Output, add_checkpoint
 from sgpo_core.commands.checks import check_environment
 from sgpo_core.commands.session import Session
 from sgpo_core.commands.terminal import print_all
@@ -20,8 +20,9 @@ from sgpo_core.episodes.environment import Episodes
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import messages_for, training_by_name
+from sgpo_core.results.checkpoints import checkpoint_of
 from sgpo_core.results.runs import Run, all_runs, find_run
-from sgpo_core.rewards.grade import Attempt, Grade, Origin, Verdict
+from sgpo_core.rewards.grade import Attempt, Grade, Origin, Verdict, done
 from sgpo_core.rl.environment import Job
 from sgpo_core.rl.roll_out import as_room_allows, roll_out
 from sgpo_core.rl.trajectory import Problem, Trajectory
@@ -32,6 +33,7 @@ from sgpo_core.stages.cache import Cache
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("name", nargs="?", metavar="RUN", help="a run's name or id (the newest that has finished)")
     parser.add_argument("--run", help=SUPPRESS)
+    add_checkpoint(parser)
 
 
 def main(arguments: Namespace) -> Output:
@@ -42,10 +44,7 @@ def main(arguments: Namespace) -> Output:
     if not runs:
         raise InputError(f"No run has finished in {session.store.root}.")
     console = Console(file=sys.__stdout__, markup=False, highlight=False, emoji=False, quiet=arguments.json)
-    with chatting(session, runs[-1], arguments.overrides) as answer:
-        session.events.say(
-            f"This is the model of {runs[-1].title}. Each line is a question of its own, and Ctrl-D ends the chat."
-        )
+    with chatting(session, runs[-1], arguments.overrides, arguments.checkpoint) as answer:
         for question in filter(None, map(str.strip, sys.stdin)):
             try:
                 said = answer(question)
@@ -61,7 +60,9 @@ def main(arguments: Namespace) -> Output:
 
 
 @contextmanager
-def chatting(session: Session, run: Run, overrides: list[str]) -> Iterator[Callable[[str], Trajectory]]:
+def chatting(
+    session: Session, run: Run, overrides: list[str], checkpoint: str
+) -> Iterator[Callable[[str], Trajectory]]:
     """Yields a function that answers one question on its own, sampled as in evaluation."""
     with run.opened("chat") as trained:
         if run.settings.environment.may_score:
@@ -69,12 +70,16 @@ def chatting(session: Session, run: Run, overrides: list[str]) -> Iterator[Calla
                 "This run's episodes begin with its agent or its environment's `reset`, which needs a row of data."
             )
         # The stored model is whole, and one question needs none of the run's hardware.
-        own = run.settings.model_copy(
-            update={"model": str(trained.model(trained.last)), "resources": ResourceSettings()}
-        )
+        step, made = checkpoint_of(trained, checkpoint)
+        own = run.settings.model_copy(update={"model": str(trained.model(made)), "resources": ResourceSettings()})
         settings = load_settings(own, ["resources.sampler=torch", *overrides])
         with session.opened(settings, "chat", resumable=False) as (setup, cache):
-            yield _answering(setup, cache)
+            answer = _answering(setup, cache)
+            session.events.say(
+                f"This is the model of {run.title} after step {step}. Each line is a question of its own, and Ctrl-D "
+                "ends the chat."
+            )
+            yield answer
 
 
 def _answering(setup: Setup, cache: Cache) -> Callable[[str], Trajectory]:
@@ -108,5 +113,4 @@ def _answering(setup: Setup, cache: Cache) -> Callable[[str], Trajectory]:
 
 
 def _ungraded(attempt: Attempt) -> Future[Grade]:
-    (grade := Future[Grade]()).set_result(Grade(Verdict.NOT_APPLICABLE, None))
-    return grade
+    return done(Grade(Verdict.NOT_APPLICABLE, None))

@@ -15,6 +15,7 @@ from sgpo_core.commands.run import summarise
 from sgpo_core.commands.session import Session
 from sgpo_core.commands.terminal import Shown
 from sgpo_core.config.settings import Settings
+from sgpo_core.config.titles import LONGEST_NAME, shortened
 from sgpo_core.engines.group import WorkerGroup
 from sgpo_core.engines.hardware import Demands
 from sgpo_core.errors import InputError
@@ -26,7 +27,8 @@ from sgpo_core.pipeline.training import IsDue
 from sgpo_core.report.comparison import comparison_tables
 from sgpo_core.report.variants import Variant, check_target, load_variants
 from sgpo_core.results.comparison import Finished, compared
-from sgpo_core.results.runs import find_run, with_the_teachers_folder
+from sgpo_core.results.named_runs import with_runs_found
+from sgpo_core.results.runs import find_run
 from sgpo_core.stages.cache import Runner, directly
 from sgpo_core.stages.log import Events, Silent
 from sgpo_core.stages.plan import planned_steps
@@ -96,6 +98,9 @@ class Comparison:
 
     def __init__(self, session: Session, variants: list[Variant], target: float | None = None) -> None:
         check_target(target)
+        variants = [
+            replace(own, runs=tuple(with_runs_found(each, session.store) for each in own.runs)) for own in variants
+        ]
         self._session, self._variants, self._target = session, variants, target
         self._resources_vary = any(variant.runs[0].resources != variants[0].runs[0].resources for variant in variants)
         self._workers: tuple[object, WorkerGroup] | None = None
@@ -145,10 +150,9 @@ class Comparison:
 
     def run(self, variant: str, settings: Settings, events: Events, runner: Runner) -> dict[str, Any]:
         """Returns what `sgpo run` would."""
-        store, title = self._store_for(settings), f"{variant}, seed {settings.seed}"
-        settings = with_the_teachers_folder(settings, self._session.store)
-        settings = settings.model_copy(update={"name": settings.name and f"{settings.name}, {title}"[:100].strip()})
-        session = replace(self._session, store=store, events=events, runner=runner, title=settings.name or title)
+        store, title = self._store_for(settings), title_in_comparison(variant, settings)
+        settings = settings.model_copy(update={"name": settings.name and shortened(title, LONGEST_NAME)})
+        session = replace(self._session, store=store, events=events, runner=runner, title=title)
         with session.opened(settings, "compare", trains=True, group=self._workers_for(settings)) as (setup, cache):
             check_before_work(setup, cache, trains=True)
             pipeline.run(setup, cache, partial(_steps_to_score, settings))
@@ -179,6 +183,10 @@ class Comparison:
         held, self._workers = self._workers, None
         if held:
             held[1].close()
+
+
+def title_in_comparison(variant: str, settings: Settings) -> str:
+    return ", ".join(filter(None, (settings.name, variant, f"seed {settings.seed}")))
 
 
 def _steps_to_score(settings: Settings, planned: Planned) -> IsDue:

@@ -4,9 +4,10 @@ from argparse import ArgumentParser, Namespace
 from functools import partial
 from typing import Any
 
-from sgpo_core.commands.arguments import Launch, add_recipe, as_overrides, launch
+from sgpo_core.commands.arguments import Launch, add_recipe, launch
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.session import Session
+from sgpo_core.config.load import given
 from sgpo_core.config.reward import RewardSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.teacher import TeacherSettings
@@ -23,11 +24,11 @@ from sgpo_core.stages.states import state_bytes
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--student", metavar="MODEL", help="a folder or a hub name (distill.student)")
+    parser.add_argument("--student", metavar="MODEL", help="a folder, a run or a hub name (distill.student)")
 
 
 def main(arguments: Namespace) -> Launch:
-    arguments.overrides += as_overrides({"distill.student": arguments.student})
+    arguments.overrides += given({"distill.student": arguments.student})
     return launch(arguments, "distill")
 
 

@@ -3,10 +3,8 @@
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, requires, version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -15,7 +13,6 @@ from sgpo_core.commands.arguments import Output, add_recipe
 from sgpo_core.commands.checks import check_rewards, check_teacher, check_training, sandboxed
 from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.commands.session import Session
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.estimate.display import time_range
@@ -27,7 +24,6 @@ from sgpo_core.pipeline.smoke import smoke_test
 from sgpo_core.pipeline.trial import one_episode
 from sgpo_core.report.tables import Table
 from sgpo_core.report.trackers import require_trackers
-from sgpo_core.results.runs import with_the_teachers_folder
 from sgpo_core.rewards.code.sandbox import require_sandbox
 from sgpo_core.stages.cache import Cache
 from sgpo_core.store.store import Store
@@ -41,8 +37,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> Output:
-    settings = load_settings(arguments.recipe, arguments.overrides)
-    checks = list(examine(Session.in_terminal(arguments), settings, arguments.smoke))
+    session = Session.in_terminal(arguments)
+    checks = list(examine(session, session.settings(arguments.overrides), arguments.smoke))
     return {"ok": all(check["ok"] for check in checks), "checks": checks}, [checks_table(checks)]
 
 
@@ -54,12 +50,11 @@ def checks_table(checks: list[dict[str, Any]]) -> Table:
 def examine(session: Session, settings: Settings, smoke: bool = False) -> Iterator[dict[str, Any]]:
     """One result for each check. It works in a folder of its own beside the store's artifacts, and removes it."""
     store, has_episodes = session.store, settings.environment.has_episodes
-    settings = with_the_teachers_folder(settings, store)
     existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
     writable = existing.is_dir() and os.access(existing, os.W_OK)
     with (
-        TemporaryDirectory(prefix=".sgpo-doctor-", dir=existing if writable else None) as scratch,
-        replace(session, store=Store(Path(scratch))).opened(settings, "doctor", resumable=False) as (setup, cache),
+        session.in_scratch_store(existing if writable else None) as scratch,
+        scratch.opened(settings, "doctor", resumable=False) as (setup, cache),
     ):
         # The weights are downloaded last, once the host has passed.
         checks: list[tuple[str, tuple[str, ...], Callable[[], str]]] = [

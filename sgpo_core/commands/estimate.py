@@ -10,7 +10,6 @@ from typing import Any
 from sgpo_core.commands.arguments import Output, add_recipe, count
 from sgpo_core.commands.session import Session
 from sgpo_core.config.architectures import packing_obstacle
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.engines.hardware import Demands, choose_layout
 from sgpo_core.engines.host import require_host
@@ -25,7 +24,6 @@ from sgpo_core.estimate.workload import Models
 from sgpo_core.pipeline.evidence import ModelOutline, look_up_stored
 from sgpo_core.pipeline.preflight import check_before_loading, check_before_training
 from sgpo_core.pipeline.setup import Setup, UserFiles
-from sgpo_core.results.runs import with_the_teachers_folder
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.log import Silent
 from sgpo_core.store.store import Store
@@ -41,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> Output:
-    settings, store = load_settings(arguments.recipe, arguments.overrides), Session.in_terminal(arguments).store
+    session = Session.in_terminal(arguments)
+    settings, store = session.settings(arguments.overrides), session.store
     hardware = arguments.cluster, arguments.gpus, arguments.nodes
     result = full_estimate(settings, store, *hardware, arguments.answer_tokens, arguments.price)
     return result, [*estimate_tables(result), "", *recommendation(result)]
@@ -134,7 +133,7 @@ def _estimate(
     thorough: bool,
 ) -> dict[str, Any]:
     notes: list[str] = []
-    setup = replace(setup, settings=(settings := with_the_teachers_folder(setup.settings, store)))
+    settings = setup.settings
     find = partial(find_architecture, trust_remote_code=settings.trust_remote_code, assumptions=notes)
     helpers = settings.train.critic, settings.teacher.model
     models = Models.of(settings, find(settings.model), *(find(own) if own else None for own in helpers))

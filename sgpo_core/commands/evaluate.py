@@ -6,20 +6,22 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.commands.arguments import Launch, add_recipe, launch, require_recipe_or_run
+from sgpo_core.commands.arguments import Launch, add_checkpoint, add_recipe, launch, require_recipe_or_run
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.run import summarise
 from sgpo_core.commands.session import Session
 from sgpo_core.config.data import TrainSource
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.reading import Benchmarks, read_benchmarks
 from sgpo_core.pipeline.run import up_to_scores
 from sgpo_core.pipeline.scoring import score
 from sgpo_core.pipeline.setup import Setup
+from sgpo_core.pipeline.training import starting_weights
 from sgpo_core.problems import find_overlap
 from sgpo_core.problems.cleaning.holdout import twins_of
+from sgpo_core.results.checkpoints import checkpoint_of
+from sgpo_core.results.named_runs import settings_of
 from sgpo_core.results.results import Results
 from sgpo_core.results.runs import Run, find_run
 from sgpo_core.results.summary import summary_of
@@ -30,18 +32,25 @@ from sgpo_core.stages.weights import Weights
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser, or_run=True)
-    parser.add_argument("--model", help="score this folder or hub model as it is, with no profile and no training")
+    parser.add_argument("--model", help="score this folder, run or hub model as it is, with no profile and no training")
+    add_checkpoint(parser)
 
 
 def main(arguments: Namespace) -> Launch:
     require_recipe_or_run(arguments)
-    if arguments.run and arguments.model:
-        raise InputError("Give either --run or --model.")
+    require_one_thing(arguments.run, bool(arguments.model), arguments.checkpoint)
     if arguments.run:
         # Bad settings fail here, before Prefect saves them.
-        load_settings(find_run(Session.in_terminal(arguments).store, arguments.run).settings, arguments.overrides)
-        return Launch("evaluate", {"run": arguments.run})
+        settings_of(find_run(Session.in_terminal(arguments).store, arguments.run), arguments.overrides)
+        return Launch("evaluate", {"run": arguments.run, "checkpoint": arguments.checkpoint})
     return launch(arguments, "evaluate", model=arguments.model, untrained=bool(arguments.model))
+
+
+def require_one_thing(run: str | None, untrained: bool, checkpoint: str) -> None:
+    if run and untrained:
+        raise InputError("Give either a run or a model to score.")
+    if checkpoint != "last" and not run:
+        raise InputError("A checkpoint is one of a finished run, so name that run. `sgpo runs` lists them.")
 
 
 def evaluate(session: Session, settings: Settings) -> dict[str, Any]:
@@ -59,9 +68,9 @@ def evaluate_model(session: Session, settings: Settings) -> dict[str, Any]:
         return summarise(session, setup, cache)
 
 
-def evaluate_run(session: Session, settings: Settings, run: Run) -> dict[str, Any]:
+def evaluate_run(session: Session, settings: Settings, run: Run, checkpoint: str = "last") -> dict[str, Any]:
     """`settings` are the run's, with any changes. Its verifier and benchmarks are read as they are now."""
-    for section in ("seed", "profile", "plan", "train", "teacher", "sft"):
+    for section in ("seed", "continues", "profile", "plan", "train", "teacher", "sft"):
         if getattr(settings, section) != getattr(run.settings, section):
             raise InputError(f"The run {run.title} is trained already, so its `{section}` cannot be changed.")
     with session.opened(settings, "evaluate", only="evaluate") as (setup, cache):
@@ -70,12 +79,15 @@ def evaluate_run(session: Session, settings: Settings, run: Run) -> dict[str, An
             raise InputError(f"The model {setup.model.name} is not the one that the run {run.title} began with.")
         if not settings.data.keep_overlap:
             benchmarks = {name: _unseen(name, problems, trained, cache) for name, problems in benchmarks.items()}
-        base = Weights(setup.model, trained.supervised.get("before"), start=setup.base)
-        final = Weights(setup.model, trained.phases[-1], start=base)
-        final = Weights(setup.model, trained.last, start=final) if "after" in trained.supervised else final
-        model = final.folder(cache.shelf)
-        score(setup, cache, benchmarks, base, "base", 0)
-        score(setup, cache, benchmarks, final, "final", trained.phases[-1].facts["last_step"])
+        start = Weights(setup.model, trained.supervised.get("before"), start=setup.base)
+        step, made = checkpoint_of(trained, checkpoint)
+        is_tuned = made is trained.supervised.get("after")
+        chosen = Weights(setup.model, made, Weights(setup.model, trained.phases[-1], start) if is_tuned else start)
+        model = chosen.folder(cache.shelf)
+        score(
+            setup, cache, benchmarks, starting_weights(setup, cache, None) if settings.continues else start, "base", 0
+        )
+        score(setup, cache, benchmarks, chosen, "best" if checkpoint == "best" else "final", step)
         earlier = [own for own in trained.stages if not own.role.benchmark]
         result = summary_of(Results(run.settings, [*earlier, *cache.made.values()], cache.shelf, spent=cache.spent))
         return result | {"stages": [own.row() for own in cache.made.values()], "model": model}

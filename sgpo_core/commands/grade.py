@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from sgpo_core.commands.arguments import Output
+from sgpo_core.commands.arguments import Output, is_recipe
 from sgpo_core.commands.terminal import Shown, TerminalEvents
 from sgpo_core.config.data import ProblemSource, Reading
 from sgpo_core.config.load import load_settings
@@ -17,6 +17,8 @@ from sgpo_core.config.reward import AddedFunction, RewardSettings
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.graded_rows import read_graded
+from sgpo_core.pipeline.setup import Setup
+from sgpo_core.problems import benchmarks_by_name, training_by_name
 from sgpo_core.problems.problem_set import Needs
 from sgpo_core.report.tables import Table
 from sgpo_core.rewards.code.grader import with_tests
@@ -30,21 +32,44 @@ _BARE, _PLAIN = PromptSettings(template="{problem}"), Reading()
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("file")
+    parser.add_argument("files", nargs="+", metavar="[RECIPE] FILE", help="the answers, and a recipe to grade them by")
+    parser.add_argument("--source", metavar="NAME", help="the recipe's source or benchmark that they answer")
 
 
 def main(arguments: Namespace) -> Output:
-    settings = load_settings(Settings(), arguments.overrides)
-    result = grade_file(arguments.file, settings.reward, settings.prompt_for(ProblemSource(path="-")), settings.data)
+    recipes, files = ([own for own in arguments.files if is_recipe(own) == kind] for kind in (True, False))
+    if len(files) != 1 or len(recipes) > 1:
+        raise InputError(
+            'Give one file with lines like {"answer": "4", "completion": "Answer: 4"}, and one recipe at most.'
+        )
+    settings = load_settings(recipes[0] if recipes else Settings(), arguments.overrides)
+    name, source, is_trained_on = _source(settings, arguments.source)
+    applies = [own for own in settings.reward.functions if is_trained_on and name in (own.sources or [name])]
+    verifier = Setup(settings).verifier(source).settings if recipes else settings.reward.verifier_only()
+    reward = RewardSettings(**verifier.model_dump(), functions=tuple(applies) if recipes else settings.reward.functions)
+    result = grade_file(files[0], reward, settings.prompt_for(source), source, name if recipes else None)
     return result, shown(result)
 
 
+def _source(settings: Settings, wanted: str | None) -> tuple[str, ProblemSource, bool]:
+    """Its name, itself, and whether it is trained on."""
+    training = training_by_name(settings.data)
+    sources: dict[str, ProblemSource] = {**benchmarks_by_name(settings.data), **training}
+    if (name := wanted or next(iter(training))) not in sources or (not wanted and len(training) > 1):
+        raise InputError(f"Say which source these answers are for, with --source and one of: {', '.join(sources)}.")
+    return name, sources[name], name in training
+
+
 def grade_file(
-    file: str, settings: RewardSettings, prompt: PromptSettings = _BARE, reading: Reading = _PLAIN
+    file: str,
+    settings: RewardSettings,
+    prompt: PromptSettings = _BARE,
+    reading: Reading = _PLAIN,
+    source: str | None = None,
 ) -> dict[str, Any]:
     with Grader(Verifier.find(settings)) as grader:
         grader.verify_setup()
-        rows = read_graded(Path(file).expanduser(), _needs(grader, settings, prompt), reading)
+        rows = read_graded(Path(file).expanduser(), _needs(grader, settings, prompt), reading, source)
         grades = grader.grade(attempts := [row.attempt for row in rows])
         if grader.doubt:
             TerminalEvents().say(grader.doubt)
@@ -91,6 +116,8 @@ def _scores(settings: RewardSettings, added: AddedFunction, attempts: list[Attem
         for places in groups.values():
             futures |= zip(places, grader.scores([attempts[place] for place in places]), strict=True)
         scores = [futures[place].result() for place in range(len(attempts))]
+        if grader.doubt:
+            TerminalEvents().say(grader.doubt)
     for failure in (score for score in scores if isinstance(score, Failure)):
         raise InputError(failure.message)
     return [score for score in scores if not isinstance(score, Failure)]

@@ -11,6 +11,7 @@ from typing import Any
 
 from sgpo_core.commands.arguments import Output
 from sgpo_core.commands.estimate import require_runnable
+from sgpo_core.commands.session import Session
 from sgpo_core.config.load import builtin_recipes, merged, settings_from, with_overrides
 from sgpo_core.config.recipe_text import recipe_text
 from sgpo_core.config.settings import Settings
@@ -26,6 +27,7 @@ from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 from sgpo_core.problems.cleaning.programs import quotes_its_tests
 from sgpo_core.problems.cleaning.suites import Suite, suite_of
 from sgpo_core.problems.problem_set import Unusable
+from sgpo_core.results.named_runs import model_folder
 from sgpo_core.rewards.grader import Grader
 
 _LETTERS = re.compile(r"\(?[A-J]\)?\.?|(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
@@ -77,12 +79,13 @@ class Draft:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file")
-    parser.add_argument("--model", help="a folder or a hub name (one that suits this machine)")
+    parser.add_argument("--model", help="a folder, a run or a hub name (one that suits this machine)")
     parser.add_argument("--to", type=Path, default=Path("recipe.toml"), metavar="FILE", help="(recipe.toml)")
 
 
 def main(arguments: Namespace) -> Output:
-    result = write_recipe(arguments.file, arguments.to, arguments.model, arguments.overrides)
+    model = arguments.model and (model_folder(arguments.model, Session.in_terminal(arguments).store) or arguments.model)
+    result = write_recipe(arguments.file, arguments.to, model, arguments.overrides)
     notes, steps = [f"Note: {note}" for note in result["notes"]], [f"  {command}" for command in result["next"]]
     return result, [result["text"], *notes, f"Wrote {result['recipe']}. To check it, see its cost and train:", *steps]
 

@@ -3,21 +3,22 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from sgpo_core.commands.arguments import Launch, add_recipe, as_overrides, launch
+from sgpo_core.commands.arguments import Launch, add_recipe, launch
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.session import Session
+from sgpo_core.config.load import given
 from sgpo_core.config.settings import Settings
 from sgpo_core.pipeline import merge as pipeline
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--tuned", metavar="MODEL", help="a folder or a hub name (merge.tuned)")
+    parser.add_argument("--tuned", metavar="MODEL", help="a folder, a run or a hub name (merge.tuned)")
     parser.add_argument("--alpha", type=float, help="the share of the change to keep, with no search (merge.alpha)")
 
 
 def main(arguments: Namespace) -> Launch:
-    arguments.overrides += as_overrides({"merge.tuned": arguments.tuned, "merge.alpha": arguments.alpha})
+    arguments.overrides += given({"merge.tuned": arguments.tuned, "merge.alpha": arguments.alpha})
     return launch(arguments, "merge")
 
 

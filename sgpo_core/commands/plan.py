@@ -8,7 +8,6 @@ from sgpo_core.commands.checks import check_rewards
 from sgpo_core.commands.run import summarise
 from sgpo_core.commands.session import Session
 from sgpo_core.commands.terminal import shown_result
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.pipeline.profiling import make_plan
 from sgpo_core.pipeline.run import up_to_plan
@@ -23,7 +22,8 @@ def main(arguments: Namespace) -> Output | Launch:
     if not arguments.table:
         return launch(arguments, "plan")
     # A second's work needs no server.
-    result = plan(Session.in_terminal(arguments), load_settings(arguments.recipe, arguments.overrides), arguments.table)
+    session = Session.in_terminal(arguments)
+    result = plan(session, session.settings(arguments.overrides), arguments.table)
     return result, shown_result(result)
 
 

@@ -5,7 +5,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
 from traceback import format_exc
 from typing import Any
@@ -14,7 +13,6 @@ from sgpo_core.commands.arguments import Output
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.estimate import brief_estimate
 from sgpo_core.commands.session import Session
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.engines.hardware import accelerators
 from sgpo_core.errors import InputError, SgpoError
@@ -22,9 +20,7 @@ from sgpo_core.pipeline import run as pipeline
 from sgpo_core.pipeline.reading import read_inputs
 from sgpo_core.report.tables import Table
 from sgpo_core.results.results import Results
-from sgpo_core.results.runs import with_the_teachers_folder
 from sgpo_core.store.artifact import library_versions
-from sgpo_core.store.store import Store
 
 _SECONDS = 15 * 60
 _PROBLEMS = (4096, 2048, 1024, 512, 256, 128)
@@ -52,7 +48,9 @@ def main(arguments: Namespace) -> Output:
 def shortened(session: Session, recipe: str, overrides: Sequence[str]) -> Settings:
     """On all of this machine's GPUs, with as many problems as are estimated to take a quarter of an hour."""
     own = [*_SHORT, *([f"resources.gpus={gpus}"] if (gpus := accelerators()[0]) else [])]
-    sizes = [load_settings(recipe, [*own, f"data.limit={problems}", *overrides]) for problems in _PROBLEMS]
+    sizes = [
+        replace(session, recipe=recipe).settings([*own, f"data.limit={problems}", *overrides]) for problems in _PROBLEMS
+    ]
     short = (each for each in sizes if brief_estimate(each, session.store, session.files)["seconds"] <= _SECONDS)
     return next(short, sizes[-1])
 
@@ -60,15 +58,13 @@ def shortened(session: Session, recipe: str, overrides: Sequence[str]) -> Settin
 def prove(session: Session, settings: Settings) -> dict[str, Any]:
     """It works in a store of its own, so that nothing is cached, and removes it. A failure is a result too."""
     result: dict[str, Any] = {"machine": _machine(), "model": Path(settings.model).name, "ok": True}
-    settings = with_the_teachers_folder(settings, session.store)
     beside = next(folder for folder in (session.store.root, *session.store.root.parents) if folder.exists())
-    with TemporaryDirectory(prefix=".sgpo-proof-", dir=beside) as scratch:
+    with session.in_scratch_store(beside) as scratch:
         try:
-            return result | _measured(replace(session, store=Store(Path(scratch))), settings)
+            return result | _measured(scratch, settings)
         except Exception as error:
-            logs = {
-                log.name: log.read_text(errors="replace")[-2000:] for log in Path(scratch).glob("runs/**/rank-*.log")
-            }
+            files = scratch.store.root.glob("runs/**/rank-*.log")
+            logs = {log.name: log.read_text(errors="replace")[-2000:] for log in files}
             return result | {
                 "ok": False,
                 "error": str(error) if isinstance(error, SgpoError) else format_exc(),

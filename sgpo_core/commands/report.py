@@ -8,7 +8,6 @@ from sgpo_core.commands.arguments import Output, add_recipe, require_recipe_or_r
 from sgpo_core.commands.run import summarise, write_report
 from sgpo_core.commands.session import Session, stored_run
 from sgpo_core.commands.terminal import shown_result
-from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.config.titles import title_of
 from sgpo_core.errors import InputError
@@ -29,7 +28,7 @@ def main(arguments: Namespace) -> Output:
     if arguments.run:
         result = report_run(session, stored_run(arguments))
     else:
-        result = report(replace(session, title=title_of(*named)), load_settings(*named))
+        result = report(replace(session, title=title_of(*named)), session.settings(arguments.overrides))
     return result, shown_result(result)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, get_args
 
-from sgpo_core.commands.arguments import Launch, Output, add_recipe, launch
+from sgpo_core.commands.arguments import Launch, Output, add_recipe
 from sgpo_core.commands.checks import check_before_work
 from sgpo_core.commands.estimate import estimate_if_possible
 from sgpo_core.commands.session import Session
@@ -18,8 +18,11 @@ from sgpo_core.errors import DownloadError, InputError
 from sgpo_core.estimate.display import estimate_tables
 from sgpo_core.pipeline import run as pipeline
 from sgpo_core.pipeline.setup import Setup
+from sgpo_core.pipeline.unkeyed import unkeyed_files
 from sgpo_core.report.tables import WARNINGS, Table
+from sgpo_core.results.named_runs import settings_of, with_runs_found
 from sgpo_core.results.report import REPORT_ROLE, report_stage
+from sgpo_core.results.runs import find_run
 from sgpo_core.results.summary import summary_of
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.log import Silent
@@ -31,16 +34,35 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--dry-run", action="store_true", help="list the stages and whether each is cached")
     parser.add_argument("--redo", metavar="STAGE", help="make this stage again, and what follows from it")
+    parser.add_argument(
+        "--from", dest="from_run", metavar="RUN", help="go on from this run's weights, optimizer state and settings"
+    )
 
 
 def main(arguments: Namespace) -> Output | Launch:
+    session, overrides = Session.in_terminal(arguments), arguments.overrides
+    if arguments.from_run:
+        title, settings = going_on(arguments.from_run, overrides, session)
+    else:
+        title, settings = title_of(arguments.recipe, overrides), session.settings(overrides)
     if not arguments.dry_run:
-        flow = launch(arguments, "full-pipeline", redo=arguments.redo)
-        return flow if arguments.redo else replace(flow, if_cached=partial(_repeat, arguments))
-    result = dry_run(
-        Session.in_terminal(arguments), load_settings(arguments.recipe, arguments.overrides), arguments.redo
-    )
+        flow = Launch("full-pipeline", {"redo": arguments.redo, "from_run": arguments.from_run})
+        repeat = partial(_repeat, replace(session, title=title), settings)
+        return flow if arguments.redo else replace(flow, if_cached=repeat)
+    result = dry_run(session, settings, arguments.redo)
     return result, [*shown_result(result), *(estimate_tables(result["estimate"])[:1] if result["estimate"] else ())]
+
+
+def going_on(wanted: str, overrides: Sequence[str], session: Session) -> tuple[str, Settings]:
+    """The title and the settings of a run that continues this one. Without a recipe, it has that run's settings."""
+    earlier = find_run(session.store, wanted)
+    changes = [f"continues={earlier.record.id}", *overrides]
+    if session.recipe:
+        title = title_of(session.recipe, [f"continues={earlier.title}", *overrides])
+        return title, session.settings(changes)
+    inherited = settings_of(earlier, ["name=none"])
+    title = title_of(None, overrides, origin=(earlier.title, inherited))
+    return title, with_runs_found(load_settings(inherited, changes), session.store)
 
 
 def run(session: Session, settings: Settings, redo: str | None = None) -> dict[str, Any]:
@@ -55,7 +77,8 @@ def dry_run(session: Session, settings: Settings, redo: str | None = None) -> di
     with session.looking(settings, redo) as (setup, cache):
         pipeline.run(setup, cache)
         write_report(session, setup, cache)
-        return {"stages": [own.row() for own in cache.made.values()], "estimate": estimate_if_possible(setup, cache)}
+        stages, estimate = [own.row() for own in cache.made.values()], estimate_if_possible(setup, cache)
+        return {"stages": stages, "estimate": estimate, "unkeyed_files": unkeyed_files(setup, cache)}
 
 
 def summarise(session: Session, setup: Setup, cache: Cache) -> dict[str, Any]:
@@ -76,10 +99,8 @@ def write_report(session: Session, setup: Setup, cache: Cache) -> str | None:
     return str(made.path / REPORT) if made.found else None
 
 
-def _repeat(arguments: Namespace) -> dict[str, Any] | None:
+def _repeat(session: Session, settings: Settings) -> dict[str, Any] | None:
     """The result of a finished run with these settings, if all its stages are still cached."""
-    settings = load_settings(arguments.recipe, arguments.overrides)
-    session = replace(Session.in_terminal(arguments), title=title_of(arguments.recipe, arguments.overrides))
     values = settings.model_dump(mode="json")
     if not any(own.finished and own.settings == values for own in read_records(session.store)[0]):
         return None

@@ -1,30 +1,33 @@
 """Opens what a command's stages work with: its record in the store, its workers and its cache."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from shlex import quote
+from tempfile import TemporaryDirectory
 from typing import Self
 
 from sgpo_core.commands.terminal import TerminalEvents
+from sgpo_core.config.load import load_settings
 from sgpo_core.config.settings import Settings
 from sgpo_core.engines.group import WorkerGroup
 from sgpo_core.errors import InputError
 from sgpo_core.pipeline.engines import working
 from sgpo_core.pipeline.setup import Setup, UserFiles
+from sgpo_core.results.named_runs import with_runs_found
 from sgpo_core.results.results import Results
-from sgpo_core.results.runs import Run, find_run, with_the_teachers_folder
+from sgpo_core.results.runs import Run, find_run
 from sgpo_core.stages.cache import Cache, NotCached, Runner, directly
 from sgpo_core.stages.log import Events
 from sgpo_core.stages.made import Made
 from sgpo_core.stages.shelf import Shelf
-from sgpo_core.store.lease import Lease, leased
+from sgpo_core.store.lease import leased
 from sgpo_core.store.migrations import open_store
 from sgpo_core.store.records import Part, profile_to_keep, read_records
-from sgpo_core.store.store import KINDS, Store
-from sgpo_core.store.upkeep import changed_settings
+from sgpo_core.store.store import Store
+from sgpo_core.store.upkeep import changed_settings, named_in
 
 _MOST_NAMED = 6
 
@@ -45,6 +48,16 @@ class Session:
         events = TerminalEvents()
         return cls(open_store(arguments.store, events.say), events, recipe=getattr(arguments, "recipe", None))
 
+    def settings(self, overrides: Sequence[str]) -> Settings:
+        """Those of its recipe."""
+        return with_runs_found(load_settings(self.recipe, overrides), self.store)
+
+    @contextmanager
+    def in_scratch_store(self, beside: Path | None = None) -> Iterator[Self]:
+        """Nothing is cached there, and it is removed afterwards."""
+        with TemporaryDirectory(prefix=".sgpo-scratch-", dir=beside) as scratch:
+            yield replace(self, store=Store(Path(scratch)))
+
     @contextmanager
     def opened(
         self,
@@ -58,7 +71,6 @@ class Session:
         group: WorkerGroup | None = None,
     ) -> Iterator[tuple[Setup, Cache]]:
         """A command that `trains` is listed as a run. One that is not `resumable` only reads, or checks."""
-        settings = with_the_teachers_folder(settings, self.store)
         setup, values = Setup(settings, self.files), settings.model_dump(mode="json")
         described = {"title": self.title or settings.name or "", "trains": trains, "resumable": resumable}
         pinned = [] if only in ("profile", "plan") else profile_to_keep(read_records(self.store)[0], command, values)
@@ -67,7 +79,8 @@ class Session:
             ExitStack() as stack,
         ):
             stack.callback(self.files.close)
-            _claim_stored_models(settings, self.store, lease)
+            for name in named_in(self.store, values):
+                lease.claim(*name.split("/"))
             shelf = Shelf(self.store, lease, self.files.require_unchanged, pinned)
             workers = stack.enter_context(working(setup, shelf, self.events, group))
             stack.enter_context(closing(shelf))
@@ -82,7 +95,6 @@ class Session:
     @contextmanager
     def looking(self, settings: Settings, redo: str | None = None) -> Iterator[tuple[Setup, Cache]]:
         """For a dry run, which writes nothing."""
-        settings = with_the_teachers_folder(settings, self.store)
         pinned = profile_to_keep(read_records(self.store)[0], "run", settings.model_dump(mode="json"))
         setup, shelf = Setup(settings, self.files), Shelf(self.store, pinned=pinned)
         with self.store.explaining_disk_errors(), closing(self.files), working(setup, shelf, self.events) as workers:
@@ -115,13 +127,3 @@ def stored_run(arguments: Namespace) -> Run:
     if arguments.overrides:
         raise InputError(f"`sgpo {arguments.command}` reads a run as it was, so --set does not apply.")
     return find_run(Session.in_terminal(arguments).store, arguments.run)
-
-
-def _claim_stored_models(settings: Settings, store: Store, lease: Lease) -> None:
-    """A run may start from the weights of an earlier one, which `gc` must then keep."""
-    helpers = settings.train.critic, settings.reward.model, settings.teacher.model
-    for name in filter(None, (settings.model, *helpers, settings.merge.tuned)):
-        folder = Path(name).expanduser().resolve()
-        for kind in KINDS:
-            if folder.is_relative_to(within := (store.root / kind).resolve()) and folder != within:
-                lease.claim(kind, folder.relative_to(within).parts[0])

@@ -1,5 +1,6 @@
 """Prints results. Nothing that a user or a model wrote is read as markup."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,11 @@ Shown = Table | str
 
 
 def plain_console(stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    # A notebook asks for colour, but cannot redraw a line.
+    in_notebook: dict[str, Any] = (
+        {"force_jupyter": False, "force_terminal": False} if "ipykernel" in sys.modules else {}
+    )
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, **in_notebook)
     if not console.is_terminal:
         console.width = max(console.width, 140)
     return console

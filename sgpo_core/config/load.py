@@ -10,11 +10,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args
 
+import tomlkit
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from sgpo_core.config.data import GYM, DataSettings
+from sgpo_core.config.recipe_text import inline
 from sgpo_core.config.secrets import refuse_secrets, secrets_in
 from sgpo_core.config.section import Section
 from sgpo_core.config.settings import Settings
@@ -23,6 +25,7 @@ from sgpo_core.errors import InputError
 
 _RECIPES = Path(str(files("sgpo_core.recipes")))
 _BUILT_IN, _HOLDOUT = "builtin:", "holdout:0.1"
+_PROSE = ("prompt.template", "prompt.system", "prompt.prefill", "sampling.stop", "reward.judge.rubric", "merge.trace")
 
 
 def builtin_recipes() -> list[str]:
@@ -40,6 +43,31 @@ def load_settings(recipe: str | Settings | None, overrides: Sequence[str] = ()) 
     if (settings := settings_from(values)).reward.verifier == "none":
         return settings
     return settings_from(merged({"data": {"eval": _default_benchmarks(settings.data)}}, values))
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """From dotted keys with values that TOML can hold. None unsets a setting."""
+    return [f"{key}={_written(key, value)}" for key, value in values.items()]
+
+
+def given(values: Mapping[str, Any]) -> list[str]:
+    """The overrides of those settings that have an option or a parameter of their own, where that was given."""
+    return as_overrides({key: value for key, value in values.items() if value not in (None, "")})
+
+
+def chosen(settings: Settings) -> dict[str, Any]:
+    """The fewest values that give these settings."""
+    whole = settings.model_dump(mode="json")
+    values = settings.model_dump(mode="json", exclude_defaults=True)
+    # Where one setting moves another's default, the plain default may have been a choice.
+    sections = [name for name in values if isinstance(values[name], dict)] + ["plan", "train", "data"]
+    values |= {name: dict(whole[name]) for name in sections}
+    for name in dict.fromkeys(sections):
+        for key, value in reversed(whole[name].items()):
+            del values[name][key]
+            if not _gives(values, whole):
+                values[name][key] = value
+    return {name: dict(reversed(own.items())) if isinstance(own, dict) else own for name, own in values.items() if own}
 
 
 def holds_secret(override: str) -> bool:
@@ -74,6 +102,20 @@ def setting_fields(section: type[Section] = Settings, prefix: str = "") -> Itera
             yield from setting_fields(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
+
+
+def _gives(values: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:
+    with suppress(ValidationError):
+        return Settings.model_validate(values).model_dump(mode="json") == whole
+    return False
+
+
+def _written(key: str, value: Any) -> str:
+    """A text is quoted only if it would be read as something else."""
+    with suppress(InputError):
+        if isinstance(value, str) and _parse_override(f"{key}={value}") == _nested(key, value):
+            return value
+    return "none" if value is None else str(tomlkit.item(inline(value)).as_string())
 
 
 def _trains_on_built_in(values: Mapping[str, Any]) -> bool:
@@ -131,6 +173,8 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not (key and equals):
         refuse_secrets({"an override": override})
         raise InputError(f"An override must be KEY=VALUE, not {override!r}.")
+    if key not in _PROSE:
+        text = text.strip("\r\n")  # A form adds one.
     field = dict(setting_fields()).get(key)
     types = (field.annotation, *get_args(field.annotation)) if field else ()
     value: Any
@@ -144,6 +188,10 @@ def _parse_override(override: str) -> dict[str, Any]:
         value = None
     elif is_text and not isinstance(value, str):
         value = text  # A folder may well be called 2026.
+    return _nested(key, value)
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
     first, *rest = key.split(".")
     for part in reversed(rest):
         value = {part: value}

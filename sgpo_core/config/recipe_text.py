@@ -35,7 +35,7 @@ def _fill(table: tomlkit.TOMLDocument | Table, values: Mapping[str, Any], reason
     for name, value in values.items():
         if value is not None:
             _comment(table, reasons.get(at + name, ""))
-            table.add(name, _inline(value))
+            table.add(name, inline(value))
 
 
 def _comment(table: tomlkit.TOMLDocument | Table, text: str) -> None:
@@ -46,13 +46,13 @@ def _comment(table: tomlkit.TOMLDocument | Table, text: str) -> None:
         table.add(tomlkit.comment(line))
 
 
-def _inline(value: Any) -> Any:
+def inline(value: Any) -> Any:
     """On one line, so that it stays under its comment."""
     if isinstance(value, Mapping):
-        (table := tomlkit.inline_table()).update({name: _inline(own) for name, own in value.items() if own is not None})
+        (table := tomlkit.inline_table()).update({name: inline(own) for name, own in value.items() if own is not None})
         return table
     if isinstance(value, list | tuple):
-        (array := tomlkit.array()).extend(map(_inline, value))
+        (array := tomlkit.array()).extend(map(inline, value))
         return array
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise InputError(f"{value!r} is not valid Unicode, so a recipe cannot hold it.")

@@ -114,3 +114,8 @@ def _cleaned(text: str, place: Place) -> str:
 
 def _without_logins(text: str) -> str:
     return _SIGNED_QUERY.sub(r"\1", _TOKEN.sub("[secret]", _LOGIN.sub("", text)))
+
+
+def holds_token(text: str) -> bool:
+    """Whether it has a key of a kind that is known by its looks."""
+    return bool(_TOKEN.search(text))

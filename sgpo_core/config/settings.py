@@ -76,8 +76,8 @@ class EvalSettings(Section):
     """Evaluate on at most this many problems of each benchmark."""
     max_tokens: PositiveInt | None = None
     """The longest answer. Unset: `sampling.max_tokens`."""
-    temperature: float = Field(default=1.0, gt=0)
-    """The temperature."""
+    temperature: float = Field(default=1.0, ge=0)
+    """With 0, each problem gets one answer, made of the likeliest tokens."""
     top_p: float = Field(default=0.7, gt=0, le=1)
     """The share of the probability that is sampled from."""
     seed: NonNegativeInt = 0
@@ -87,12 +87,20 @@ class EvalSettings(Section):
     patience: PositiveInt | None = None
     """Stop training after this many evaluations in a row without a new best mean score."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _once_if_greedy(cls, given: object) -> object:
+        is_greedy = isinstance(given, dict) and given.get("temperature") == 0
+        return given | {"samples": 1, "top_p": 1} if isinstance(given, dict) and is_greedy else given
+
 
 class Settings(Section):
     name: str | None = Field(default=None, pattern=r"^\S(.{0,98}\S)?$")
     """What to call this run in `sgpo runs`, the Prefect UI and the report. It changes no result."""
     model: str = Field(default="HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
-    """A folder, or a name on the Hugging Face hub with an optional `@revision`."""
+    """A folder, a finished run, or a name on the Hugging Face hub with an optional `@revision`."""
+    continues: str | None = Field(default=None, min_length=1)
+    """The run whose weights and optimizer state training goes on from. `sgpo run --from` sets it."""
     trust_remote_code: bool = False
     """Allow a model to run its own code."""
     seed: NonNegativeInt = 0
@@ -187,8 +195,6 @@ class Settings(Section):
         teacher, reward = self.teacher, self.reward
         if teacher.server and self.sampling.temperature != 1:
             raise ValueError("teacher.server scores tokens at a temperature of 1, so sampling.temperature must be 1")
-        if teacher.model and teacher.model == self.name:
-            raise ValueError("teacher.model is this run's own name, so a repeat would learn from itself")
         unscored = [self.verifier_for(own).verifier == "none" for own in self.data.train_sources()]
         if any(unscored) and not (teacher.model or reward.functions):
             raise ValueError('reward.verifier="none" leaves nothing to learn from without teacher.model')

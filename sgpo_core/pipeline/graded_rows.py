@@ -1,12 +1,14 @@
 """Reads the rows of `sgpo grade`, each as the attempt that training would give the verifier."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sgpo_core.config.data import Reading, Source
+from sgpo_core.config.prompt import PromptSettings
 from sgpo_core.errors import InputError
 from sgpo_core.problems import messages_for, prefill_for
 from sgpo_core.problems.cells import as_inline, lookup
@@ -60,7 +62,7 @@ class _EveryRow(Collector):
             return written[0]
 
 
-def read_graded(path: Path, needs: Needs, options: Reading) -> list[GradedRow]:
+def read_graded(path: Path, needs: Needs, options: Reading, source: str | None = None) -> list[GradedRow]:
     own = options.model_dump(include=set(Reading.model_fields) - _OF_A_WHOLE_SOURCE)
     collector = _EveryRow(Source(path=str(path), **own), needs)
     with reading(path):
@@ -75,19 +77,17 @@ def read_graded(path: Path, needs: Needs, options: Reading) -> list[GradedRow]:
         usable, _ = as_programming_tasks(usable, is_column_named=True)
     rows, names = [], list(collector.names)
     for row in usable.to_dicts():
-        line, problem, history = given[number := row["row"]], row["problem"], row["history"]
-        origin = Origin(
-            source=path.stem,
-            place=f"line {number}",
-            record=row["record"],
-            names=names,
-            messages=messages_for(problem, history, needs.prompt),
-            prefill=prefill_for(history, needs.prompt),
-            prompt_ids=line.prompt_ids,
-        )
+        line, problem = given[number := row["row"]], row["problem"]
+        origin = replace(origin_of(row, source or path.stem, names, needs.prompt), prompt_ids=line.prompt_ids)
         attempt = Attempt(line.completion, row["answer"], line.finished, row["columns"], problem, origin, line.tokens)
         rows.append(GradedRow(number, attempt, line.label))
     return rows
+
+
+def origin_of(row: dict[str, Any], source: str, names: Sequence[str], prompt: PromptSettings) -> Origin:
+    """Of a problem that no model was asked."""
+    messages, prefill = messages_for(row["problem"], row["history"], prompt), prefill_for(row["history"], prompt)
+    return Origin("", source, f"line {row['row']}", prefill, row.get("record"), names, messages)
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, _Line]]:

@@ -6,7 +6,7 @@ from sgpo_core.pipeline.profiling import Planned, make_plan, profile
 from sgpo_core.pipeline.reading import Inputs, read_inputs, read_problems
 from sgpo_core.pipeline.scoring import score
 from sgpo_core.pipeline.setup import Setup
-from sgpo_core.pipeline.training import IsDue, Trained, fine_tune, train
+from sgpo_core.pipeline.training import IsDue, Trained, fine_tune, starting_weights, train
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.weights import Weights
 
@@ -14,7 +14,7 @@ from sgpo_core.stages.weights import Weights
 def run(setup: Setup, cache: Cache, looks: Callable[[Planned], IsDue] | None = None) -> Weights:
     """Returns the final weights. `looks` chooses the steps to score from the plan, in place of eval.every."""
     inputs = read_inputs(setup, cache)
-    base = fine_tune(setup, cache, inputs.pairs_before, setup.base)
+    base = starting_weights(setup, cache, inputs.pairs_before)
     planned = make_plan(setup, cache, inputs, base)
     score(setup, cache, inputs.benchmarks, base, "base", 0)
     trained = train(setup, cache, inputs, planned, base, looks(planned) if looks else None)
@@ -26,13 +26,13 @@ def run(setup: Setup, cache: Cache, looks: Callable[[Planned], IsDue] | None = N
 def up_to_profile(setup: Setup, cache: Cache) -> None:
     """Only a warm start needs the benchmarks, to keep them out of its pairs."""
     pairs = read_inputs(setup, cache).pairs_before if setup.settings.sft.before else None
-    profile(setup, cache, read_problems(setup, cache), fine_tune(setup, cache, pairs, setup.base))
+    profile(setup, cache, read_problems(setup, cache), starting_weights(setup, cache, pairs))
 
 
 def up_to_plan(setup: Setup, cache: Cache) -> None:
     inputs = read_inputs(setup, cache)
     profiles = setup.strategy.profiles and not setup.settings.plan.table
-    make_plan(setup, cache, inputs, fine_tune(setup, cache, inputs.pairs_before, setup.base) if profiles else None)
+    make_plan(setup, cache, inputs, starting_weights(setup, cache, inputs.pairs_before) if profiles else None)
 
 
 def up_to_training(setup: Setup, cache: Cache) -> Weights:
@@ -47,7 +47,7 @@ def up_to_scores(setup: Setup, cache: Cache) -> None:
 
 
 def _train(setup: Setup, cache: Cache, inputs: Inputs) -> tuple[Weights, Trained, Weights]:
-    base = fine_tune(setup, cache, inputs.pairs_before, setup.base)
+    base = starting_weights(setup, cache, inputs.pairs_before)
     trained = train(setup, cache, inputs, make_plan(setup, cache, inputs, base), base)
     return base, trained, fine_tune(setup, cache, inputs.pairs_after, trained.weights)
 

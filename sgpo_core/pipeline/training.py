@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 from math import inf
 
+from sgpo_core.errors import InputError
 from sgpo_core.pipeline.disk import peak_disk
 from sgpo_core.pipeline.profiling import Planned, make_plan
 from sgpo_core.pipeline.reading import Inputs
@@ -17,6 +18,7 @@ from sgpo_core.stages.limits import Limits
 from sgpo_core.stages.made import Made
 from sgpo_core.stages.phase import AddedRewards, Drawing, PhaseStage
 from sgpo_core.stages.plan import Rows, phases_of, planned_steps
+from sgpo_core.stages.states import PARTS
 from sgpo_core.stages.step_log import STEPS
 from sgpo_core.stages.stored_answers import TrainingAnswers
 from sgpo_core.stages.subset import Subset
@@ -66,13 +68,26 @@ def fine_tune(setup: Setup, cache: Cache, pairs: Made | None, start: Weights) ->
     return weights
 
 
+def starting_weights(setup: Setup, cache: Cache, pairs: Made | None) -> Weights:
+    """The base model's, after any warm start on these pairs, or else those of the run that this one continues."""
+    if not (key := setup.settings.continues):
+        return fine_tune(setup, cache, pairs, setup.base)
+    if not (record := cache.shelf.find("phase", key)):
+        raise InputError(f"This run continues phase/{key}, which {cache.shelf.store.root} does not have.")
+    for part in PARTS:
+        cache.shelf.keep(part, key)
+    return Weights(setup.model, Made(Role(part="train", name="the continued run"), "phase", key, record), setup.base)
+
+
 def train(
     setup: Setup, cache: Cache, inputs: Inputs, planned: Planned, start: Weights, is_due: IsDue | None = None
 ) -> Trained:
     """The steps that are due get a held-out score, even if they must be taken again. Otherwise eval.every decides."""
     plan, held_out = setup.settings.plan, _held_out(setup, cache, inputs, start, is_due)
+    weights, answers, continues = start, TrainingAnswers(inputs.problems, planned.samples), setup.settings.continues
+    # Adapters and the KL term keep referring to what the continued run began with.
+    start, before = (setup.base, start.made.facts["last_step"]) if continues and start.made else (start, 0)
     paid, phases, ended = [*filter(None, (start.made, planned.samples))], list[tuple[PhaseStage, Made]](), False
-    weights, answers = start, TrainingAnswers(inputs.problems, planned.samples)
     for epoch in range(1, plan.epochs + 1):
         if epoch > 1 and plan.reprofile:
             planned = make_plan(setup, cache, inputs, weights, epoch)
@@ -80,13 +95,13 @@ def train(
         for place in _places(planned.plan, epoch, plan.epochs):
             problems = inputs.problems.among(place.rows.problem_ids)
             stage = replace(
-                phase(setup, problems, place, start, tuple(paid)),
-                parent=weights if phases else None,
+                phase(setup, problems, place, start, tuple(paid), before),
+                parent=weights if phases or continues else None,
                 held_out=held_out,
                 answers=answers,
                 profile=planned.table,
                 earlier=tuple(made for _, made in phases),
-                steps_before=phases[-1][0].most_steps if phases else 0,
+                steps_before=phases[-1][0].most_steps if phases else before,
             )
             if ended := bool(phases and all(own.found for own in paid) and stage.limits.spent([])):
                 break  # A new profile took the rest of the budget.
@@ -105,12 +120,13 @@ def train(
     return Trained(weights, made.facts["last_step"] if made.found else None, held_out)
 
 
-def phase(setup: Setup, problems: Subset, place: Place, start: Weights, paid: tuple[Made, ...] = ()) -> PhaseStage:
-    """As the first of a run."""
+def phase(
+    setup: Setup, problems: Subset, place: Place, start: Weights, paid: tuple[Made, ...] = (), before: int = 0
+) -> PhaseStage:
+    """As the first of a run, whose steps are numbered from `before` on."""
     settings, own, strategy = setup.settings, setup.settings.train, setup.strategy
-    limits = Limits(
-        own.max_steps, own.max_flops, own.max_hours, paid if own.max_flops or own.max_hours else (), place.span
-    )
+    last_step, paid = own.max_steps and before + own.max_steps, paid if own.max_flops or own.max_hours else ()
+    limits = Limits(last_step, own.max_flops, own.max_hours, paid, place.span, before)
     # A step that draws until its batch is full takes the problems that were sampled ahead, up to the limit.
     is_cut = own.max_steps and own.max_staleness and strategy.resamples
     arguments, users = settings.plan.model_dump(include={*strategy.arguments}), setup.users_strategy
@@ -125,7 +141,7 @@ def phase(setup: Setup, problems: Subset, place: Place, start: Weights, paid: tu
         sampling=settings.sampling,
         stop=settings.sampling.stop,
         reward=settings.reward,
-        added=AddedRewards(setup.added_functions, problems, partial(planned_steps, place.rows.plan, own)),
+        added=AddedRewards(setup.added_functions, problems, lambda: before + planned_steps(place.rows.plan, own)),
         critic=setup.other_model(own.critic),
         reward_model=setup.other_model(settings.reward.model),
         teacher=setup.teacher,
@@ -134,7 +150,7 @@ def phase(setup: Setup, problems: Subset, place: Place, start: Weights, paid: tu
         separate=setup.overlaps,
         in_blocks=bool(own.max_staleness) and not (setup.overlaps or own.continuous),
         limits=limits,
-        pace=limits if own.lr_schedule != "constant" else Limits(own.max_steps) if is_cut else None,
+        pace=limits if own.lr_schedule != "constant" else Limits(last_step) if is_cut else None,
         saving=Saving(*saving, place.ends_epoch, place.follows_epoch),
     )
 

@@ -50,6 +50,8 @@ def try_rewards(setup: Setup, cache: Cache, trains: bool) -> None:
         scores = [each.scores[added.label] for group in scored for each in group]
         errors = [score.message for score in scores if isinstance(score, Failure)]
         _refuse(errors, verifier.settings.max_failure_share * len(scores))
+        if doubt := cache.workers.grader(verifier).doubt:
+            cache.events.say(doubt)
         if set(scores) == {None}:
             cache.events.say(f"{verifier.label} returned None for all {len(scores)} answers of a trial.")
 

@@ -1,6 +1,7 @@
 """A user's function or class, as a run found it."""
 
 import hashlib
+import json
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,6 +23,8 @@ from sgpo_core.plugins.modules import (
 )
 from sgpo_core.plugins.probe import modules_of
 
+PICKLE = "function.pickle"
+"""It holds the code of a function that was given as an object."""
 _LOADED: set[str] = set()
 """The users' modules that this process has loaded, by their files."""
 
@@ -61,7 +64,7 @@ class UserFunction:
     @cached_property
     def words(self) -> set[str]:
         """Those of its modules' source, each also without a plural's s."""
-        sources = (Path(path).read_bytes() for path in self.files if path.endswith(".py"))
+        sources = (Path(path).read_bytes() for path in self.files if path.endswith((".py", PICKLE)))
         found = {word.decode() for source in sources for word in re.findall(rb"\w+", source)}
         return found | {word.removesuffix("s") for word in found}
 
@@ -93,6 +96,16 @@ class UserFunction:
             if self.is_unchanged():
                 return module
         raise RuntimeError("its source changed during the run")
+
+    def how_to_add(self, data: Sequence[str]) -> str:
+        """For data files that it reads, and that are not in its digest."""
+        file = Path(self.file)
+        names = [own.relative_to(file.parent) if own.is_relative_to(file.parent) else own for own in map(Path, data)]
+        listed = [*(pattern for module, pattern in self.patterns if module == self.file), *map(str, names)]
+        remedy = f"Put `{DATA_FILES} = {json.dumps(listed, ensure_ascii=False)}` at the top of {file}."
+        if file.with_name(PICKLE).exists():
+            remedy = "Read them into a variable outside the function, whose value is then in the key."
+        return f"{self.name} read {', '.join(data)}. No cache key has that, so an edit would go unseen. {remedy}"
 
     def require_known(self, modules: Iterable[str], started: int) -> None:
         """A module that is found only in mid-call is not in the digest, so an edit of it would go unseen."""

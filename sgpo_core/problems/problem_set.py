@@ -82,7 +82,7 @@ class ProblemSet:
     def facts(self) -> dict[str, Any]:
         counts = {"read": self.read, "problems": len(self.problems), "duplicates": self.duplicates}
         texts = {"notes": list(self.notes), "warnings": list(self.warnings), "names": list(self.names)}
-        return {**counts, "filtered": self.filtered, "dropped": self.reasons, **texts}
+        return {**counts, "filtered": self.filtered, "dropped": self.reasons, "columns": self.columns, **texts}
 
 
 class Unusable(Exception):

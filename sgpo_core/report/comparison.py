@@ -1,8 +1,11 @@
 """A comparison's results as plain tables."""
 
 import re
+from math import ceil
+from statistics import fmean
 from typing import Any
 
+from sgpo_core.report.record import CURVES
 from sgpo_core.report.tables import Table, flops
 
 _MOST_POINTS = 8
@@ -14,7 +17,7 @@ _SCORING = re.compile(
 def comparison_tables(result: dict[str, Any]) -> list[Table]:
     differences = [_differences(result)] if result["differences"] else []
     settings = [_settings(result)] if result.get("settings") else []
-    return [_variants(result), *settings, *differences, _reach(result), _runs(result)]
+    return [_variants(result), *settings, *differences, _training(result), _reach(result), _runs(result)]
 
 
 def _settings(result: dict[str, Any]) -> Table:
@@ -69,6 +72,23 @@ def _reading(found: dict[str, Any]) -> str:
     if low <= 0 <= high:
         return "not told apart"
     return ("higher" if low > 0 else "lower") + (" on this seed" if found["seeds"] == 1 else "")
+
+
+def _training(result: dict[str, Any]) -> Table:
+    def change(variant: str, column: str) -> str:
+        logs = (run["training"][column] for run in result["runs"] if run["variant"] == variant)
+        known = [own for log in logs if (own := [value for value in log if value is not None])]
+        fifths = [(fmean(own[: ceil(len(own) / 5)]), fmean(own[-ceil(len(own) / 5) :])) for own in known]
+        return (
+            " → ".join(
+                f"{mean:.0f}" if mean >= 100 else f"{mean:.3g}" for mean in map(fmean, zip(*fifths, strict=True))
+            )
+            or "-"
+        )
+
+    rows = [(own["name"], *(change(own["name"], column) for column in CURVES)) for own in result["variants"]]
+    note = "Means over the first and the last fifth of the steps. The report draws every step."
+    return Table("How training went", ("variant", *(title.lower() for title in CURVES.values())), rows, note)
 
 
 def _reach(result: dict[str, Any]) -> Table:

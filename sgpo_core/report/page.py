@@ -18,6 +18,7 @@ from sgpo_core.report.tables import (
     rejected_note,
     result_tables,
     scores_table,
+    shown_histogram,
 )
 from sgpo_core.text import printable
 
@@ -37,6 +38,7 @@ def comparison_page(result: dict[str, Any], first_runs: dict[str, FinishedRun]) 
         "seeds": result["variants"][0]["seeds"],
         "tables": comparison_tables(result),
         "accuracy": plots.compared_accuracy(result),
+        "training": plots.compared_training(result),
         "differences": plots.differences(overall) if overall else None,
         "runs": {name: _section(run) for name, run in first_runs.items()},
     }
@@ -46,10 +48,14 @@ def comparison_page(result: dict[str, Any], first_runs: dict[str, FinishedRun]) 
 
 def _section(run: FinishedRun) -> dict[str, Any]:
     result = run.result
-    scores, histogram = result.get("scores"), result.get("histogram")
+    scores, histogram = result.get("scores"), shown_histogram(result)
     tiles = {}
     if scores:
-        tiles[f"avg@{scores[0]['k']}, base to final"] = f"{run.curve[0]['avg']:.1%} → {run.curve[-1]['avg']:.1%}"
+        count = len(run.curve[-1]["scores"])
+        over = f"mean of {count} benchmarks" if count > 1 else f"mean over {scores[0]['benchmark']}'s problems"
+        tiles[f"avg@{scores[0]['k']} from base to final, {over}"] = (
+            f"{run.curve[0]['avg']:.1%} → {run.curve[-1]['avg']:.1%}"
+        )
     tiles["executed FLOPs"] = flops(result["flops"]["executed"])
     tiles["by the paper's formula"] = flops(result["flops"]["paper"])
     tiles["training steps"] = f"{len(run.steps):,}"

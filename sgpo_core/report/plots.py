@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from sgpo_core.report.record import FinishedRun
+from sgpo_core.report.record import CURVES, FinishedRun
 from sgpo_core.report.tables import flops
 
 _P = ParamSpec("_P")
@@ -24,14 +24,13 @@ _P = ParamSpec("_P")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _MARKERS = "osD^v"
-_BUCKETS = {"unsolved": "#6b7280", "8": "#d55e00", "4": "#e69f00", "2": "#009e73", "trivial": "#c3c8d0"}
-_CURVES = {
-    "reward": "Reward",
-    "mixed_groups": "Share of groups with a signal",
-    "length": "Tokens per answer",
-    "entropy": "Entropy",
-    "grad_norm": "Gradient norm",
-    "seconds": "Seconds per step",
+_BUCKETS = {
+    "unsolved": "#6b7280",
+    "8": "#d55e00",
+    "4": "#e69f00",
+    "2": "#009e73",
+    "learnable": "#0072b2",
+    "trivial": "#c3c8d0",
 }
 _STYLE: dict[str, Any] = {
     # Names may hold dollar signs, and stay text.
@@ -76,14 +75,16 @@ def difficulty(histogram: list[dict[str, Any]]) -> Figure:
     axes.set(xlabel=f"right answers of {samples}", ylabel="problems", xlim=(-0.7, samples + 0.7))
     axes.xaxis.set_major_locator(MaxNLocator(10, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    names = [f"G = {bucket}" if bucket.isdigit() else bucket for bucket in _BUCKETS]
-    _legend(figure, [Patch(color=colour) for colour in _BUCKETS.values()], names, columns=5)
+    buckets = [bucket for bucket in _BUCKETS if any(row["bucket"] == bucket for row in histogram)]
+    names = [f"G = {bucket}" if bucket.isdigit() else bucket for bucket in buckets]
+    _legend(figure, [Patch(color=_BUCKETS[bucket]) for bucket in buckets], names, columns=5)
     return figure
 
 
 @_image
 def training(steps: pl.DataFrame) -> Figure:
-    curves = _CURVES | {name: name for name in steps.columns if name.startswith(("reward/", "accuracy/"))}
+    curves = CURVES | {"seconds": "Seconds per step"}
+    curves |= {name: name for name in steps.columns if name.startswith(("reward/", "accuracy/", "metric/"))}
     if "teacher_kl" in steps:
         curves["teacher_kl"] = "KL to the teacher"
     if "tokens_per_pass" in steps and (steps["tokens_per_pass"] > 1).any():
@@ -147,6 +148,27 @@ def compared_accuracy(result: dict[str, Any]) -> Figure:
         target = axes.axhline(result["target"], color="#6b7280", linestyle=":")
         _cost_axes(axes, label, "avg@k")
     _legend(figure, [*handles.values(), target], [*handles, "target"], columns=4 if max(map(len, names)) < 24 else 2)
+    return figure
+
+
+@_image
+def compared_training(result: dict[str, Any]) -> Figure:
+    names = [variant["name"] for variant in result["variants"]]
+    figure, handles = Figure((10, 4.4 + 0.1 * len(names))), {}
+    grid = list(figure.subplots(2, 3, sharex=True).flat)
+    for axes, (column, title) in zip(grid, CURVES.items(), strict=True):
+        for run in result["runs"]:
+            number, steps = names.index(run["variant"]), pl.DataFrame(run["training"], strict=False)
+            shown = _thinned(steps.select("step", pl.col(column).cast(pl.Float64)).drop_nulls(), most=100)
+            look = {"color": _COLOURS[number % len(_COLOURS)], "marker": _MARKERS[number % len(_MARKERS)]}
+            [handles[run["variant"]]] = axes.plot(
+                shown["step"], shown[column], linewidth=1.1, alpha=0.8, markevery=len(shown) // 8 + 1, **look
+            )
+        axes.set_title(title)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    for axes in grid[-3:]:
+        axes.set_xlabel("step")
+    _legend(figure, [*handles.values()], [*handles], columns=4 if max(map(len, names)) < 24 else 2)
     return figure
 
 

@@ -8,6 +8,16 @@ import polars as pl
 
 from sgpo_core.report.tables import Table
 
+CURVES = {
+    "reward": "Reward",
+    "entropy": "Entropy",
+    "length": "Tokens per answer",
+    "mixed_groups": "Share of mixed groups",
+    "grad_norm": "Gradient norm",
+    "cut_offs": "Share cut off",
+}
+"""The columns of the step log that tell how training went."""
+
 
 @dataclass(frozen=True)
 class ShownProblem:

@@ -41,7 +41,18 @@ def result_tables(result: dict[str, Any]) -> list[Table]:
         "no_signal": lambda why: Table("Nothing was learned", ("",), [(why,)]),
         "collapse": lambda why: Table("The policy collapsed", ("",), [(why,)]),
     }
+    result = result | {"histogram": shown_histogram(result)}
     return [make(result[name]) for name, make in makers.items() if result.get(name)]
+
+
+def shown_histogram(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """A plan that keeps its table current has no group size for each bucket."""
+    rows: list[dict[str, Any]] = result.get("histogram") or []
+    return as_learnable(rows) if (result.get("plan") or {}).get("profiled") else rows
+
+
+def as_learnable(histogram: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row | {"bucket": "learnable"} if row["bucket"].isdigit() else row for row in histogram]
 
 
 def histogram_table(histogram: list[dict[str, Any]]) -> Table:

@@ -8,7 +8,7 @@ from typing import Any
 from sgpo_core.cost.ledger import MEASURES
 from sgpo_core.evaluation.comparison import Rates, flops_to_reach, paired_difference
 from sgpo_core.evaluation.scores import pass_rates
-from sgpo_core.report.record import FinishedRun
+from sgpo_core.report.record import CURVES, FinishedRun
 from sgpo_core.results.report import record_of
 from sgpo_core.results.results import Results
 from sgpo_core.stages.report import ReportStage
@@ -93,6 +93,7 @@ def _run_row(variant: str, record: FinishedRun, target: float) -> dict[str, Any]
         "device_seconds": sum(part["device_seconds"] for part in method),
         "scores": record.result["scores"],
         "curve": curve,
+        "training": record.steps.select("step", *CURVES).fill_nan(None).to_dict(as_series=False),
         "to_target": _to_target([curve], target),
     }
 

@@ -14,7 +14,7 @@ from sgpo_core.text import markdown_text
 _RESULTS = (*WARNINGS, "scores", "gains", "moves", "curve", "rewards", "histogram", "sources", "plan", "ledger")
 
 
-def model_card(run: Results, what: str, best_step: int | None) -> str:
+def model_card(run: Results, what: str, best_step: int | None, is_rounded: bool = False) -> str:
     settings, identity = run.settings, run.base_identity
     result = summary_of(run if best_step is None else _with_the_best_as_final(run, best_step))
     # A model from the hub is known by its commit, and a folder by a shorter digest.
@@ -29,6 +29,8 @@ def model_card(run: Results, what: str, best_step: int | None) -> str:
     introduction = f"# {base}, trained with sgpo\n\nReinforcement learning on {data}, with a verifier's rewards."
     if settings.train.lora_rank and what == "model":
         introduction += " LoRA adapters are merged into the weights."
+    if is_rounded:
+        introduction += " The weights were rounded to bfloat16 after they were scored, which may change the scores."
     if best_step is not None:
         introduction += (
             f" These are the weights of step {best_step}, which had the best held-out score. Since it was chosen by "

@@ -87,10 +87,10 @@ def _examples(run: Results, benchmark: str) -> list[ShownProblem]:
     picked: dict[str, str] = {}
     for why, place in (("best change", 0), ("median change", len(ranked) // 2), ("worst change", -1)) if ranked else ():
         picked.setdefault(ranked[place], why)
-    problems = run.benchmark(evaluations[0]).filter(pl.col("problem_id").is_in(picked))
+    problems = run.benchmark(evaluations[0].scored).filter(pl.col("problem_id").is_in(picked))
     completions: dict[str, list[dict[str, Any]]] = {problem: [] for problem in picked}
     for evaluation in evaluations if picked else ():
-        samples = judged(evaluation.grades).join(run.texts(evaluation, problems), on=["problem_id", "index"])
+        samples = judged(evaluation.grades).join(run.texts(evaluation.samples, problems), on=["problem_id", "index"])
         for (problem,), own in samples.sort("index").group_by("problem_id"):
             counts = {"successes": (own["verdict"] == "right").sum(), "samples": len(own)}
             answers = own.select("text", "verdict").head(_ANSWERS_SHOWN).to_dicts()

@@ -79,8 +79,8 @@ class Results:
 
     @cached_property
     def before_and_after(self) -> dict[str, tuple[Evaluation, Evaluation]]:
-        """For each benchmark on which both the base and the final model were scored."""
-        final = self.scored("final")
+        """For each benchmark on which both the base and the trained model were scored."""
+        final = self.scored("final") or self.scored("best")
         return {name: (own, final[name]) for name, own in self.scored("base").items() if name in final}
 
     @cached_property
@@ -140,16 +140,17 @@ class Results:
         """All that were read for training, whatever the limit."""
         return all_problems(self.sources)
 
-    def benchmark(self, evaluation: Evaluation) -> pl.DataFrame:
+    def benchmark(self, evaluation: Made) -> pl.DataFrame:
         files = (own for own in self.of("problems", "problems") if own.role.benchmark)
-        return all_problems([next(own for own in files if own.role.source == evaluation.scored.role.source)])
+        return all_problems([next(own for own in files if own.role.source == evaluation.role.source)])
 
-    def texts(self, evaluation: Evaluation, problems: pl.DataFrame) -> pl.DataFrame:
-        """The `problem_id`, `index` and `text` of their samples. An episode's text is its transcript."""
-        found = (self.shelf.find("shard", key) for key in evaluation.samples.facts["shards"])
+    def texts(self, samples: Made, problems: pl.DataFrame) -> pl.DataFrame:
+        """Their samples, without the token ids. An episode's text is its transcript."""
+        found = (self.shelf.find("shard", key) for key in samples.facts["shards"])
         shards = Shards([*filter(None, found)], set(problems["prompt_key"]))
         episodes = ["episode"] if self.settings.environment.has_episodes else []
-        empty = pl.DataFrame(schema={"problem_id": pl.String, "index": pl.Int32, "text": pl.String})
+        kept = {"problem_id": pl.String, "index": pl.Int32, "finished": pl.Boolean, "tokens": pl.Int64}
+        empty = pl.DataFrame(schema=kept | {"text": pl.String})
         parts = (part for _, part in shards.read(*empty.columns, *episodes))
         text = pl.coalesce(*(pl.col(own).str.json_path_match("$.transcript") for own in episodes), "text")
-        return pl.concat([empty, *(part.select("problem_id", "index", text=text) for part in parts)])
+        return pl.concat([empty, *(part.select(*kept, text=text) for part in parts)])

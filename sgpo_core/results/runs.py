@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from sgpo_core.config.settings import Settings
@@ -14,9 +13,15 @@ from sgpo_core.results.results import Results
 from sgpo_core.stages.made import Made
 from sgpo_core.stages.shelf import Shelf
 from sgpo_core.stages.stage import FAILURES
+from sgpo_core.stages.states import PARTS
+from sgpo_core.store.artifact import Artifact
 from sgpo_core.store.lease import leased
 from sgpo_core.store.records import Role, RunRecord, is_running, listed_runs, read_records, work_of
 from sgpo_core.store.store import Store
+
+
+class NoSuchRun(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Run:
         made = []
         for stage in stages.values():
             kind, _, key = stage.artifact.partition("/")
-            if kind != "report":
+            if kind != "report" and stage.policy != "best":
                 made.append(Made(Role(**stage.model_dump(exclude={"artifact"})), kind, key, self.store.find(kind, key)))
         return made
 
@@ -59,6 +64,15 @@ class Run:
     def phases(self) -> list[str]:
         """The keys of reinforcement learning, in order. That of a phase under way is among them."""
         return [own.identity() for own in self.stages if own.kind == "phase" and not own.role.policy]
+
+    def newest_state(self) -> Artifact | None:
+        """The record of its last step, or if it has not finished, of the furthest whose whole state is stored."""
+        paths = {key.partition("-")[0] for key in self.phases}
+        claimed = [own.removeprefix("optimizer/") for own in self.record.claims if own.startswith("optimizer/")]
+        keys = self.phases[-1:] if self.record.finished else [key for key in claimed if key.partition("-")[0] in paths]
+        stored = [key for key in keys if all(self.store.path(part, key).is_dir() for part in PARTS)]
+        records = filter(None, (self.store.find("phase", key) for key in stored))
+        return max(records, key=lambda own: own.facts["last_step"], default=None)
 
     def results(self, shelf: Shelf | None = None) -> Results:
         title = self.record.title or self.record.name or ""
@@ -112,9 +126,10 @@ def all_runs(store: Store, listed: bool = False) -> list[Run]:
 
 def find_run(store: Store, wanted: str) -> Run:
     """The newest with this name, passing over any that broke off, or else the one whose id begins or ends so."""
-    runs = all_runs(store)
+    runs, wanted = all_runs(store), wanted.strip()
     named = [run for run in runs if wanted == run.record.name]
-    if named := named or [run for run in runs if wanted == run.record.title != ""]:
+    # A browser shows a run of spaces as one.
+    if named := named or [run for run in runs if wanted.split() == run.record.title.split() != []]:
         return ([run for run in named if run.record.finished or is_running(store, run.record.id)] or named)[-1]
 
     def has_the_id(record: RunRecord) -> bool:
@@ -122,23 +137,15 @@ def find_run(store: Store, wanted: str) -> Run:
 
     if len(found := [run for run in runs if wanted and has_the_id(run.record)]) == 1:
         return found[0]
-    names = get_close_matches(wanted, [run.record.name or "" for run in runs], 1)
+    names = get_close_matches(wanted, [run.title for run in runs], 1)
     nearest = "".join(f" Did you mean {name!r}?" for name in names)
     problem = f"{len(found)} runs have an id that begins with" if found else "No run is called"
-    raise InputError(f"{problem} {wanted!r} in {store.root}.{nearest} `sgpo runs` lists them.")
+    raise NoSuchRun(f"{problem} {wanted!r} in {store.root}.{nearest} `sgpo runs` lists them.")
 
 
-def with_the_teachers_folder(settings: Settings, store: Store) -> Settings:
-    """Where `teacher.model` names a run. A folder of that name comes first, and the hub's names have a slash."""
-    if not (name := settings.teacher.model) or Path(name).expanduser().is_dir():
-        return settings
-    try:
-        run = find_run(store, name)
-    except InputError as error:
-        if "/" in name:
-            return settings
-        raise InputError(f"teacher.model is no folder, and no `owner/name` on the hub. {error}") from None
-    run.require_finished()
-    results = run.results()
-    teacher = settings.teacher.model_copy(update={"model": str(results.model(results.last))})
-    return settings.model_copy(update={"teacher": teacher})
+def newest_with_samples(store: Store) -> Run:
+    """A command such as `sgpo profile` counts too."""
+    runs = {run.record.id: run for run in all_runs(store)}
+    if not (records := [own for own in read_records(store)[0] if own.resumable and own.artifacts("samples", "phase")]):
+        raise InputError(f"Nothing has been sampled in {store.root}.")
+    return runs.get(records[-1].id) or Run(store, records[-1], [])

@@ -29,6 +29,7 @@ def summary_of(run: Results) -> dict[str, Any]:
     if run.table and len(run.sources) > 1:
         result["sources"] = _sources(run, read_difficulty(run.table))
     if run.phases:
+        result["steps"] = run.steps.fill_nan(None).to_dicts()
         result |= {"rewards": rewards} if (rewards := _rewards(run.steps)) else {}
         warnings = {"no_signal": run.no_signal, "collapse": why_collapsed(run)}
         result |= {name: why for name, why in warnings.items() if why}

@@ -1,7 +1,7 @@
 """What a user's reward function can ask for: under our names, under TRL's, and under verl's."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
@@ -49,7 +49,9 @@ def is_chat(attempt: Attempt) -> bool:
     return row_of(attempt)[2] or attempt.dialogue is not None
 
 
-def for_trl(attempts: Sequence[Attempt], as_chat: bool) -> tuple[Arguments, Arguments]:
+def for_trl(
+    attempts: Sequence[Attempt], as_chat: bool, log_metric: Callable[[str, float], None]
+) -> tuple[Arguments, Arguments]:
     """All that it may name, as lists, and that part of it which TRL itself would pass."""
     rows = [by_name(attempt) for attempt in attempts]
     names = dict.fromkeys(name for row in rows for name in row)
@@ -62,7 +64,7 @@ def for_trl(attempts: Sequence[Attempt], as_chat: bool) -> tuple[Arguments, Argu
         "completion_ids": offered["completion_ids"],
         "trainer_state": SimpleNamespace(global_step=first.steps_taken, max_steps=first.steps_planned),
         "log_extra": _ignore,
-        "log_metric": _ignore,
+        "log_metric": log_metric,
     }
     columns = {name: offered[name] for name in row_of(first)[0] if name not in ("prompt", "completion")}
     verls = {f"{name}s": offered[name] for name in VERL_NAMES}

@@ -1,10 +1,10 @@
 """What goes into grading and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 DIGITS = 12
 """Scores and their sums are rounded, or 0.1 + 0.2 would get a whole advantage over 0.3."""
@@ -44,6 +44,16 @@ class Dialogue:
 class Failure:
     message: str
     timed_out: bool = False
+
+
+class Logged(float):
+    """A function's score, with what it told `log_metric` in that call."""
+
+    metrics: Mapping[str, float]
+
+    def __new__(cls, score: float, metrics: Mapping[str, float] = {}) -> Self:
+        (logged := super().__new__(cls, score)).metrics = metrics
+        return logged
 
 
 Score = float | Failure | None
@@ -105,6 +115,7 @@ class Grade:
     """The verifier's own number, where it gives more than a verdict."""
     partial_credit: float = field(default=0.0, compare=False)
     """How far that score is on the way from wrong to right. A right answer has none."""
+    metrics: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def reward(self) -> float:
@@ -113,6 +124,10 @@ class Grade:
     @property
     def credit(self) -> float:
         return (self.verdict is Verdict.RIGHT) + self.partial_credit
+
+
+def metrics_of(score: Score) -> Mapping[str, float]:
+    return score.metrics if isinstance(score, Logged) else {}
 
 
 def done(result: T) -> Future[T]:

@@ -38,6 +38,10 @@ class Grader:
         return self._scorer.doubt
 
     @property
+    def unkeyed_files(self) -> list[str]:
+        return self._scorer.unkeyed_files
+
+    @property
     def reads_rows(self) -> bool:
         return self._scorer.reads_rows
 

@@ -17,7 +17,7 @@ from sgpo_core.cores import usable_cores
 from sgpo_core.errors import InputError, SgpoError
 from sgpo_core.lifetime import END_TREE
 from sgpo_core.plugins.probe import LOAD_SECONDS
-from sgpo_core.rewards.grade import Failure, Score
+from sgpo_core.rewards.grade import Failure, Logged, Score
 from sgpo_core.rewards.health import STRAY_FAILURES
 from sgpo_core.rewards.scorer import ScorerOptions
 
@@ -102,6 +102,8 @@ class Pool:
         # Of the built-in rules' answers only the hardest come here, so their time-outs say little of the rest.
         self._may_hang = function is not None and self._settings.max_failure_share < 1
         self._hung_on: list[str] = []
+        self.opened: set[str] = set()
+        """The data files that a user's function has read, and that are not in its digest."""
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="sgpo-grader")
         self._waiting: deque[_Call] = deque()
         self._workers: dict[int, Worker] = {}
@@ -159,6 +161,7 @@ class Pool:
             self._discard()
             reply = {"timed_out": True}
         self._refuse_if_closed()
+        self.opened.update(reply.get("opened", ()))
         scores: list[Score] = []
         for call, replies in zip(
             calls, reply.get("calls") or [[reply] * len(call.arguments) for call in calls], strict=True
@@ -177,7 +180,7 @@ class Pool:
         self._may_hang = False
         if "error" in reply:
             return Failure(f"{self._label} failed on {problem}: {reply['error']}")
-        return None if reply["score"] is None else float(reply["score"])
+        return None if reply["score"] is None else Logged(reply["score"], reply.get("metrics", {}))
 
     def _note_time_out(self, problem: str) -> None:
         """Gives up on a function that has never returned. A single problem may hang a sound one."""
@@ -212,6 +215,7 @@ class Pool:
             self._failure = kind(f"{self._setting}: cannot load {self._settings.verifier}: {error}")
             raise self._failure
         self._traits = traits
+        self.opened.update(traits["opened"])
         return worker
 
     def _discard(self) -> None:

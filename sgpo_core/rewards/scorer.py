@@ -74,6 +74,11 @@ class Scorer(ABC):
         """About its set-up, from the answers so far."""
         return None
 
+    @property
+    def unkeyed_files(self) -> list[str]:
+        """The data files that it has read so far, and that are in no key."""
+        return []
+
     def grade_of(self, score: Score, answer: str | None) -> Grade:
         wrong, right = self.range
         if score is None:

@@ -13,7 +13,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.problems.sources import gym
 from sgpo_core.rewards.choice import chosen_letters, gold_letters
 from sgpo_core.rewards.code.grader import CodeGrader
-from sgpo_core.rewards.grade import Attempt, Failure, Grade, Origin, Score, Verdict, done
+from sgpo_core.rewards.grade import Attempt, Failure, Grade, Origin, Score, Verdict, done, metrics_of
 from sgpo_core.rewards.math.compare import decide, normal_form
 from sgpo_core.rewards.math.extract import final_answer, reply_of
 from sgpo_core.rewards.math.question import is_unworked
@@ -208,6 +208,7 @@ class Function(Pooled, Numeric):
     def __init__(self, options: ScorerOptions) -> None:
         super().__init__(options)
         self._right_scores: set[float] = set()
+        self._function = options.function
 
     @classmethod
     def identity(cls, settings: VerifierSettings) -> dict[str, Any]:
@@ -223,7 +224,7 @@ class Function(Pooled, Numeric):
                     f"{self.settings.verifier} gave both {seen[0]:g} and {seen[-1]:g}, so it is unclear which score "
                     "is right. Set reward.score_range to the scores of a wholly wrong and of a right answer."
                 )
-        return grade
+        return replace(grade, metrics=metrics_of(score))
 
     def scores(self, attempts: Sequence[Attempt]) -> Sequence[Future[Score]]:
         problem = attempts[0].described
@@ -237,6 +238,14 @@ class Function(Pooled, Numeric):
     @property
     def reads_rows(self) -> bool:
         return bool(self._pool.traits()["by_name"])
+
+    @property
+    def unkeyed_files(self) -> list[str]:
+        return sorted(self._pool.opened.copy())
+
+    @property
+    def doubt(self) -> str | None:
+        return self._function.how_to_add(files) if self._function and (files := self.unkeyed_files) else None
 
 
 BUILT_IN: dict[str, type[Scorer]] = {

@@ -4,9 +4,11 @@ import asyncio
 import inspect
 import re
 import reprlib
+from collections import defaultdict
 from collections.abc import Awaitable, Coroutine, Sequence
 from functools import cached_property
 from math import isfinite
+from statistics import fmean
 from traceback import extract_tb
 from typing import Any
 
@@ -16,7 +18,7 @@ from sgpo_core.rewards.signatures import Signature
 
 _MAX_MESSAGE = 2000
 Reply = dict[str, Any]
-"""The `score` of one attempt, an `error`, or that it `timed_out`."""
+"""The `score` of one attempt with any `metrics`, an `error`, or that it `timed_out`."""
 
 
 class BadResult(TypeError):
@@ -75,7 +77,13 @@ class UsersFunction:
 
     async def _batched(self, attempts: Sequence[Attempt]) -> list[Reply]:
         as_chat = arguments.is_chat(attempts[0]) if self._chat is None else self._chat
-        bound = self._signature.bind(*arguments.for_trl(attempts, as_chat))
+        logged = defaultdict[str, list[float]](list)
+
+        def log_metric(name: str, value: float) -> None:
+            if isfinite(value):
+                logged[str(name)].append(float(value))
+
+        bound = self._signature.bind(*arguments.for_trl(attempts, as_chat, log_metric))
         try:
             result = await self._call(*bound)
         except (TypeError, AttributeError) as error:
@@ -87,7 +95,8 @@ class UsersFunction:
         if not isinstance(scores, list | tuple) or len(scores) != len(attempts):
             got = f"a list of {len(scores)}" if isinstance(scores, list | tuple) else reprlib.repr(result)
             raise BadResult(f"it returned {got} for {len(attempts)} completions, and must list a score for each")
-        return [_reply(score) for score in scores]
+        metrics = {"metrics": {name: fmean(values) for name, values in logged.items()}} if logged else {}
+        return [_reply(score) | metrics for score in scores]
 
     async def _call(self, positional: list[Any], named: dict[str, Any]) -> Any:
         result = self._function(*positional, **named)

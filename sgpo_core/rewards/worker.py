@@ -13,6 +13,7 @@ import psutil
 
 from sgpo_core.lifetime import die_with_descendants, leave_signals_to_parent, let_children_take_signals
 from sgpo_core.plugins import UserFunction
+from sgpo_core.plugins.opened import OpenedFiles
 from sgpo_core.rewards.grade import Attempt, Dialogue, Origin
 from sgpo_core.rewards.signatures import Signature
 from sgpo_core.rewards.users_function import Reply, UsersFunction, describe
@@ -30,20 +31,21 @@ def main(parent: int) -> None:
     os.dup2(2, 1)
 
     setup = json.loads(requests.readline())
+    opened = OpenedFiles(setup["function"]["files"]) if setup["function"] else None
     try:
         score, traits = _load(setup)
     except BaseException as error:
         print(json.dumps({"error": describe(error)}), file=replies)
         return
     _cap_memory(setup["memory_mb"])
-    print(json.dumps(traits), file=replies)
+    print(json.dumps(traits | {"opened": opened.new() if opened else []}), file=replies)
 
     for line in requests:
         try:
             reply: dict[str, object] = {"calls": score(json.loads(line))}
         except BaseException as error:
             reply = {"error": describe(error)}
-        print(json.dumps(reply), file=replies)
+        print(json.dumps(reply | {"opened": opened.new() if opened else []}), file=replies)
 
 
 def _load(setup: dict[str, Any]) -> tuple[Answering, dict[str, Any]]:

@@ -25,6 +25,8 @@ def draw(logits: Tensor, numbers: Tensor, decoding: Decoding) -> tuple[Tensor, T
     It inverts the cumulative distribution, first over blocks and then within one. `logits` is overwritten.
     """
     probs = logits.float()
+    if not decoding.temperature:
+        return _likeliest(probs, numbers.shape)
     if decoding.temperature != 1:
         probs /= decoding.temperature
     torch.softmax(probs, -1, out=probs)
@@ -34,12 +36,23 @@ def draw(logits: Tensor, numbers: Tensor, decoding: Decoding) -> tuple[Tensor, T
     blocks = (pad(probs, (0, spare)) if spare else probs).unflatten(1, (-1, _BLOCK))
     masses = blocks.sum(-1)
     total = masses.sum(-1, keepdim=True)
-    if not total.isfinite().all():
-        raise SgpoError("The model's logits are not finite, so nothing can be sampled from it.")
+    _require_finite(total)
     block, rest = _locate(masses[:, None].expand(-1, numbers.shape[1], -1), numbers * total)
     place, _ = _locate(blocks[torch.arange(len(blocks), device=blocks.device)[:, None], block], rest)
     tokens = block * _BLOCK + place
     return tokens, (probs.gather(1, tokens) / total).log()
+
+
+def _likeliest(logits: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """As in vLLM, their log-probs are those at a temperature of 1."""
+    logprobs, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
+    _require_finite(logprobs)
+    return tokens.expand(shape), logprobs.expand(shape)
+
+
+def _require_finite(values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise SgpoError("The model's logits are not finite, so nothing can be sampled from it.")
 
 
 def _locate(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

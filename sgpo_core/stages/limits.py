@@ -23,6 +23,8 @@ class Limits:
     """The earlier stages that count towards the FLOPs and the hours."""
     span: tuple[float, float] = (0.0, 1.0)
     """The shares of the run's planned problems at which the phase begins and ends."""
+    steps_before: int = 0
+    """Those of the run that this one continues. They count in `max_steps`, but use up none of it."""
 
     def shares(self, steps: StepRows) -> dict[str, float]:
         """How much of each budget is used up, by its setting."""
@@ -44,7 +46,7 @@ class Limits:
     def progress(self, steps: StepRows, step: int, done: int, rows: int) -> float:
         """The share of the run that is done, when so many of this phase's rows are."""
         first, last = self.span
-        stepped = step / self.max_steps if self.max_steps else 0.0
+        stepped = (step - self.steps_before) / (self.max_steps - self.steps_before) if self.max_steps else 0.0
         return min(1.0, max(first + (last - first) * done / rows, stepped, *self.shares(steps).values()))
 
     def require_room(self) -> None:

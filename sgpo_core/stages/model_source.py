@@ -219,8 +219,10 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
         status = answer.response.status_code if answer else None
         if status in (400, 401, 403, 404) or (isinstance(error, ValueError) and not isinstance(error, OSError)):
             raise InputError(
-                f"The model {repository} is neither a folder nor open to you on the hub ({status or error}). "
+                f"The model {repository} is no folder or run, nor open to you on the hub ({status or error}). "
                 "Check its name; a gated or private model needs HF_TOKEN."
             ) from None
         reason = status or type(error.__cause__ or error).__name__
-        raise DownloadError(f"The model {repository} is no folder, and could not be downloaded ({reason}).") from None
+        raise DownloadError(
+            f"The model {repository} is no folder or run, and could not be downloaded ({reason})."
+        ) from None

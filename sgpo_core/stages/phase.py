@@ -134,7 +134,7 @@ class PhaseStage(TrainingStage):
         return UpdateOptions(**own, seed=self.seed, **self.sampling.model_dump(include={"max_tokens", "temperature"}))
 
     def steps(self, state: dict[str, Any], numbers: range, workers: Workers) -> Steps:
-        source = self._source({name: value for name, value in state.items() if name != "pending"})
+        source = self._source(_but_pending(state or self._inherited_state()))
         return SampledSteps(source, self.collector(workers, source.cooling), numbers, state.get("pending", ()))
 
     def collector(self, workers: Workers, cooling: float = 1) -> Collector:
@@ -178,7 +178,7 @@ class PhaseStage(TrainingStage):
         percent = int(100 * self.progress(record, self.limits))
         so_far = f"mean reward so far {fmean(rewards):.2f}" if rewards else ""
         log.progress(rows if percent == 100 else done, rows, f"{note}; {percent}% of training, {so_far}")
-        log.events.progress(TRAINING, percent, 100, f"step {row['step']} in {log.name}, {so_far}")
+        log.events.progress(TRAINING, percent, 100, f"step {row['step']}, reward {reward}")
         is_time = record.step == len(record.steps) == _PATIENT_STEPS
         if is_time and (why := why_no_signal(pl.DataFrame(record.steps), self.train, self.reward)):
             log.say(f"No group of the first {_PATIENT_STEPS} steps had a learning signal: {why}")
@@ -191,12 +191,22 @@ class PhaseStage(TrainingStage):
     def _earlier_rewards(self) -> list[float]:
         return [reward for phase in self.earlier for reward in phase.table(STEPS)["reward"].drop_nulls()]
 
+    def _inherited_state(self) -> dict[str, Any]:
+        """A run that continues another may have another strategy."""
+        if not (self.parent and (made := self.parent.made)):
+            return {}
+        theirs, ours = made.artifact.manifest.settings.get("drawing", {}), self.described["drawing"]
+        is_alike = all(theirs.get(name) == ours.get(name) for name in ("strategy", "users"))
+        return StepLog.read(made.path).source | {"position": 0} if is_alike else {}
+
     def _source(self, state: dict[str, Any]) -> FixedPlan:
-        if not state and self.parent and self.parent.made:
-            state = StepLog.read(self.parent.made.path).source | {"position": 0}
         drawing = self.drawing
         own = drawing.arguments | {"seed": self.seed, "has_critic": self.train.objective == "ppo"}
         if drawing.users:
             own |= {"users_class": drawing.users.load(), "least_size": self.least_size}
         source: type[FixedPlan] = drawing.strategy.source_class
         return source.of(self.rows.frame.to_dict(as_series=False), self.train.batch_prompts, **own, **state)
+
+
+def _but_pending(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name != "pending"}

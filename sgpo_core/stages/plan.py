@@ -82,7 +82,8 @@ class PlanStage(Stage):
         plan = self._made_from(problems)
         if plan.rows.is_empty() or (goes_on and len(table) and not (has_signal(table) or self.has_teacher)):
             among = f" in the {len(table):,} problems that were profiled" * (len(table) < len(problems))
-            raise InputError(f"There is nothing to learn from{among}: {advice(table, threshold)}")
+            look = " `sgpo rollouts --stage profile` shows the answers." * bool(self.profile)
+            raise InputError(f"There is nothing to learn from{among}: {advice(table, threshold)}{look}")
         plan = with_pass_rates(plan, table, threshold) if goes_on else plan
         plan.rows.write_parquet(folder / PLAN)
         buckets = {"empty_buckets": plan.empty_buckets}

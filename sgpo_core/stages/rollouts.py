@@ -1,5 +1,6 @@
 """What the model wrote in training. It is stored a few steps at a time, so that it can be read during the run."""
 
+import json
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
@@ -24,6 +25,8 @@ SCHEMA = pl.Schema(
         "answer": pl.String,
         "finished": pl.Boolean,
         "tokens": pl.Int64,
+        "score": pl.Float64,
+        "functions": pl.String,
     }
 )
 _SECONDS_BETWEEN_PARTS = 5.0
@@ -56,7 +59,11 @@ class RolloutWriter:
                 each.reward if each.rewarded else None,
             )
             place, grade = (step.number, each.problem.id, each.index), each.grade
-            self._rows.append((*place, text, str(grade.verdict), reward, grade.answer, each.finished, each.length))
+            added = {name: own if isinstance(own, float) else None for name, own in each.scores.items()}
+            scores = grade.reward if each.judged else None, json.dumps(added)
+            self._rows.append(
+                (*place, text, str(grade.verdict), reward, grade.answer, each.finished, each.length, *scores)
+            )
         if monotonic() - self._flushed >= _SECONDS_BETWEEN_PARTS:
             self.flush()
 
@@ -87,7 +94,8 @@ def read_rollouts(store: Store, phase: str, step: int | None = None) -> Iterator
     wanted = keys if step is None else [key for key in keys if _first_step(key) <= step][-1:]
     last = pl.col("step") <= int(phase.partition("-")[2] or 2**62)
     for part in filter(None, (store.find(KIND, key) for key in wanted)):
-        yield pl.read_parquet(part.path / ROLLOUTS, columns=list(SCHEMA), glob=False).filter(last)
+        rows = pl.read_parquet(part.path / ROLLOUTS, glob=False).filter(last)
+        yield pl.concat([pl.DataFrame(schema=SCHEMA), rows], how="diagonal_relaxed").select(SCHEMA.names())
 
 
 def _first_step(key: str) -> int:

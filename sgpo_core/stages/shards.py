@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -152,7 +152,10 @@ class ShardWriter:
         }
 
     def write_grades(self, file: Path) -> None:
-        graded = [(*sample, *astuple(grade)) for sample, grade in self.grades.items()]
+        graded = [
+            (*sample, own.verdict, own.answer, own.error, own.score, own.partial_credit)
+            for sample, own in self.grades.items()
+        ]
         pl.DataFrame(graded, orient="row", infer_schema_length=None).write_parquet(file)
 
     @cached_property

@@ -15,7 +15,7 @@ from sgpo_core.cost.ledger import Cost, total
 from sgpo_core.cost.shape import Shape
 from sgpo_core.cost.work import Work
 from sgpo_core.evaluation.scores import PARTIAL
-from sgpo_core.rewards.grade import Failure, Verdict
+from sgpo_core.rewards.grade import Failure, Verdict, metrics_of
 from sgpo_core.rl.step import Step
 from sgpo_core.rl.trajectory import Trajectory, group_of
 from sgpo_core.stages.grades import GRADES
@@ -62,6 +62,7 @@ class StepLog:
             "reward": _mean(each.reward for each in drawn if each.rewarded),
             "accuracy": _mean(each.grade.credit for each in drawn if each.judged),
             **{f"reward/{name}": _mean(each.scores[name] for each in drawn) for name in drawn[0].scores},
+            **_logged_means(drawn),
             "mixed_groups": fmean(group_of(group).mixed for group in groups),
             "length": cost.tokens / cost.rollouts,
             "cut_offs": fmean(not each.finished for each in drawn),
@@ -113,6 +114,13 @@ def _mean(values: Iterable[object]) -> float | None:
     """Of those that are numbers."""
     numbers = [value for value in values if isinstance(value, float)]
     return fmean(numbers) if numbers else None
+
+
+def _logged_means(drawn: list[Trajectory]) -> dict[str, float | None]:
+    """Of what reward functions told `log_metric`."""
+    logged = [own for each in drawn for own in (each.grade.metrics, *map(metrics_of, each.scores.values()))]
+    names = sorted({name for own in logged for name in own})
+    return {f"metric/{name}": _mean(own.get(name) for own in logged) for name in names}
 
 
 def _episode_means(drawn: list[Trajectory]) -> dict[str, float]:

@@ -17,6 +17,7 @@ from typing import Any
 from sgpo_core.config.resources import CheckpointSettings
 from sgpo_core.cost.ledger import Cost
 from sgpo_core.engines.failures import explaining_memory
+from sgpo_core.errors import InputError
 from sgpo_core.rl.loop import train
 from sgpo_core.rl.schedule import Schedule
 from sgpo_core.rl.step import Step, Steps
@@ -178,10 +179,14 @@ class TrainingStage(Trainable):
             log.say(f"{log.name}: going on from step {record.step}.")
         else:
             record = StepLog(parent.facts["last_step"] if parent else 0)
+            if self.parent and not self.parent.stage:
+                log.say(f"{log.name}: going on from step {record.step} of the earlier run.")
         key = resumed.key if resumed else parent.key if parent else None
 
         def files() -> tuple[UpdateOptions, tuple[Path | None, Path] | None]:
             shelf.settle()
+            if key and not all(shelf.find(part, key) for part in self.parts):
+                raise InputError(f"{log.name} goes on from optimizer/{key}, which the store does not have.")
             weights, optimizer = (shelf.store.path(part, key or "") for part in PARTS)
             if self.answers and workers.reserve().draft_tokens:
                 self.answers.restore(optimizer if key else None)
@@ -267,7 +272,8 @@ class _Training:
         shelf.settle()
         key, resumable = stage.key if is_end else step_key(stage.key, record.step), is_end or self._resumable
         record.write(draft := shelf.draft())
-        facts = record.facts() | {"resumable": resumable, "engines": str(self._workers.reserve())}
+        layout = self._workers.reserve()
+        facts = record.facts() | {"resumable": resumable, "engines": str(layout), "precision": layout.precision}
         manifest = stage.manifest(self._log.name, key=key, facts=facts, seconds=monotonic() - self._started)
         artifact = shelf.publish(draft, manifest)
         best = stage.held_out.best if stage.held_out else None
@@ -279,7 +285,8 @@ class _Training:
         """Once a later state is stored, nothing in this run needs the earlier ones."""
         self._states.evict_steps(newest, best)
         saving, parent = self._stage.saving, self._stage.parent
-        if parent and saving.checkpoints.keep != "all":
+        # A parent without a stage is another run's end.
+        if parent and parent.stage and saving.checkpoints.keep != "all":
             keeps_weights = saving.follows_epoch and saving.checkpoints.keep == "epochs"
             for part in ("optimizer",) if keeps_weights else reversed(PARTS):
                 self._shelf.lease.evict(part, parent.identity())

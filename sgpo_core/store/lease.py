@@ -61,6 +61,14 @@ class Lease:
                 self._record.stages = list({stage.name: stage for stage in (*stages, noted)}.values())
                 self._write()
 
+    @property
+    def record(self) -> RunRecord:
+        return self._record
+
+    def give_up_claims(self) -> None:
+        """Another record has taken them over."""
+        self._own.clear()
+
     def claimed_alone(self) -> set[str]:
         """What it uses and could evict."""
         others = (record.claims for record in read_records(self._store)[0] if record.id != self._record.id)
@@ -86,7 +94,7 @@ class Lease:
                 with self._store.lock(CLAIMS_LOCK):
                     self._record.status, self.inherited = "finished", set()
                     self._write()
-                    if self._is_a_repeat():
+                    if self._is_a_repeat() or not (self._own or self._record.resumable):
                         forget(self._store, self._record.id)
         finally:
             self._alive.release()
@@ -95,7 +103,9 @@ class Lease:
         """Whether an earlier record says all that this one does."""
         own = self._record
         return not (own.earlier_ids or self.logs.exists()) and any(
-            other.finished and other.artifacts("phase") == own.artifacts("phase") and self._own <= set(other.claims)
+            other.finished
+            and (other.title, other.artifacts("phase")) == (own.title, own.artifacts("phase"))
+            and self._own <= set(other.claims)
             for other in self._earlier()
         )
 

@@ -28,6 +28,7 @@ from sgpo_core.store.files import flush, write_atomically
 from sgpo_core.store.ownership import KEY, why_spared
 
 KINDS = (
+    "given",
     "problems",
     "pairs",
     "overlap",
@@ -134,6 +135,10 @@ class Store:
         for name in files:
             # safetensors makes files that only their owner can read.
             shutil.copymode(draft / MANIFEST, draft / name)
+        return self.place(draft, manifest)
+
+    def place(self, draft: Path, manifest: Manifest) -> Artifact:
+        """For a folder that has its manifest, and whose files are as that says."""
         for written in (*draft.rglob("*"), draft):
             flush(written)
         path = self.path(manifest.kind, manifest.key)

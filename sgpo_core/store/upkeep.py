@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from os.path import expanduser, realpath
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.store.artifact import Artifact, Damaged, Manifest
 from sgpo_core.store.migrations import open_store
-from sgpo_core.store.ownership import entries, is_artifact
+from sgpo_core.store.ownership import KEY, entries, is_artifact
 from sgpo_core.store.records import read_records, work_of
 from sgpo_core.store.store import KINDS, Store
 from sgpo_core.store.verdicts import VERDICTS, damaged_lines, judges
@@ -71,6 +72,18 @@ def damage(store: Store) -> Iterator[tuple[str, str | None]]:
         yield file.relative_to(store.root).as_posix(), fault
     for folder, inner in stores_within(store).items():
         yield from ((f"{folder}/{name}", fault) for name, fault in damage(inner))
+
+
+def named_in(store: Store, settings: Any) -> set[str]:
+    """The artifacts, as kind/key, that a path among these settings leads into."""
+    if isinstance(settings, Mapping | list):
+        parts = settings.values() if isinstance(settings, Mapping) else settings
+        return {name for part in parts for name in named_in(store, part)}
+    if not (isinstance(settings, str) and settings.isprintable()):
+        return set()
+    path = Path(realpath(expanduser(settings)))  # noqa: PTH111
+    within = (folder for folder in (path, *path.parents) if KEY.fullmatch(folder.name))
+    return {f"{kind}/{own.name}" for own in within for kind in KINDS if own.parent == (store.root / kind).resolve()}
 
 
 def all_artifacts(store: Store) -> list[tuple[str, str]]:

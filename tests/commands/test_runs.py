@@ -9,7 +9,6 @@ import polars as pl
 import pytest
 from transformers import AutoModelForCausalLM
 
-from sgpo.flows.cli import main
 from sgpo_core.commands.evaluate import evaluate_model, evaluate_run
 from sgpo_core.config.data import Source
 from sgpo_core.config.load import load_settings
@@ -25,21 +24,6 @@ from support.runs import Heard, all_steps, final_weights, made, run, scores, ses
 from support.tiny import save_problems, tokenizer
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4")
-
-
-@pytest.fixture
-def sgpo(finished, capsys, monkeypatch):
-    """The command in this process, on the store `finished`. With a status, it returns what was printed."""
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def command(*arguments, status=None):
-        capsys.readouterr()
-        own = main([*map(str, arguments), "--store", str(finished), *(["--json"] if status is None else [])])
-        printed = capsys.readouterr()
-        assert own == (status or 0), printed.err
-        return json.loads(printed.out) if status is None else printed.out + printed.err
-
-    return command
 
 
 def test_a_run_is_listed_exported_and_reported_after_its_files_are_gone(recipe, finished, sgpo, tmp_path):
@@ -103,6 +87,14 @@ def test_a_title_says_what_differs_from_the_recipe():
         title_of("demo", ["train.lr=2e-5", "plan.alpha=0.3", "model=/models/mine"]) == "demo plan.alpha=0.3 model=mine"
     )
     assert title_of("demo", ["plan.alpha=0.3", "name=mine"]) == "mine"
+    assert (
+        title_of("demo", ["train.lr=fast", "plan.alpha=0.3", "model=https://me:hunter2@x"])
+        == "demo train.lr=fast plan.alpha=0.3"
+    )
+    shared = ["train.weight_decay=0.01", "train.warmup_steps=3", "sampling.temperature=0.9", "profile.samples=4"]
+    assert title_of("demo", [*shared, "plan.alpha=0.3"]).startswith("demo plan.alpha=0.3 profile.samples=4")
+    first, second = (title_of("demo", [f"prompt.system={'a' * 200}{own}{'z' * 200}"]) for own in "xy")
+    assert first != second and len(first) < 80
 
 
 def test_every_rollout_is_kept_and_can_be_filtered(recipe, finished, sgpo):
@@ -237,7 +229,7 @@ def test_the_chat_asks_under_the_training_prompt(recipe, finished, sgpo, monkeyp
         return tokenizer().batch_decode(tokens[:, prompts.shape[1] :], skip_special_tokens=True)
 
     monkeypatch.setattr("sys.stdin", io.StringIO("\n\n".join(questions)))
-    turns = sgpo("chat", "--set", "eval.top_p=0.01")["turns"]
+    turns = sgpo("chat", "--set", "eval.temperature=0")["turns"]
     assert [turn["question"] for turn in turns] == questions and all(turn["finished"] for turn in turns)
     assert [turn["answer"] for turn in turns] == greedy(trained, "?{}")
     assert greedy(trained, "{}") != greedy(trained, "?{}") != greedy(recipe.with_name("model"), "?{}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -44,6 +45,25 @@ def serving(tmp_path, store, *options):
             children = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(signal.SIGTERM)
     wait_until(lambda: not alive(children), "the server to end")
+
+
+@contextmanager
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    def new_page(ui, version):
+        page = chromium.new_page(viewport={"width": 1280, "height": 2400})
+        page.context.add_cookies([{"name": "prefect_ui_version", "value": version, "url": ui}])
+        page.set_default_timeout(60_000)
+        # Prefect may greet a visitor with a notice.
+        page.add_locator_handler(page.get_by_role("button", name="Dismiss"), lambda button: button.click())
+        return page
+
+    with sync_playwright() as playwright:
+        options = {"chromium_sandbox": os.geteuid() != 0, "args": ["--disable-background-networking"]}
+        chromium = playwright.chromium.launch(executable_path=shutil.which("chromium"), **options)
+        expect.set_options(timeout=60_000)
+        yield new_page
 
 
 def post(env, path, body=None):
@@ -126,20 +146,15 @@ def test_deployments_run_show_their_stages_and_can_be_cancelled(served, recipe, 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium is on PATH")
 def test_a_browser_finds_a_run_its_model_and_its_report(served, recipe, finished):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     (_, env, _), name = served, "<img src=x onerror=alert(1)> *mine*"
     benchmark = f"data.eval=[{{path={json.dumps(str(recipe.with_name('test.jsonl')))}, name={json.dumps(name)}}}]"
     wait_until(lambda: "full-pipeline" in {own["name"] for own in post(env, "/deployments/filter")}, "deployments")
     deploy(env, "full-pipeline", f"recipe={recipe}", f"name={name}", f"overrides={json.dumps([benchmark])}")
     [weights], ui = (finished / "weights").iterdir(), env["PREFECT_API_URL"].removesuffix("/api")
-    with sync_playwright() as playwright:
-        options = {"chromium_sandbox": os.geteuid() != 0, "args": ["--disable-background-networking"]}
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), **options).new_page()
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
-        # Prefect may greet a visitor with a notice.
-        page.add_locator_handler(page.get_by_role("button", name="Dismiss"), lambda button: button.click())
+    with browser() as new_page:
+        page = new_page(ui, "v2")
         artifacts = {own["key"]: f"{ui}/artifacts/artifact/{own['id']}" for own in post(env, "/artifacts/filter")}
         page.goto(f"{ui}/runs")
         page.get_by_role("link", name=name).first.click()
@@ -169,3 +184,84 @@ def test_a_work_pool_runs_the_deployments(tmp_path, recipe, finished):
                 kill_remaining([*psutil.Process(pool.pid).children(recursive=True), pool])
     assert "train-epoch1-g8: made in" in (tmp_path / "worker.log").read_text()
     assert len(list(finished.glob("report/*"))) == 3
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium is on PATH")
+def test_both_versions_of_the_ui_list_runs_by_names_that_their_forms_take(served, recipe, finished):
+    from playwright.sync_api import expect
+
+    _, env, _ = served
+    api, ui = partial(post, env), env["PREFECT_API_URL"].removesuffix("/api")
+    wait_until(lambda: len(api("/deployments/filter")) == 8, "deployments")
+    deployments = {own["name"]: own for own in api("/deployments/filter")}
+    for deployment in deployments.values():
+        assert all(own["description"] for own in deployment["parameter_openapi_schema"]["properties"].values())
+
+    def submit(page, deployment, **fields):
+        page.goto(f"{ui}/deployments/deployment/{deployments[deployment]['id']}/run")
+        for name, (kind, text) in fields.items():
+            choices = page.get_by_text(kind, exact=True)
+            field = page.locator("div").filter(has=page.get_by_text(f"{name} (Optional)")).filter(has=choices).last
+            field.get_by_text(kind, exact=True).click()
+            field.locator("textarea, input").first.fill(text)
+        page.get_by_role("button", name="Submit").click()
+        page.wait_for_url(lambda url: not url.endswith("/run"))
+
+    def ended(count):
+        runs = api("/flow_runs/filter", {"sort": "EXPECTED_START_TIME_ASC"})
+        return [own["state_type"] in ("COMPLETED", "FAILED") for own in runs] == [True] * count and runs
+
+    def its(run):
+        return {"flow_runs": {"id": {"any_": [run["id"]]}}}
+
+    with browser() as new_page:
+        pages = {alpha: new_page(ui, version) for alpha, version in (("0.3", "v1"), ("0.4", "v2"))}
+        names = [f"tiny plan.alpha={alpha}" for alpha in pages]
+        for alpha, page in pages.items():
+            submit(page, "full-pipeline", recipe=("str", f"{recipe}\n"), alpha=("float", alpha))
+        for page, name in zip(pages.values(), names, strict=True):
+            submit(page, "evaluate", run=("str", name))
+        create = f"/deployments/{deployments['compare']['id']}/create_flow_run"
+        api(create, {"parameters": {"runs": names}})
+        api(f"/deployments/{deployments['train']['id']}/create_flow_run", {"parameters": {"alpha": 7}})
+        wait_until(lambda: "demo plan.alpha=7" in {own["name"] for own in api("/flow_runs/filter")}, "a name")
+        assert not ended(6), "a run has its name while it waits"
+        runs = wait_until(lambda: ended(6), "the runs", 400, pause=0.5)
+        listed = [*names, *names, f"compare: {', '.join(names)}"]
+        assert [(own["name"], own["state_type"]) for own in runs[:5]] == [(name, "COMPLETED") for name in listed]
+        assert runs[5]["name"].startswith("demo plan.alpha=7") and "plan.alpha" in runs[5]["state"]["message"]
+
+        shown = {own["key"]: own for own in api("/artifacts/filter", its(runs[0]))}
+        for page in pages.values():
+            page.goto(f"{ui}/runs")
+            for name in names:
+                expect(page.get_by_role("link", name=name, exact=True)).to_have_count(2)
+            page.goto(f"{ui}/runs/flow-run/{runs[0]['id']}")
+            page.get_by_text("Artifacts", exact=True).last.click()
+            card = page.get_by_text(shown["training"]["description"]).first
+            expect(card).to_contain_text("100%, step")
+            assert card.evaluate("own => own.scrollWidth <= own.parentElement.clientWidth")
+            page.goto(f"{ui}/artifacts/artifact/{shown['train-epoch1-g4']['id']}")
+            expect(page.get_by_role("cell", name=re.compile(r"^\?\d{3}$")).first).to_be_visible()
+        assert ("v2" in pages["0.3"].url, "/v2/" in pages["0.4"].url) == (False, True)
+
+        page = pages["0.3"]
+        page.goto(f"{ui}/runs/flow-run/{runs[0]['id']}")
+        page.get_by_role("button", name="Retry").click()
+        page.get_by_role("dialog").get_by_role("button", name="Retry").click()
+        wait_until(
+            lambda: api("/flow_runs/filter", its(runs[0]))[0]["run_count"] == 2 and ended(6), "the retry", pause=0.5
+        )
+        keys = [own["key"] for own in api("/artifacts/filter", its(runs[0]))]
+        assert sorted(keys) == sorted(shown.keys() - {"training", "current-stage"})
+
+    long_phase = ["plan.strategy=grpo", "plan.group_size=4096", "train.batch_prompts=1"]
+    command = [SGPO, "run", recipe, "--store", finished, *(f"--set={own}" for own in long_phase)]
+    running = {"task_runs": {"state": {"type": {"any_": ["RUNNING"]}}, "name": {"any_": ["train-epoch1-g4096"]}}}
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as killed:
+        try:
+            [task] = wait_until(lambda: api("/task_runs/filter", running), "training to start", pause=0.3)
+        finally:
+            killed.kill()
+    wait_until(lambda: not api("/task_runs/filter", running), "its stage to end", 60, pause=0.3)
+    assert api("/flow_runs/filter", its({"id": task["flow_run_id"]}))[0]["state_type"] == "CRASHED"

@@ -58,7 +58,7 @@ def test_every_run_is_listed_exported_and_reported(release, old_store, tmp_path)
     assert compare_runs(session(old_store), [runs[case].record.id for case in ("sgpo", "lora")], None)["differences"]
     if "best" in runs:
         best = max(release.result("best")["curve"], key=lambda own: own["avg"])
-        assert export(runs["best"].opened("export"), "model", tmp_path / "chosen", best=True)["step"] == best["step"]
+        assert export(runs["best"].opened("export"), "model", tmp_path / "chosen", "best")["step"] == best["step"]
 
 
 def test_no_sample_is_drawn_again(release, old_store):

@@ -144,6 +144,7 @@ CHANGES = {
     ],
 }  # fmt: skip
 CASES = [(stages, (own,) if isinstance(own, str) else own) for stages, changes in CHANGES.items() for own in changes]
+TESTED_WITH_CONTINUING = {"continues"}
 TESTED_BELOW = {"data.config", "data.split", "distill.student", "distill.teacher", "distill.samples"}
 TESTED_WITH_MERGING = {f"merge.{name}" for name in MergeSettings.model_fields}
 
@@ -200,9 +201,9 @@ def keys(recipe, _finished_store, tmp_path_factory):
 
 
 def test_every_setting_has_a_case_here():
-    assert {own[-1].partition("=")[0] for _, own in CASES} | TESTED_BELOW | TESTED_WITH_MERGING == {
-        key for key, _ in setting_fields()
-    }
+    assert {
+        own[-1].partition("=")[0] for _, own in CASES
+    } | TESTED_BELOW | TESTED_WITH_MERGING | TESTED_WITH_CONTINUING == {key for key, _ in setting_fields()}
 
 
 @pytest.mark.parametrize(("stages", "overrides"), CASES, ids=[" ".join(own) for _, own in CASES])

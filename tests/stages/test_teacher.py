@@ -15,7 +15,7 @@ from sgpo_core.cost.shape import read_shape
 from sgpo_core.errors import InputError
 from sgpo_core.store.store import Store
 from support.episodes import chat_tokenizer
-from support.runs import all_steps, dry, final_weights, made, run, scores, session
+from support.runs import Heard, all_steps, dry, final_weights, made, run, scores, session
 from support.tiny import CHARACTERS, EOS, save_model
 
 ALONE = ("plan.strategy=grpo", "plan.group_size=1")
@@ -122,10 +122,10 @@ def test_a_finished_run_teaches_by_its_name_and_is_known_by_its_weights(recipe, 
     again = run(recipe, finished, f"teacher.model={copy}", *ALONE, "train.max_steps=2")
     assert made(again) <= {"report"} and final_weights(again) == final_weights(taught)
     assert dry(recipe, finished, "teacher.model=first", *ALONE)["estimate"]["memory"]["teacher"] > 0
-    checks = examine(session(finished), load_settings(str(recipe), ["teacher.model=first"]))
+    checks = examine(session(finished), session(finished, recipe=str(recipe)).settings(["teacher.model=first"]))
     assert all(check["ok"] for check in checks)
-    with pytest.raises(InputError, match="Did you mean 'first'"):
-        run(recipe, finished, "teacher.model=frist")
+    session(finished, heard := Heard(), recipe=str(recipe)).settings(["teacher.model=frist"])
+    assert "Did you mean 'first'" in heard.messages[0]
 
 
 def test_a_teacher_that_cannot_score_the_policy_is_refused_before_any_sample(recipe, expert, tmp_path):
@@ -146,7 +146,6 @@ def test_a_teacher_that_cannot_score_the_policy_is_refused_before_any_sample(rec
         (["teacher.model=a/b", "reward.verifier=none", "data.eval=[]"], "needs a verifier"),
         (["teacher.model=a/b", "teacher.server=http://127.0.0.1:9", "sampling.temperature=0.5"], "temperature of 1"),
         (["teacher.model=a/b", "teacher.server=http://me:secret@127.0.0.1:9"], "holds a key"),
-        (["teacher.model=me", "name=me"], "own name"),
     ],
 )
 def test_settings_that_make_no_sense(recipe, overrides, why):

@@ -14,7 +14,6 @@ import psutil
 
 from sgpo_core.commands.run import dry_run
 from sgpo_core.commands.session import Session
-from sgpo_core.config.load import load_settings
 from sgpo_core.engines.group import WorkerGroup
 from sgpo_core.store.migrations import open_store
 
@@ -42,11 +41,13 @@ def session(store, events=None, **more):
 def run(recipe, store, *overrides, command="run", events=None, **options):
     """`command` is any that has a function of its own name, which takes a session and settings."""
     work = getattr(import_module(f"sgpo_core.commands.{command}"), command)
-    return work(session(store, events, recipe=str(recipe)), load_settings(str(recipe), overrides), **options)
+    opened = session(store, events, recipe=str(recipe))
+    return work(opened, opened.settings(overrides), **options)
 
 
-def dry(recipe, store, *overrides, **options):
-    return dry_run(session(store), load_settings(str(recipe), overrides), **options)
+def dry(recipe, store, *overrides, events=None, **options):
+    opened = session(store, events, recipe=str(recipe))
+    return dry_run(opened, opened.settings(overrides), **options)
 
 
 def made(result):

@@ -1,4 +1,4 @@
-"""What an export in bfloat16 does to a score: `python benchmarks/rounding.py STORE`."""
+"""What an export in bfloat16 does to a score: `python benchmarks/rounding.py [STORE]`."""
 
 import sys
 from pathlib import Path
@@ -35,4 +35,5 @@ def main(store: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    with TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1] if sys.argv[1:] else scratch))

@@ -3,9 +3,10 @@
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +24,7 @@ from sgpo_core.results.model_files import write_weights
 from sgpo_core.results.results import Results
 from sgpo_core.results.row_files import FORMATS, write_rows
 from sgpo_core.stages.cache import Cache, NotCached
+from sgpo_core.store.store import Store
 
 _WEIGHTS, _ROWS, _BUNDLES = ("model", "adapter"), ("table", "plan"), ("run", "profile")
 
@@ -49,18 +51,22 @@ def main(arguments: Namespace) -> Output:
     else:
         titled = replace(session, title=title_of(arguments.recipe, arguments.overrides))
         opened = cached_run(titled, session.settings(arguments.overrides), what)
-    with ExitStack() as stack:
-        session.store.require_existing()
-        target = arguments.to or stack.enter_context(TemporaryDirectory(prefix=".sgpo-push-", dir=session.store.root))
-        result = export(opened, what, Path(target), arguments.checkpoint, arguments.dtype)
-        written = f"{what} of step {result['step']}, in {result['dtype']}," if what in _WEIGHTS else what
-        shown = [f"Wrote the {written} to {result['path']}"] if arguments.to else []
-        if arguments.push:
-            from sgpo_core.results.hub import push
+    write = partial(export, opened, what, checkpoint=arguments.checkpoint, dtype=arguments.dtype)
+    result = _pushed(write, arguments.push, arguments.to, session.store) if arguments.push else write(arguments.to)
+    written = f"{what} of step {result['step']}, in {result['dtype']}," if what in _WEIGHTS else what
+    return result, [f"Wrote the {written} to {result[place]}" for place in ("path", "url") if result.get(place)]
 
-            result |= {"url": push(Path(target), arguments.push), "path": result["path"] if arguments.to else None}
-            shown.append(f"Pushed the {written} to {result['url']}")
-    return result, shown
+
+def _pushed(write: Callable[[Path], dict[str, Any]], name: str, target: Path | None, store: Store) -> dict[str, Any]:
+    """The hub is asked first, since writing a large model takes minutes."""
+    from sgpo_core.results.hub import prepare_repository, push
+
+    store.require_existing()
+    url = prepare_repository(name)
+    with TemporaryDirectory(prefix=".sgpo-push-", dir=store.root) as scratch:
+        result = write(folder := target or Path(scratch, "model"))
+        push(folder, name)
+    return result | {"url": url, "path": result["path"] if target else None}
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 from sgpo_core.commands.arguments import Output
 from sgpo_core.commands.session import Session
-from sgpo_core.config.load import load_settings, merged, settings_from, with_overrides
+from sgpo_core.config.load import load_settings, settings_from, with_overrides
 from sgpo_core.errors import InputError
 from sgpo_core.store.migrations import open_store
 from sgpo_core.store.ownership import RUN_ID
@@ -14,8 +14,11 @@ from sgpo_core.store.records import RunRecord, read_records
 from sgpo_core.store.store import Store
 from sgpo_core.store.transfer import copy_run
 
-# Only the user who runs the code can allow these.
-_NO_CONSENT = {"trust_remote_code": False, "reward": {"sandbox": {"isolate": True}}}
+_NEEDS_CONSENT: dict[str | None, tuple[str, ...]] = {
+    "": ("trust_remote_code",),
+    "sandbox": ("isolate", "command", "folders"),
+}
+"""By the name of their table. Each source may have a sandbox of its own."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,7 +42,7 @@ def import_run(folder: Path, store: Store, name: str | None = None) -> dict[str,
     wanted = [own for own in records if own.finished and (own.trains or own.command == "profile")]
     if len(wanted) != 1:
         raise InputError(f"{folder} holds {len(wanted)} finished runs or profiles. Export the one that is meant.")
-    record, ours = _as_imported(wanted[0], name), read_records(store)[0]
+    record, ours = _as_imported(wanted[0], store, name), read_records(store)[0]
     others = [own for own in ours if own.trains and own.artifacts("phase") != record.artifacts("phase")]
     if record.trains and any(record.title in (own.title, own.name) for own in others):
         raise InputError(f"This store has another run called {record.title}. Import this one with --set name=NAME.")
@@ -49,7 +52,15 @@ def import_run(folder: Path, store: Store, name: str | None = None) -> dict[str,
     return {"what": "run" if record.trains else "profile", "id": record.id, "title": record.title}
 
 
-def _as_imported(record: RunRecord, name: str | None) -> RunRecord:
-    settings = settings_from(merged(record.settings, _NO_CONSENT | ({"name": name} if name else {})))
+def _as_imported(record: RunRecord, store: Store, name: str | None) -> RunRecord:
+    def here(value: Any, table: str | None = None) -> Any:
+        """Without what only this user can allow, and with the paths of the models that came along."""
+        if isinstance(value, dict):
+            return {key: here(own, key) for key, own in value.items() if key not in _NEEDS_CONSENT.get(table, ())}
+        if isinstance(value, str) and (artifact := "/".join(value.split("/")[-2:])) in record.claims:
+            return str(store.root / artifact)
+        return [*map(here, value)] if isinstance(value, list) else value
+
+    settings = settings_from(here(record.settings, "") | ({"name": name} if name else {}))
     title = name or record.title or record.id
     return record.model_copy(update={"settings": settings.model_dump(mode="json"), "title": title})

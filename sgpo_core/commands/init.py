@@ -38,9 +38,9 @@ _LEAST_HELD_OUT = 4
 _WITHOUT_A_GOLD = """Say what a good answer is, by running `sgpo init` again with one of these:
   --set data.answer_column=NAME       if a column does hold short answers
   --set reward.verifier=FILE.py:NAME  for a function of yours that scores an answer (docs/functions.md)
-  --set reward.verifier=judge         for a model that scores by a rubric (docs/judges.md); it also needs
+  --set reward.verifier=judge         for a model that scores by a rubric (docs/functions.md); it also needs
                                       reward.judge.url, reward.judge.model and reward.judge.rubric
-For programs, give each row its `tests` (docs/code.md)."""
+For programs, give each row its `tests` (docs/rewards.md)."""
 
 
 class Draft:

@@ -15,6 +15,7 @@ from sgpo_core.config.load import as_overrides, setting_fields
 from sgpo_core.config.secrets import holds_token
 from sgpo_core.errors import InputError
 from sgpo_core.plugins.function import PICKLE
+from sgpo_core.plugins.pickling import fingerprint, pickled
 from sgpo_core.store.artifact import Manifest
 from sgpo_core.store.digests import digest, file_digest
 from sgpo_core.store.lease import Lease, leased
@@ -25,13 +26,12 @@ _SOURCES = ("data.train", "data.eval", "sft.before", "sft.after")
 _LOADER = f'''"""Loads what was given to sgpo as a Python object."""
 
 import pathlib
+import pickle
 import sys
-
-import dill
 
 SGPO_FILES = ["{PICKLE}"]
 sys.path.append(str(pathlib.Path.cwd()))
-{{name}} = dill.loads(pathlib.Path(__file__).with_name(SGPO_FILES[0]).read_bytes())
+{{name}} = pickle.loads(pathlib.Path(__file__).with_name(SGPO_FILES[0]).read_bytes())
 '''
 
 
@@ -66,23 +66,24 @@ def _plain(value: Any, key: str, store: Store) -> Any:
 
 def _sources(value: Any, key: str, store: Store, numbers: "count[int]") -> Any:
     """With a file's path in place of any rows."""
-    if value is None or _names_a_source(value):
+    if value is None or isinstance(value, str | PurePath):
         return value
+    if _is_a_source(value):
+        return {**value, "path": _sources(value["path"], key, store, numbers)}
     if isinstance(value, list | tuple) and not any(_is_a_row(own) for own in value):
         return [_sources(own, key, store, numbers) for own in value]
     name = key.partition(".")[2] + (f"-{number}" if (number := next(numbers)) > 1 else "")
     return _stored_rows(_rows_of(value, key), key, f"{name}.jsonl", store)
 
 
-def _names_a_source(value: Any) -> bool:
-    is_table = isinstance(value, Mapping) and "path" in value and value.keys() <= WeightedSource.model_fields.keys()
-    return is_table or isinstance(value, str | PurePath)
+def _is_a_source(value: Any) -> bool:
+    return isinstance(value, Mapping) and "path" in value and value.keys() <= WeightedSource.model_fields.keys()
 
 
 def _is_a_row(value: Any) -> bool:
     """A row is an object or a chat."""
     is_chat = isinstance(value, list) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
-    return is_chat or (isinstance(value, Mapping) and not _names_a_source(value))
+    return is_chat or (isinstance(value, Mapping) and not _is_a_source(value))
 
 
 def _rows_of(table: Any, key: str) -> Iterable[Any]:
@@ -90,7 +91,7 @@ def _rows_of(table: Any, key: str) -> Iterable[Any]:
     if library == "polars" and hasattr(table, "lazy"):
         table = table.lazy().collect().iter_rows(named=True)
     elif library == "pandas":
-        table = table.to_dict("records")
+        table = table.astype(object).where(table.notna(), None).to_dict("records")
     elif library == "pyarrow":
         table = table.to_pylist()
     if isinstance(table, Mapping):
@@ -117,14 +118,11 @@ def _stored_rows(rows: Iterable[Any], key: str, name: str, store: Store) -> str:
 
 
 def _stored_function(function: Any, key: str, store: Store) -> str:
-    """With the globals that it uses, as they are now. The hash is the same in another kernel, and the bytes are not."""
-    import dill
-    from datasets.fingerprint import Hasher
-
+    """With the globals that it uses, as they are now."""
     name = getattr(function.func if isinstance(function, partial) else function, "__name__", "")
     name = name if name.isidentifier() and not keyword.iskeyword(name) else "reward"
     try:
-        content, identity = dill.dumps(function, recurse=True), Hasher.hash(function)
+        content, identity = pickled(function), fingerprint(function)
     except Exception as error:
         raise InputError(
             f"{key}: {name} uses something that cannot be sent to another process ({error}). "

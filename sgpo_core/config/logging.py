@@ -14,15 +14,13 @@ class LogSettings(Section):
     """A folder for TensorBoard's event files, with a subfolder for each run."""
     wandb: str | None = Field(default=None, min_length=1)
     """A Weights & Biases project to send settings, steps and scores to."""
-    wandb_entity: str | None = Field(default=None, min_length=1)
-    """The team that owns the project. Unset: your account's default."""
     wandb_offline: bool = False
     """Write W&B's files under the store, for `wandb sync`, and send nothing."""
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if self.wandb is None and (unused := self.changed("wandb_entity", "wandb_offline")):
-            raise ValueError(f"log.{unused[0]} needs log.wandb, the project's name")
+        if self.wandb is None and self.wandb_offline:
+            raise ValueError("log.wandb_offline needs log.wandb, the project's name")
         if self.tensorboard in ("true", "false") or self.wandb in ("true", "false"):
             raise ValueError("log.tensorboard takes a folder and log.wandb a project's name; `none` turns either off")
         if "://" in (self.tensorboard or ""):

@@ -15,11 +15,9 @@ class MergeSettings(Section):
     trace: str = r"<think>\s*(?!</think>)\S"
     """A regular expression that is found in the first tokens of an answer that reasons."""
     trace_share: float = Field(default=0.9, gt=0, le=1)
-    """The share of the calibration answers that must reason."""
-    problems: PositiveInt = 32
-    """The training problems that are answered for each α of the search."""
+    """The share of the search's answers that must reason."""
     max_tokens: PositiveInt = 16
-    """How far each of those answers is sampled."""
+    """How far the search samples each answer."""
 
     @field_validator("trace")
     @classmethod

@@ -157,7 +157,9 @@ EQUIVALENTS = {
     ),
     "Evaluation": (
         Equivalent("eval.samples", "num_generations_eval", f"{_ROLLOUT}.val_kwargs.n"),
-        Equivalent("eval.temperature", "", f"{_ROLLOUT}.val_kwargs.temperature", "It must be above 0."),
+        Equivalent(
+            "eval.temperature", "", f"{_ROLLOUT}.val_kwargs.temperature", "With 0, each problem gets one greedy answer."
+        ),
         Equivalent("eval.top_p", "", f"{_ROLLOUT}.val_kwargs.top_p"),
         Equivalent("eval.limit", "", "data.val_max_samples"),
         Equivalent("eval.every", "eval_steps eval_strategy", "trainer.test_freq", "It is a number of steps."),
@@ -234,7 +236,7 @@ EQUIVALENTS = {
             "",
             "resume_from_checkpoint",
             "trainer.resume_mode trainer.resume_from_path",
-            "To resume a run, give the same command again.",
+            "The same command resumes a run, and `--from` goes on with other settings.",
         ),
         Equivalent("", "logging_steps", "", "Every step is logged."),
         Equivalent("", "log_completions", "trainer.rollout_data_dir", "`sgpo rollouts` shows what the model wrote."),

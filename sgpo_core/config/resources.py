@@ -53,8 +53,6 @@ class ResourceSettings(Section):
     """The URL of a vLLM server to sample on. Its API key is read from `VLLM_API_KEY`."""
     server_timeout_seconds: float = Field(default=1800, gt=0)
     """The longest wait for one answer of the server."""
-    server_retries: int = Field(default=3, ge=0, le=10)
-    """Further tries after a broken connection, a time-out or a 429 or 5xx answer."""
     transfer: Literal["nccl", "files"] | None = None
     """How weights reach a separate sampler. Unset: by broadcast, over NCCL or gloo, wherever that reaches it."""
     precision: Literal["float32", "bfloat16"] | None = None
@@ -139,8 +137,8 @@ class ResourceSettings(Section):
             raise ValueError(f"resources.{unused[0]} does not apply with resources.server, which does the sampling")
         if self.cluster and isinstance(self.gpus, tuple):
             raise ValueError("Ray picks the GPUs of resources.cluster, so resources.gpus must be their number")
-        if not self.server and (unused := self.changed("server_timeout_seconds", "server_retries")):
-            raise ValueError(f"resources.{unused[0]} needs resources.server")
+        if not self.server and self.changed("server_timeout_seconds"):
+            raise ValueError("resources.server_timeout_seconds needs resources.server")
         return self
 
     @field_validator("vllm")

@@ -47,4 +47,8 @@ def shortened(text: str, length: int) -> str:
 
 def _change(override: str) -> str:
     key, equals, value = (part.strip() for part in override.partition("="))
-    return key + equals + shortened(PurePath(value).name if value.startswith(("/", "~")) else value, _LONGEST_VALUE)
+    if value.startswith(("/", "~")):
+        # Rows and functions from Python differ only in the key of the folder that they are stored in.
+        path = PurePath(value)
+        value = f"{path.name}@{path.parent.name[:6]}" if path.parent.parent.name == "given" else path.name
+    return key + equals + shortened(value, _LONGEST_VALUE)

@@ -100,7 +100,7 @@ def choose_layout(
         nodes=nodes,
         cluster=resources.cluster,
         samplers=samplers,
-        server=Server(server, resources.server_timeout_seconds, resources.server_retries) if server else None,
+        server=Server(server, resources.server_timeout_seconds) if server else None,
         transfer=resources.transfer,
         sampler=sampler,
         learner=learner,

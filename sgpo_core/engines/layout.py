@@ -12,7 +12,6 @@ from sgpo_core.training.options import MemoryOptions
 class Server:
     url: str
     timeout_seconds: float = 1800
-    retries: int = 3
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def recommendation(estimate: dict[str, Any]) -> list[str]:
         lines = [] if estimate["fits"] else ["The recipe's own layout does not fit."]
         options = {"Best that sgpo runs": best}
         if lora := estimate.get("lora"):
-            options = {"Train LoRA adapters, which need no offloading": lora, "To train all the weights": best}
+            options = {"Train LoRA adapters, which need far less memory": lora, "To train all the weights": best}
         for title, option in options.items():
             cost = f", at a cost of {option['cost']:,.2f}" if "cost" in option else ""
             layout = f"{option['layout']['schedule']}, {option['layout']['name']}"

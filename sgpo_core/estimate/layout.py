@@ -22,6 +22,14 @@ _VLLM_DRAFTS = 0.85
 _FOLLOWING = ("samplers", "tensor_parallel", "learner", "zero_stage", "vllm.gpu_memory_utilization")
 
 
+_IN_WORDS = {name: f"{name} parallel {{}}" for name in ("data", "tensor", "pipeline", "expert")} | {
+    "context": "sequence parallel {}",
+    "sequence": "divided norms",
+    "sampler tensor": "{} GPUs a sampler",
+}
+"""The fields have Megatron's names, and these are those of our settings."""
+
+
 @dataclass(frozen=True)
 class Parallelism:
     learners: int = 1
@@ -109,7 +117,7 @@ class Parallelism:
         return used | ({"sampler tensor": self.sampler_tensor} if self.sampler_tensor > 1 else {})
 
     def __str__(self) -> str:
-        parts = [name if degree == 1 else f"{name} {degree}" for name, degree in self.techniques.items()]
+        parts = [_IN_WORDS.get(name, name).format(degree) for name, degree in self.techniques.items()]
         pools = [] if self.shares_devices else [f"{self.samplers} sample, {self.learners} train"]
         stale = [f"{'continuous at ' * self.streams}staleness {self.staleness}"] if self.staleness else []
         return ", ".join((pools + parts or ["one device"]) + stale)
@@ -118,7 +126,7 @@ class Parallelism:
 def obstacles(layout: Parallelism, models: Models) -> list[str]:
     """What this layout needs that sgpo lacks."""
     lacking = ["the fused schedule"] if layout.schedule == "fused" else []
-    lacking += [f"{name} parallelism" for name in ("pipeline", "sequence") if name in layout.techniques]
+    lacking += ["pipeline parallelism"] * (layout.pipeline > 1) + ["divided norms"] * layout.sequence
     if layout.degrees.obstacle(layout.learners) or model_obstacle(layout, models):
         lacking.append("this way of dividing this model")
     return lacking + (["data parallelism without ZeRO"] if layout.learners > 1 and not layout.zero else [])

@@ -1,4 +1,4 @@
-"""How much of a gain is format, and how much is skill. docs/reports.md explains the method."""
+"""How much of a gain is format, and how much is skill. docs/diagnosing.md explains the method."""
 
 from typing import Any
 

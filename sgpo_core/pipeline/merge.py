@@ -12,11 +12,13 @@ from sgpo_core.stages.merge import MergeStage, Search
 from sgpo_core.stages.weights import Weights
 from sgpo_core.store.records import Role
 
+_SEARCHED_PROBLEMS = 32
+
 
 def merge(setup: Setup, cache: Cache) -> Weights:
     settings, own, inputs = setup.settings, setup.settings.merge, read_inputs(setup, cache)
     untuned, tuned = _ends(setup, cache)
-    calibration = replace(inputs.problems, limit=min(own.problems, len(inputs.problems.frame)))
+    calibration = replace(inputs.problems, limit=min(_SEARCHED_PROBLEMS, len(inputs.problems.frame)))
     alpha = Search(own, calibration, settings.sampling, setup.numerics) if own.alpha is None else own.alpha
     stage = MergeStage(untuned, tuned, alpha, settings.sampling.stop)
     merged = Weights(setup.model, cache.get(stage, Role(part="merge", name="merge")))

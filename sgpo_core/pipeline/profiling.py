@@ -9,6 +9,7 @@ import polars as pl
 from sgpo_core.pipeline.reading import Inputs
 from sgpo_core.pipeline.setup import Setup
 from sgpo_core.problems import take
+from sgpo_core.rollout.sampler import derive_seed
 from sgpo_core.stages.cache import Cache
 from sgpo_core.stages.given_table import GivenTable
 from sgpo_core.stages.grades import TableStage
@@ -56,7 +57,8 @@ def make_plan(setup: Setup, cache: Cache, inputs: Inputs | None, policy: Weights
     function = setup.users_strategy if strategy.profiles else None
     stage = PlanStage(
         plan=settings.plan,
-        seed=settings.seed,
+        # A run that was cut short would otherwise be continued on the same first problems.
+        seed=derive_seed(settings.seed, settings.continues) if settings.continues else settings.seed,
         problems=inputs.problems if inputs else None,
         profile=table,
         table=given,

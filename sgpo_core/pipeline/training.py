@@ -27,6 +27,7 @@ from sgpo_core.stages.training import Saving, evict_beaten
 from sgpo_core.stages.visits import VisitsStage
 from sgpo_core.stages.weights import Weights
 from sgpo_core.store.records import Role
+from sgpo_core.store.upkeep import training_behind
 
 IsDue = Callable[[int], bool]
 
@@ -76,6 +77,8 @@ def starting_weights(setup: Setup, cache: Cache, pairs: Made | None) -> Weights:
         raise InputError(f"This run continues phase/{key}, which {cache.shelf.store.root} does not have.")
     for part in PARTS:
         cache.shelf.keep(part, key)
+    for earlier in training_behind(cache.shelf.store, key):
+        cache.shelf.keep(earlier.manifest.kind, earlier.key)
     return Weights(setup.model, Made(Role(part="train", name="the continued run"), "phase", key, record), setup.base)
 
 

@@ -103,7 +103,7 @@ class UserFunction:
         names = [own.relative_to(file.parent) if own.is_relative_to(file.parent) else own for own in map(Path, data)]
         listed = [*(pattern for module, pattern in self.patterns if module == self.file), *map(str, names)]
         remedy = f"Put `{DATA_FILES} = {json.dumps(listed, ensure_ascii=False)}` at the top of {file}."
-        if file.with_name(PICKLE).exists():
+        if self._is_pickled:
             remedy = "Read them into a variable outside the function, whose value is then in the key."
         return f"{self.name} read {', '.join(data)}. No cache key has that, so an edit would go unseen. {remedy}"
 
@@ -111,10 +111,15 @@ class UserFunction:
         """A module that is found only in mid-call is not in the digest, so an edit of it would go unseen."""
         for file in () if is_installed(Path(self.file)) else users_files(modules).values():
             if is_source(file, started) and file not in {Path(own).resolve() for own in self.files}:
+                remedy = f"at the top of {Path(self.file).name}, or list it in {DATA_FILES}"
                 raise RuntimeError(
-                    f"it loaded {file}, which could not be known before it was called. Import that at the top of "
-                    f"{Path(self.file).name}, or list it in {DATA_FILES}"
+                    f"it loaded {file}, which could not be known before it was called. Import that "
+                    + ("outside the function" if self._is_pickled else remedy)
                 )
+
+    @property
+    def _is_pickled(self) -> bool:
+        return Path(self.file).with_name(PICKLE).exists()
 
 
 def _locate(source: str) -> tuple[Path, Path, str | None]:

@@ -113,7 +113,6 @@ def _wandb(stack: ExitStack, log: LogSettings, name: str, settings: dict[str, An
     try:
         run = wandb.init(
             project=log.wandb,
-            entity=log.wandb_entity,
             name=name,
             config=settings,
             dir=store,

@@ -10,6 +10,7 @@ from sgpo_core.stages.made import Made
 from sgpo_core.store.records import StageRecord
 from sgpo_core.store.store import Store
 from sgpo_core.store.transfer import copy_run
+from sgpo_core.store.upkeep import named_in, training_behind
 
 RECIPE = "recipe.toml"
 
@@ -22,11 +23,12 @@ def write_bundle(run: Results, folder: Path, only_profile: bool) -> None:
             raise InputError(f"This run has no profile, since {run.settings.plan.name} needs none.")
         stages = [own for own in stages if own.role.part in ("problems", "profile") and own.role.epoch == 1]
     claims = {name for stage in stages for name in _artifacts(run, stage)}
+    claims |= set() if only_profile else _weights(run) | _built_on(run)
     described = {
         "command": "profile" if only_profile else "run",
         "settings": run.settings.model_dump(mode="json"),
         "stages": [StageRecord(**dict(own.role), artifact=own.artifact.name) for own in stages],
-        "claims": sorted(claims | (set() if only_profile else _weights(run))),
+        "claims": sorted(claims),
     }
     record = run.shelf.lease.record
     state = {"status": "finished", "trains": not only_profile, "title": run.title}
@@ -49,3 +51,11 @@ def _weights(run: Results) -> set[str]:
     steps = (run.weights_at(own.scored.role.step or 0) for own in run.evaluations if own.policy == "step")
     others = [own for own in (*steps, *run.supervised.values()) if run.shelf.find("weights", own.identity())]
     return {f"weights/{key}" for own in (run.last, *others) for key in (own.identity(), run.model(own).name)}
+
+
+def _built_on(run: Results) -> set[str]:
+    """The stored models that its settings name, and the run that it continues."""
+    store, earlier = run.shelf.store, run.settings.continues
+    models = {own for own in named_in(store, run.settings.model_dump(mode="json")) if not own.startswith("given/")}
+    names = {*models, *(own.name for own in training_behind(store, earlier)), *[f"weights/{earlier}"] * bool(earlier)}
+    return {name for name in names if run.shelf.find(*name.split("/"))}

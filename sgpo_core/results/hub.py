@@ -11,8 +11,8 @@ from huggingface_hub.errors import HfHubHTTPError
 from sgpo_core.errors import InputError, SgpoError
 
 
-def push(folder: Path, name: str) -> str:
-    """A new repository is private, and one that holds anything is left alone. Returns its address."""
+def prepare_repository(name: str) -> str:
+    """A new one is private, and one that holds anything is left alone. Returns its address."""
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", name):
         raise InputError("--push takes a repository on the hub, as OWNER/NAME.")
     with _explained(name):
@@ -20,9 +20,12 @@ def push(folder: Path, name: str) -> str:
         held = set(HfApi().list_repo_files(name)) - {".gitattributes"}
     if held:
         raise InputError(f"{name} holds {min(held)} already, and is never overwritten. Name a new or empty repository.")
+    return str(address)
+
+
+def push(folder: Path, name: str) -> None:
     with _explained(name):
         HfApi().upload_folder(repo_id=name, folder_path=folder, commit_message="Add a model trained with sgpo")
-    return str(address)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from sgpo_core.text import markdown_text
 _RESULTS = (*WARNINGS, "scores", "gains", "moves", "curve", "rewards", "histogram", "sources", "plan", "ledger")
 
 
-def model_card(run: Results, what: str, best_step: int | None, is_rounded: bool = False) -> str:
+def model_card(run: Results, what: str, best_step: int | None, dtype: str, scored_in: str) -> str:
     settings, identity = run.settings, run.base_identity
     result = summary_of(run if best_step is None else _with_the_best_as_final(run, best_step))
     # A model from the hub is known by its commit, and a folder by a shorter digest.
@@ -27,16 +27,23 @@ def model_card(run: Results, what: str, best_step: int | None, is_rounded: bool 
         markdown_text(", ".join(str(own.role.source) for own in run.sources)),
     )
     introduction = f"# {base}, trained with sgpo\n\nReinforcement learning on {data}, with a verifier's rewards."
+    if settings.continues:
+        introduction += " It went on from an earlier run, whose final model is the one scored as `base`."
     if settings.train.lora_rank and what == "model":
         introduction += " LoRA adapters are merged into the weights."
-    if is_rounded:
-        introduction += " The weights were rounded to bfloat16 after they were scored, which may change the scores."
+    if dtype == scored_in == "float32" and what == "model":
+        introduction += " Load the weights in float32, since rounding them can undo much of the training."
+    elif dtype == "bfloat16" != scored_in:
+        introduction += (
+            " The weights were rounded to bfloat16 after they were scored, which can lower the scores a lot."
+        )
     if best_step is not None:
         introduction += (
             f" These are the weights of step {best_step}, which had the best held-out score. Since it was chosen by "
             "that score, expect a little less on other problems. The costs are those of the whole run."
         )
-    lineage = [("base model", identity), *((stage["name"], stage["key"]) for stage in result["stages"])]
+    lineage = [("base model", identity), *[("earlier run", settings.continues)] * bool(settings.continues)]
+    lineage += [(stage["name"], stage["key"]) for stage in result["stages"]]
     digests = {f"digest of {name}": own for name, own in run.files.items() if own}
     tables = [
         *(table for part in _RESULTS for table in result_tables({part: result.get(part)})),

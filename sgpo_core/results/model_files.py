@@ -31,9 +31,12 @@ def write_weights(run: Results, what: str, folder: Path, checkpoint: str, dtype:
             shutil.copyfile(file, folder / file.name)
     if dtype == "bfloat16":
         _round(model, folder, run.settings.trust_remote_code)
-    card = model_card(
-        run, what, None if made is run.last else step, is_rounded=dtype != "float32" and dtype != scored_in
-    )
+    if dtype == "bfloat16" != scored_in:
+        run.shelf.store.say(
+            "These weights were not scored in bfloat16, and rounding can undo much of the training. Check with "
+            "`sgpo evaluate --model`."
+        )
+    card = model_card(run, what, None if made is run.last else step, dtype, scored_in)
     (folder / "README.md").write_text(card, encoding="utf-8")
     return {"scored": bool(run.before_and_after), "step": step, "dtype": dtype}
 

@@ -1,5 +1,6 @@
 """Settings may name a finished run. Each such name is looked up once, and the run's record keeps what it stood for."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,8 +28,8 @@ def with_runs_found(settings: Settings, store: Store) -> Settings:
 
 
 def model_folder(name: str, store: Store, own_name: str | None = None) -> str | None:
-    """Of the final model of the run that is called so. A folder comes first, and a name with a slash is the hub's."""
-    if "/" in name or Path(name).expanduser().is_dir() or not store.exists:
+    """Of the final model of the run that is called so. A folder comes first, and `owner/name` is always the hub's."""
+    if re.fullmatch(r"\S*/\S*", name) or Path(name).expanduser().is_dir() or not store.exists:
         return None
     try:
         run = find_run(store, name)
@@ -50,7 +51,7 @@ def settings_of(run: Run, overrides: Sequence[str]) -> Settings:
 
 def _continuing(settings: Settings, run: Run) -> Settings:
     _require_other_name(run, settings.name)
-    instead = f"To start from its weights with a new optimizer, leave out --from and set model={run.record.id}."
+    instead = f"To start a new optimizer on its weights, give a recipe with --set model={run.record.id}, and no --from."
     if not (state := run.newest_state()):
         raise InputError(
             f"The store has no weights with an optimizer state of the run {run.title}. "

@@ -16,6 +16,7 @@ from sgpo_core.stages.model_source import find_model
 from sgpo_core.stages.no_signal import why_no_signal
 from sgpo_core.stages.pairs import PAIRS
 from sgpo_core.stages.plan import PLAN
+from sgpo_core.stages.problems import PROBLEMS
 from sgpo_core.stages.shards import Shards
 from sgpo_core.stages.shelf import Shelf
 from sgpo_core.stages.states import step_key
@@ -23,6 +24,7 @@ from sgpo_core.stages.step_log import STEPS
 from sgpo_core.stages.subset import all_problems
 from sgpo_core.stages.weights import stored_model
 from sgpo_core.store.records import Part
+from sgpo_core.store.upkeep import training_behind
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,11 +131,19 @@ class Results:
 
     @cached_property
     def trained_on(self) -> pl.DataFrame:
-        """The `problem_id` and `problem` of all that its plans and its pairs hold."""
-        planned = pl.concat(plan.table(PLAN).select("problem_id") for plan in self.plans)
-        parts = [self.problems.join(planned, on="problem_id", how="semi")]
-        parts += [pairs.table(PAIRS) for pairs in self.of("problems", "pairs")]
-        return pl.concat(part.select("problem_id", "problem") for part in parts)
+        """The `problem_id` and `problem` of all in its plans and pairs, and in those of runs that it continues."""
+        earlier = training_behind(self.shelf.store, self.settings.continues)
+
+        def tables(kind: str, file: str) -> list[pl.DataFrame]:
+            return [pl.read_parquet(own.path / file, glob=False) for own in earlier if own.manifest.kind == kind]
+
+        plans = (*(plan.table(PLAN) for plan in self.plans), *tables("plan", PLAN))
+        planned = pl.concat(plan.select("problem_id") for plan in plans)
+        parts = [
+            own.join(planned, on="problem_id", how="semi") for own in (self.problems, *tables("problems", PROBLEMS))
+        ]
+        parts += [*(pairs.table(PAIRS) for pairs in self.of("problems", "pairs")), *tables("pairs", PAIRS)]
+        return pl.concat(part.select("problem_id", "problem") for part in parts).unique(maintain_order=True)
 
     @cached_property
     def problems(self) -> pl.DataFrame:

@@ -14,6 +14,7 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 from sgpo_core.errors import FirstFailure, InputError, SgpoError
 
 SILENCE_SECONDS = 30
+RETRIES = 3
 COMPLETIONS = "/v1/completions"
 LOAD_ADAPTER = "/v1/load_lora_adapter"
 """The one route that answers in plain text."""

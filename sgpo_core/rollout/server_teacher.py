@@ -11,13 +11,13 @@ from sgpo_core.config.defaults import MAX_SAMPLES
 from sgpo_core.cost.work import Work, work_after
 from sgpo_core.errors import FirstFailure, InputError, SgpoError
 from sgpo_core.rollout.served_model import ServedModel
-from sgpo_core.rollout.server_client import COMPLETIONS, ServerClient
+from sgpo_core.rollout.server_client import COMPLETIONS, RETRIES, ServerClient
 from sgpo_core.training.groups import TEACHERS_CHOICES, Lesson
 
 if TYPE_CHECKING:
     from sgpo_core.training.packing import Example
 
-_TIMEOUT_SECONDS, _RETRIES = 600, 3
+_TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ServerTeacher:
     @contextmanager
     def _connected(self) -> Iterator[tuple[ServerClient, ServedModel]]:
         """The model is checked each time, since a server may be started again with another."""
-        with closing(ServerClient(self.url, _TIMEOUT_SECONDS, _RETRIES, MAX_SAMPLES, FirstFailure())) as client:
+        with closing(ServerClient(self.url, _TIMEOUT_SECONDS, RETRIES, MAX_SAMPLES, FirstFailure())) as client:
             if not (served := ServedModel.at(client)).is_that_of(self.folder, self.hub_name):
                 teacher = self.hub_name or self.folder
                 raise InputError(f"{client.where} serves {served.root}, and the teacher is {teacher}. Serve that.")

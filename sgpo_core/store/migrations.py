@@ -32,6 +32,7 @@ Json = dict[str, Any]
 _PARTS = {"problems": "problems", "pairs": "problems", "overlap": "problems", "profile": "profile", "plan": "plan"}
 _PARTS |= {"phase": "train", "evaluation": "evaluate", "answers": "distill", "merged": "merge", "report": "report"}
 _STATES = ("weights", "optimizer", "checkpoint")
+_REMOVED = {"plan": "profiled", "log": "wandb_entity", "resources": "server_retries", "merge": "problems"}
 _ROLLOUTS = "rollouts.parquet"
 
 
@@ -129,7 +130,7 @@ def _move_rollouts(store: Store, phase: Artifact) -> None:
 def _record(store: Store, record: Json, shards: dict[str, str]) -> Json:
     settings, command = without_secrets(record["settings"]), record["command"]
     _unspell_defaults(settings)
-    _forget_removed(settings.get("plan", {}))
+    _forget_removed(settings)
     named = record.get("stages") or _stages_by_claims(store, record["claims"], settings)
     stages = _roles(store, named, settings)
     claims = {shards.get(claim, claim) for claim in record["claims"]}
@@ -168,10 +169,11 @@ def _unspell_defaults(settings: Json) -> None:
             del reward[name]
 
 
-def _forget_removed(plan: Json) -> None:
+def _forget_removed(settings: Json) -> None:
     """A strategy that is gone goes by a name like that of a user's, which is shown and never loaded."""
-    plan.pop("profiled", None)
-    if plan.get("strategy") == "adaptive":
+    for section, name in _REMOVED.items():
+        settings.get(section, {}).pop(name, None)
+    if (plan := settings.get("plan", {})).get("strategy") == "adaptive":
         plan["strategy"] = "removed:adaptive"
 
 

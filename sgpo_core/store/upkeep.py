@@ -54,6 +54,13 @@ def lineage(store: Store, artifact: Artifact) -> list[Artifact]:
     return [stored[name] for name in names if name in stored]
 
 
+def training_behind(store: Store, phase: str | None) -> list[Artifact]:
+    """The phase with this key, and those of its ancestors that tell what it was trained on."""
+    last = store.find("phase", phase) if phase else None
+    ancestors = [last, *lineage(store, last)] if last else []
+    return [own for own in ancestors if own.manifest.kind in ("phase", "plan", "problems", "pairs")]
+
+
 def damage(store: Store) -> Iterator[tuple[str, str | None]]:
     """The name of everything that it holds, and what is wrong with it, if anything."""
     for kind, key in all_artifacts(store):

@@ -64,6 +64,22 @@ def test_a_continuation_has_its_own_limits_data_and_strategy(recipe, finished, t
     assert not made(run_settings(session(finished), found.settings)) - {"report"}
 
 
+def test_a_continuation_takes_other_problems_and_remembers_the_earlier_ones(recipe, finished, sgpo, tmp_path):
+    run(recipe, finished, "plan.strategy=grpo", "train.max_steps=2", "name=a")
+    go_on(finished, "a", "name=b")
+    first, second = ({row["problem_id"] for row in sgpo("rollouts", name, "--limit", 0)["rollouts"]} for name in "ab")
+    assert len(first) == len(second) == 16 and len(first & second) < 12
+    result = go_on(finished, "b", f"data.train={save_problems(tmp_path / 'new.jsonl', range(107, 400, 33))}", "name=c")
+    sgpo("artifacts", "gc", "--keep-runs", 1)
+    sgpo("export", "--run", "c", "--what", "run", "--to", tmp_path / "c")
+    sgpo("import", tmp_path / "c", store=(theirs := tmp_path / "theirs"))
+    shutil.rmtree(finished)
+    found = find_run(Store(theirs), "c")
+    assert scores(evaluate_run(session(theirs), found.settings, found)) == scores(result)
+    with pytest.raises(InputError, match="trained on every problem"):
+        evaluate_run(session(theirs), settings_of(found, [f"data.eval={recipe.with_name('train.jsonl')}"]), found)
+
+
 def test_a_warm_start_is_not_trained_again(recipe, tmp_path):
     own = [*same_order(recipe, tmp_path), f"sft.before={recipe.with_name('train.jsonl')}", "train.lora_rank=4"]
     run(recipe, tmp_path / "store", *own, "name=a")
@@ -79,7 +95,7 @@ def test_what_a_state_does_not_fit_is_refused(recipe, finished, tiny):
         with pytest.raises(InputError, match=why):
             go_on(finished, "a", override)
     shutil.rmtree(finished / "optimizer" / key)
-    with pytest.raises(InputError, match="leave out --from and set model="):
+    with pytest.raises(InputError, match="give a recipe with --set model="):
         go_on(finished, "a")
 
 
@@ -101,6 +117,7 @@ def test_a_runs_name_works_wherever_a_model_does(recipe, finished):
     with pytest.raises(InputError, match="replace it"):
         opened.settings(["model=a", "name=a"])
     run(recipe, finished, "name=us/tiny")
+    assert opened.settings([f"model={find_run(Store(finished), 'us/tiny').record.id}"]).model == model
     assert opened.settings(["model=us/tiny"]).model == "us/tiny"
 
 

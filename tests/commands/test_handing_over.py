@@ -13,11 +13,15 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from sgpo_core.commands.evaluate import evaluate_model, evaluate_run
+from sgpo_core.config.code import SandboxSettings
 from sgpo_core.modeling.model import ModelSpec, load_model, saved_buffers, saved_tensors
 from sgpo_core.modeling.names import for_files
 from sgpo_core.modeling.rounding import write_in_bfloat16
 from sgpo_core.modeling.tensor_files import write_model
+from sgpo_core.results.runs import find_run
 from sgpo_core.store.digests import digest
+from sgpo_core.store.store import Store
 from support import runs
 from support.runs import final_weights, made, run
 
@@ -51,6 +55,20 @@ def test_a_run_opens_in_a_colleagues_store(recipe, finished, sgpo, tmp_path):
     assert again["step"] == best["step"] and sgpo("report", "--run", "a", store=theirs)["gains"] == result["gains"]
     assert not json.loads((theirs / "runs" / f"{listed['id']}.json").read_text())["settings"]["trust_remote_code"]
     assert made(run(folder / "recipe.toml", theirs)) <= {"report"}
+
+
+def test_a_run_brings_the_model_it_began_with_but_no_leave_to_run_code(recipe, finished, sgpo, tmp_path):
+    run(recipe, finished, "name=a")
+    open_box = "{isolate=false, command='env'}"
+    benchmark = f"data.eval=[{{path='{recipe.with_name('test.jsonl')}', reward.sandbox={open_box}}}]"
+    result = run(recipe, finished, "model=a", "name=b", "train.max_steps=1", benchmark, f"reward.sandbox={open_box}")
+    sgpo("export", "--run", "b", "--what", "run", "--to", tmp_path / "b")
+    shutil.rmtree(finished)
+    sgpo("import", tmp_path / "b", store=(theirs := tmp_path / "theirs"))
+    found = find_run(Store(theirs), "b")
+    for source in (*found.settings.data.train_sources(), *found.settings.data.eval_sources()):
+        assert found.settings.verifier_for(source).sandbox == SandboxSettings()
+    assert evaluate_run(runs.session(theirs), found.settings, found)["scores"] == result["scores"]
 
 
 def test_an_import_replaces_nothing_and_refuses_a_damaged_folder(recipe, finished, sgpo, tmp_path):
@@ -95,7 +113,7 @@ def test_a_shared_profile_is_not_sampled_again(recipe, finished, sgpo, tmp_path,
 
 
 def test_a_model_is_exported_as_it_was_scored_unless_asked_otherwise(recipe, finished, sgpo, tmp_path):
-    short = "plan.strategy=grpo", "train.max_steps=1", "data.eval=[]"
+    short = "plan.strategy=grpo", "train.max_steps=1", "eval.samples=4"
     cases = {
         "cpu": [],
         "half": ["resources.precision=bfloat16"],
@@ -104,6 +122,10 @@ def test_a_model_is_exported_as_it_was_scored_unless_asked_otherwise(recipe, fin
     stored = {name: run(recipe, finished, *short, f"name={name}", *own)["model"] for name, own in cases.items()}
     types = [sgpo("export", "--run", name, "--to", tmp_path / name)["dtype"] for name in cases]
     assert types == ["float32", "bfloat16", "float32"]
+    opened = runs.session(finished, recipe=str(recipe))
+    again = evaluate_model(opened, opened.settings([*short, *cases["half"], f"model={tmp_path / 'half'}"]))
+    assert "evaluate-base-test-samples" in made(again)
+    assert again["scores"][0]["pass_at"] == sgpo("runs")["runs"][2]["scores"][1]["pass_at"]
     sgpo("export", "--run", "cpu", "--dtype", "bfloat16", "--to", (rounded := tmp_path / "rounded"))
     whole = tensors(stored["cpu"])
     assert tensors(rounded).keys() == whole.keys()

@@ -15,11 +15,12 @@ from jupyter_client.manager import start_new_kernel
 
 from sgpo_core.commands.python_values import overrides_from
 from sgpo_core.config.load import load_settings
+from sgpo_core.config.titles import title_of
 from sgpo_core.errors import InputError
 from sgpo_core.store.store import Store
 
 CELLS = """
-import functools, json, re
+import enum, functools, json, re, xml.etree.ElementTree
 from dataclasses import dataclass
 import polars as pl
 from sgpo.flows.pipeline import full_pipeline
@@ -29,10 +30,14 @@ import helper
 class Rule:
     digits: set
 
+class Size(enum.Enum):
+    ONE = 1
+
 RULE, NUMBER = Rule({"7", "8", "9"}), re.compile(r"\\d")
 
 @functools.cache
 def is_high(text):
+    assert xml.etree.ElementTree.fromstring("<a/>").tag == "a" and Size(1) is Size.ONE
     return bool(NUMBER.fullmatch(text)) and text in RULE.digits
 
 def high(completions, log_metric, **kwargs):
@@ -113,7 +118,11 @@ def test_every_kind_of_table_gives_the_same_file(tmp_path):
 def test_overrides_take_python_values(tmp_path):
     text, rows = 'a "b"\n{problem}\n', [{"problem": "a", "answer": 1}]
     values = {"prompt": {"template": text, "system": "none"}, "train.lr": np.float32(0.5), "train.max_steps": None}
-    values |= {"model": Path("2026"), "name": "7", "data.eval": [rows, "b.csv", {"path": Path("c.csv")}, rows]}
+    values |= {
+        "model": Path("2026"),
+        "name": "7",
+        "data.eval": [rows, "b.csv", {"path": Path("c.csv")}, {"path": rows}],
+    }
     values |= {
         "sampling.stop": ("\n",),
         "seed": np.int64(3),
@@ -143,3 +152,25 @@ def test_what_cannot_be_stored_is_named(tmp_path):
         with pytest.raises(InputError, match=why):
             overrides_from(values, Store(tmp_path))
     assert not list(tmp_path.glob("given/*")) and not list(tmp_path.glob("scratch/*"))
+
+
+def test_a_function_is_known_by_all_that_it_holds_and_holds_no_environment(tmp_path, monkeypatch):
+    def stored(rules, source="next(iter(rules))"):
+        namespace = {"__name__": "__main__", "rules": rules, "environ": os.environ}
+        exec(f"def first(completion, gold):\n    return environ.get('A') or {source}", namespace)
+        [override] = overrides_from({"reward.verifier": namespace["first"]}, Store(tmp_path))
+        return title_of("demo", [override])
+
+    monkeypatch.setenv("MY_PASSWORD", "hunter2")
+    kinds = {1: 0, 0: 0}, {0: 0, 1: 0}, {0, 1}, frozenset({0, 1}), [0, 1], "01", b"01", np.arange(2), np.arange(2.0)
+    titles = [*map(stored, kinds), stored([0, 1], "max(rules)")]
+    assert len(set(titles)) == len(titles) and stored([0, 1]) == titles[4]
+    assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.rglob("*.pickle"))
+
+
+def test_a_frames_missing_values_are_null(tmp_path):
+    import pandas
+
+    frame = pandas.DataFrame({"problem": ["a"], "when": [pandas.NaT], "answer": [np.nan]})
+    [override] = overrides_from({"data.train": frame}, Store(tmp_path))
+    assert json.loads(Path(override.partition("=")[2]).read_text()) == {"problem": "a", "when": None, "answer": None}

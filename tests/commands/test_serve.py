@@ -52,7 +52,8 @@ def browser():
     from playwright.sync_api import expect, sync_playwright
 
     def new_page(ui, version):
-        page = chromium.new_page(viewport={"width": 1280, "height": 2400})
+        base = f"{ui}/v2/" if version == "v2" else f"{ui}/"
+        page = chromium.new_page(base_url=base, viewport={"width": 1280, "height": 2400})
         page.context.add_cookies([{"name": "prefect_ui_version", "value": version, "url": ui}])
         page.set_default_timeout(60_000)
         # Prefect may greet a visitor with a notice.
@@ -154,7 +155,7 @@ def test_a_browser_finds_a_run_its_model_and_its_report(served, recipe, finished
     deploy(env, "full-pipeline", f"recipe={recipe}", f"name={name}", f"overrides={json.dumps([benchmark])}")
     [weights], ui = (finished / "weights").iterdir(), env["PREFECT_API_URL"].removesuffix("/api")
     with browser() as new_page:
-        page = new_page(ui, "v2")
+        page = new_page(ui, "v1")
         artifacts = {own["key"]: f"{ui}/artifacts/artifact/{own['id']}" for own in post(env, "/artifacts/filter")}
         page.goto(f"{ui}/runs")
         page.get_by_role("link", name=name).first.click()
@@ -198,7 +199,7 @@ def test_both_versions_of_the_ui_list_runs_by_names_that_their_forms_take(served
         assert all(own["description"] for own in deployment["parameter_openapi_schema"]["properties"].values())
 
     def submit(page, deployment, **fields):
-        page.goto(f"{ui}/deployments/deployment/{deployments[deployment]['id']}/run")
+        page.goto(f"deployments/deployment/{deployments[deployment]['id']}/run")
         for name, (kind, text) in fields.items():
             choices = page.get_by_text(kind, exact=True)
             field = page.locator("div").filter(has=page.get_by_text(f"{name} (Optional)")).filter(has=choices).last
@@ -233,20 +234,21 @@ def test_both_versions_of_the_ui_list_runs_by_names_that_their_forms_take(served
 
         shown = {own["key"]: own for own in api("/artifacts/filter", its(runs[0]))}
         for page in pages.values():
-            page.goto(f"{ui}/runs")
+            page.goto("runs")
             for name in names:
                 expect(page.get_by_role("link", name=name, exact=True)).to_have_count(2)
-            page.goto(f"{ui}/runs/flow-run/{runs[0]['id']}")
+            page.goto(f"runs/flow-run/{runs[0]['id']}")
             page.get_by_text("Artifacts", exact=True).last.click()
             card = page.get_by_text(shown["training"]["description"]).first
             expect(card).to_contain_text("100%, step")
             assert card.evaluate("own => own.scrollWidth <= own.parentElement.clientWidth")
-            page.goto(f"{ui}/artifacts/artifact/{shown['train-epoch1-g4']['id']}")
+            page.goto(f"artifacts/artifact/{shown['train-epoch1-g4']['id']}")
             expect(page.get_by_role("cell", name=re.compile(r"^\?\d{3}$")).first).to_be_visible()
-        assert ("v2" in pages["0.3"].url, "/v2/" in pages["0.4"].url) == (False, True)
+        for page, other in zip(pages.values(), ("V2", "V1"), strict=True):
+            expect(page.get_by_role("button", name=f"Switch to {other} UI", exact=True).first).to_be_visible()
 
         page = pages["0.3"]
-        page.goto(f"{ui}/runs/flow-run/{runs[0]['id']}")
+        page.goto(f"runs/flow-run/{runs[0]['id']}")
         page.get_by_role("button", name="Retry").click()
         page.get_by_role("dialog").get_by_role("button", name="Retry").click()
         wait_until(

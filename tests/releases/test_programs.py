@@ -39,10 +39,14 @@ CHANGED_DEFAULTS = {
     "plan/strategy",
     "plan/group_size",
     "plan/profiled",
+    "log/wandb_entity",
+    "resources/server_retries",
+    "merge/problems",
 }
 """CHANGELOG.md says why."""
 REFUSED = ("plan.profiled=", 'plan.strategy="adaptive"', "plan.group_size=1", "plan.group_size=true")
-"""Two are removed. The former default strategy ignored the others."""
+REFUSED += ("log.wandb_entity=", "resources.server_retries=", "merge.problems=")
+"""The former default strategy ignored the group sizes. The others are removed."""
 
 
 def flat(value, name=""):

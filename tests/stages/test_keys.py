@@ -125,7 +125,7 @@ CHANGES = {
         "trust_remote_code=true", "reward.max_failure_share=0.5", "eval.every=2", "resources.gpus=none",
         (GRPO, "train.max_steps=2"), "train.max_flops=1e15", "train.max_hours=1", ("eval.every=2", "eval.patience=1"),
         "resources.cpu_ranks=2", "resources.sampler=vllm", "resources.learner=deepspeed", "resources.samplers=0",
-        SERVER, (SERVER, "resources.server_timeout_seconds=9"), (SERVER, "resources.server_retries=9"),
+        SERVER, (SERVER, "resources.server_timeout_seconds=9"),
         "resources.transfer=files", "resources.precision=float32", "resources.tensor_parallel=2",
         "resources.vllm={max_num_seqs=8}", "resources.zero_stage=3", "resources.offload=true",
         "resources.activation_checkpointing=true", "resources.micro_batch_tokens=9", "resources.max_samples=3",
@@ -140,7 +140,7 @@ CHANGES = {
         "resources.max_tensor_parallel=2", "resources.cluster=127.0.0.1:6379",
         "checkpoints.every_seconds=0", "checkpoints.keep=all", "name=a", "log.rollout_groups=1",
         "checkpoints.keep_best=false", "log.tensorboard=logs", "log.wandb=p",
-        ("log.wandb=p", "log.wandb_entity=e"), ("log.wandb=p", "log.wandb_offline=true"),
+        ("log.wandb=p", "log.wandb_offline=true"),
     ],
 }  # fmt: skip
 CASES = [(stages, (own,) if isinstance(own, str) else own) for stages, changes in CHANGES.items() for own in changes]

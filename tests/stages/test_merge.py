@@ -46,7 +46,7 @@ def test_the_search_keeps_the_answers_that_tuning_took_away(recipe, finished, tm
     assert 0 < alpha < 1 and shares[1] < 0.1 and shares[alpha] >= 0.9 > shares[alpha + 1 / 64]
     assert_on_the_line(result["model"], *(run(recipe, finished, *each)["model"] for each in ([short], tuning)), alpha)
     assert not made(merge(recipe, finished, *own))
-    for change in ("merge.trace='^[0-9]'", "merge.trace_share=0.5", "merge.problems=8", "merge.max_tokens=2"):
+    for change in ("merge.trace='^[0-9]'", "merge.trace_share=0.5", "merge.max_tokens=2"):
         assert "merge" in made(merge(recipe, finished, *own, change))
 
 

@@ -13,9 +13,7 @@ from sgpo_core.report.variants import load_variants
 from sgpo_core.store.store import Store
 from support.runs import Heard, all_steps, dry, final_weights, made, run, session, sgpo_json, stage_path
 
-DOCUMENTED = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/strategies.md").read_text(), re.DOTALL
-)
+DOCUMENTED = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/method.md").read_text(), re.DOTALL)
 
 
 def strategy(folder, code, name="mine"):

@@ -124,7 +124,7 @@ def test_a_killed_server_fails_the_run_and_the_same_command_resumes(server, reci
 
     with ThreadPoolExecutor() as pool, pytest.raises(SgpoError, match=f"The vLLM server at {url} does not answer"):
         killed = pool.submit(kill_after_a_checkpoint)
-        run(recipe, finished, *settings, "resources.server_retries=1")
+        run(recipe, finished, *settings)
     assert time.monotonic() - killed.result() < 60
     with vllm_server(recipe.with_name("model"), tmp_path / "log", *FOR_TRAINING, port=urlsplit(url).port):
         steps = all_steps(run(recipe, finished, *settings, events=(heard := Heard())))

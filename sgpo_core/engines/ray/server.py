@@ -8,7 +8,7 @@ from sgpo_core.engines.protocol import SavedState
 from sgpo_core.engines.ray.network import address_towards, reaches_other_hosts
 from sgpo_core.engines.ray.split import SplitEngines
 from sgpo_core.errors import InputError
-from sgpo_core.rollout.server_client import ServerClient
+from sgpo_core.rollout.server_client import RETRIES, ServerClient
 from sgpo_core.rollout.server_sampler import ServerSampler
 from sgpo_core.training.options import UpdateOptions
 
@@ -37,9 +37,7 @@ class ServerEngines(SplitEngines):
     def _start_sampler(self) -> None:
         server, base = self._layout.server, self._base
         assert server is not None
-        client = ServerClient(
-            server.url, server.timeout_seconds, server.retries, self._layout.max_samples, self._failure
-        )
+        client = ServerClient(server.url, server.timeout_seconds, RETRIES, self._layout.max_samples, self._failure)
         self._adapter_files = self._held.enter_context(ExitStack())
         self._server = self._held.enter_context(closing(ServerSampler(client, base.folder, base.name, base.lora_rank)))
         self.queue = self._server.queue

@@ -16,7 +16,7 @@ from sgpo_core.rewards.code import landlock
 
 REMEDY = (
     "On Linux, install bubblewrap (apt-get install bubblewrap) and allow user namespaces, or use a kernel with "
-    "Landlock. Elsewhere, set reward.sandbox.command. docs/code.md explains each."
+    "Landlock. Elsewhere, set reward.sandbox.command. docs/rewards.md explains each."
 )
 # Not all of /usr, since images keep their application in /usr/src.
 _SYSTEM = (

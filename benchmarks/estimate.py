@@ -79,7 +79,7 @@ def prime(name, gpus, tokens, seconds, lora_rank=None):
 
 
 def sgpo(layers, prompts, prompt_tokens, tokens, seconds):
-    """From "Scaling" in docs/performance.md: sampling and the update, on two cores."""
+    """From "Memory" in docs/measurements.md: sampling and the update, on two cores."""
     layout = Parallelism(micro_batch_tokens=640, element_bytes=4, fused=False, vllm=False)
     models = Models(read_architecture(SMOL | {"num_hidden_layers": layers}))
     batch = BatchShape(prompts, 8, prompt_tokens, Lengths.of([tokens]))

@@ -60,7 +60,7 @@ class ResourceSettings(Section):
     tensor_parallel: PositiveInt | None = None
     """GPUs for each vLLM replica. Unset: as `resources.max_tensor_parallel` allows."""
     max_tensor_parallel: PositiveInt = 1
-    """A replica gets as many GPUs as divide this number, the GPUs that sample and the model's key and value heads."""
+    """The most GPUs for a replica. Their number divides this, the GPUs that sample and the key and value heads."""
     vllm: dict[str, JsonValue] = Field(default_factory=dict)
     """Further arguments for vLLM's `LLM`, such as `gpu_memory_utilization` or `speculative_config`."""
     zero_stage: Literal[1, 2, 3] = 2
@@ -78,7 +78,7 @@ class ResourceSettings(Section):
     compile: bool | None = None
     """Fuse the learner's norms, rotary embedding and gating with torch.compile. Unset: on CUDA with vLLM."""
     micro_batch_tokens: PositiveInt | None = None
-    """Distinct tokens in one forward pass of the learner. Unset: 4,096 to 16,384 on CUDA, else 640."""
+    """Distinct tokens in one forward pass of the learner. Unset: 16,384 on CUDA, else 640."""
     max_samples: PositiveInt = MAX_SAMPLES
     """Samples that the torch sampler decodes, or a server is asked for, at once."""
     draft_tokens: NonNegativeInt | None = None

@@ -23,7 +23,7 @@ def _artifacts_of(shown: tuple[Made, ...]) -> str:
 class ReportStage(Stage):
     """Cached exactly when the stages that it shows are. Its estimate is for the hardware of the run that made it."""
 
-    kind, version = "report", 5
+    kind, version = "report", 6
 
     shown: Annotated[tuple[Made, ...], KeyedBy(_artifacts_of)]
     labels: dict[str, Any]

@@ -27,7 +27,7 @@ from sgpo_core.problems.cleaning.holdout import held_out, trained_on
 from sgpo_core.problems.cleaning.programs import quotes_its_tests
 from sgpo_core.problems.cleaning.suites import Suite, suite_of
 from sgpo_core.problems.problem_set import Unusable
-from sgpo_core.results.named_runs import model_folder
+from sgpo_core.results.named_runs import model_folder, with_folders
 from sgpo_core.rewards.grader import Grader
 
 _LETTERS = re.compile(r"\(?[A-J]\)?\.?|(?=[A-J]{2})A?B?C?D?E?F?G?H?I?J?")
@@ -84,8 +84,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> Output:
-    model = arguments.model and (model_folder(arguments.model, Session.in_terminal(arguments).store) or arguments.model)
-    result = write_recipe(arguments.file, arguments.to, model, arguments.overrides)
+    store = Session.in_terminal(arguments).store
+    model = arguments.model and (model_folder(arguments.model, store) or arguments.model)
+    result = write_recipe(arguments.file, arguments.to, model, with_folders(arguments.overrides, store))
     notes, steps = [f"Note: {note}" for note in result["notes"]], [f"  {command}" for command in result["next"]]
     return result, [result["text"], *notes, f"Wrote {result['recipe']}. To check it, see its cost and train:", *steps]
 

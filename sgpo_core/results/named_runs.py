@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from sgpo_core.config.load import as_overrides, chosen, load_settings, settings_from
+from sgpo_core.config.load import as_overrides, chosen, given, load_settings, settings_from, with_overrides
 from sgpo_core.config.settings import Settings
 from sgpo_core.errors import InputError
 from sgpo_core.results.runs import NoSuchRun, Run, find_run
@@ -25,6 +25,13 @@ def with_runs_found(settings: Settings, store: Store) -> Settings:
     if settings.continues and not KEY.fullmatch(settings.continues):
         return _continuing(settings, find_run(store, settings.continues))
     return settings
+
+
+def with_folders(overrides: Sequence[str], store: Store) -> list[str]:
+    """For settings that are not whole yet."""
+    named = dotted(with_overrides({}, overrides))
+    folders = {key: model_folder(str(named[key]), store) for key in filter(named.get, _MODELS)}
+    return [*overrides, *given(folders)]
 
 
 def model_folder(name: str, store: Store, own_name: str | None = None) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from transformers import AutoModelForCausalLM
 
 from sgpo_core.commands.evaluate import evaluate_model, evaluate_run
 from sgpo_core.commands.run import going_on
@@ -13,12 +14,12 @@ from sgpo_core.commands.run import run as run_settings
 from sgpo_core.config.load import chosen, load_settings, settings_from
 from sgpo_core.errors import InputError
 from sgpo_core.results.named_runs import settings_of
-from sgpo_core.results.runs import find_run
+from sgpo_core.results.runs import all_runs, find_run
 from sgpo_core.stages.step_log import StepLog
 from sgpo_core.store.garbage import collect_garbage
 from sgpo_core.store.store import Store
 from support.runs import final_weights, made, run, scores, session, sgpo_json, stage_path
-from support.tiny import save_problems
+from support.tiny import save_problems, tokenizer
 
 GRPO = ("plan.strategy=grpo", "plan.group_size=4", "data.limit=16", "eval.samples=2")
 
@@ -107,7 +108,7 @@ def test_the_chosen_values_give_the_same_settings(name, own):
     assert "weight_decay" not in chosen(load_settings("demo", own))["train"]
 
 
-def test_a_runs_name_works_wherever_a_model_does(recipe, finished):
+def test_a_runs_name_works_wherever_a_model_does(recipe, finished, sgpo, tmp_path):
     model = run(recipe, finished, "name=a")["model"]
     opened, keys = session(finished, recipe=str(recipe)), ("model", "teacher.model", "merge.tuned", "distill.student")
     named, by_folder = ([f"{key}={own}" for key in (*keys, "train.critic", "reward.model")] for own in ("a", model))
@@ -116,6 +117,9 @@ def test_a_runs_name_works_wherever_a_model_does(recipe, finished):
     assert scores(evaluate_model(opened, opened.settings(["model=a"])))["base"] == found.row()["scores"][1]["avg"]
     with pytest.raises(InputError, match="replace it"):
         opened.settings(["model=a", "name=a"])
+    small = "--set=sampling.max_tokens=3", "--set=prompt.template={problem}", "--set=teacher.model=a"
+    sgpo("init", recipe.with_name("train.jsonl"), "--model", "a", *small, "--to", tmp_path / "new.toml")
+    assert (tmp_path / "new.toml").read_text().count(model) == 2
     run(recipe, finished, "name=us/tiny")
     assert opened.settings([f"model={find_run(Store(finished), 'us/tiny').record.id}"]).model == model
     assert opened.settings(["model=us/tiny"]).model == "us/tiny"
@@ -136,11 +140,7 @@ def test_the_best_checkpoint_can_be_scored_and_asked(recipe, finished, sgpo, mon
 
 
 def test_greedy_scores_are_those_of_transformers(recipe, finished):
-    from transformers import AutoModelForCausalLM
-
-    from support.tiny import tokenizer
-
-    found = find_run(Store(finished), find_run(Store(finished), "20").record.id)
+    [found] = all_runs(Store(finished))
     result = evaluate_run(session(finished), settings_of(found, ["eval.temperature=0"]), found)
     problems = pl.read_parquet(stage_path(result, "problems-eval-test") / "problems.parquet")
     prompts = tokenizer()(problems["prompt"].to_list(), return_tensors="pt")["input_ids"]

@@ -49,6 +49,13 @@ def test_only_equal_seeds_give_equal_samples_and_only_our_ids_stop_them(group):
     assert not any({EOS, 4} & set(rollout.tokens[:-1]) for rollout in rollouts)
 
 
+def test_a_temperature_of_zero_gives_the_likeliest_tokens(group):
+    engines, folder = group
+    [rollout] = sample_on(engines, [Request(LONG_PROMPT, [0])], Decoding(8, (), temperature=0))
+    logits = plain_model(folder)(torch.tensor([[*LONG_PROMPT, *rollout.tokens]])).logits[0]
+    assert logits[len(LONG_PROMPT) - 1 : -1].argmax(-1).tolist() == rollout.tokens
+
+
 @pytest.mark.parametrize("lora_rank", [None, 3])
 def test_log_probs_agree_after_a_sync_and_not_without_one(group, tmp_path, lora_rank):
     engines, folder = group

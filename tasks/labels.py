@@ -13,7 +13,8 @@ FLOW_NAMES = ("sgpo", "sgpo-compared")
 def label(name: str | None, *tags: str) -> None:
     """Every flow is called sgpo, so a run's name and tags are all that tell it from the others."""
     if (context := FlowRunContext.get()) and (run := context.flow_run):
-        run.name, run.tags = name or run.name, sorted({*run.tags, *tags})
+        is_named_in_code = bool(context.flow and context.flow.flow_run_name)
+        run.name, run.tags = run.name if is_named_in_code else name or run.name, sorted({*run.tags, *tags})
         with get_client(sync_client=True) as client:
             client.update_flow_run(run.id, name=run.name, tags=run.tags)
 

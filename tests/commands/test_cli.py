@@ -10,10 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sgpo.flows.cli import main, parse
+from sgpo.flows.cli import main
 from sgpo_core.commands.run import _repeat
 from sgpo_core.report.tables import Table
-from support.runs import made, run, sgpo, sgpo_json, stage_path
+from support.runs import made, run, session, sgpo, sgpo_json, stage_path
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_a_repeat_starts_no_prefect_server_unless_a_stage_is_gone(recipe, finish
     result = sgpo_json("run", recipe, "--store", finished, env=environment)
     assert not made(result) and Path(result["report"]).is_file() and not home.exists()
     shutil.rmtree(stage_path(result, "evaluate-final-test"))
-    assert _repeat(parse(["run", str(recipe), "--store", str(finished)])) is None
+    assert _repeat(opened := session(finished, recipe=str(recipe)), opened.settings([])) is None
 
 
 def test_single_stages_as_json(recipe, finished, prefect_api):

@@ -7,10 +7,6 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from prefect.utilities.names import generate_slug
-
-from sgpo.tasks.labels import _is_made_up
-
 SCRIPT = """
 import sys
 from sgpo.flows.pipeline import full_pipeline
@@ -29,8 +25,3 @@ def test_a_script_ends_cleanly_with_every_task_recorded(recipe, finished, prefec
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     with closing(sqlite3.connect(Path(os.environ["PREFECT_HOME"], "prefect.db"))) as database:
         assert database.execute(STATES).fetchall() == [("COMPLETED",)] * int(done.stdout)
-
-
-def test_only_a_name_that_prefect_made_up_is_replaced():
-    assert all(_is_made_up(generate_slug(2)) for _ in range(2000))
-    assert not any(map(_is_made_up, ["script", "first-try", "nightly-llama-7b", "sgpo-llama"]))

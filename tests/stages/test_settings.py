@@ -80,6 +80,7 @@ def test_built_in_recipes_fit_their_models_positions(name):
 
 def test_the_docs_list_every_setting_as_it_is():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    page = page[page.index("## General") :]
     documented = dict(re.findall(r"^\| `([a-z_.]+)` \| .*? \| (.*) \|$", page, re.MULTILINE))
     assert documented == {key: field.description for key, field in setting_fields()}
 

@@ -43,7 +43,8 @@ def test_a_repeat_starts_no_prefect_server_unless_a_stage_is_gone(recipe, finish
     result = sgpo_json("run", recipe, "--store", finished, env=environment)
     assert not made(result) and Path(result["report"]).is_file() and not home.exists()
     shutil.rmtree(stage_path(result, "evaluate-final-test"))
-    assert _repeat(opened := session(finished, recipe=str(recipe)), opened.settings([])) is None
+    opened = session(finished, recipe=str(recipe))
+    assert _repeat(opened, opened.settings([])) is None
 
 
 def test_single_stages_as_json(recipe, finished, prefect_api):

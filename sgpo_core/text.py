@@ -20,3 +20,8 @@ def printable(text: str) -> str:
 def markdown_text(text: str) -> str:
     """On one line, with nothing that Markdown or HTML would act on."""
     return _MARKDOWN.sub(r"\\\g<0>", " ".join(printable(text).split()))
+
+
+def shortened(text: str, limit: int) -> str:
+    """Its start, with an ellipsis that counts towards the limit."""
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"

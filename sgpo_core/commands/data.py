@@ -26,6 +26,7 @@ from sgpo_core.stages.log import Silent
 from sgpo_core.stages.overlap import left_out
 from sgpo_core.stages.problems import DROPPED
 from sgpo_core.stages.subset import Subset
+from sgpo_core.text import shortened
 
 _PROMPTS_SHOWN = 3
 _DROPPED_SHOWN = 10
@@ -140,19 +141,19 @@ def shown(result: dict[str, Any]) -> Iterator[Table]:
         more = f"The first {_DROPPED_SHOWN}; --json lists them all." if result["dropped"] > _DROPPED_SHOWN else ""
         places = [f"{row['file']}:{row['row']}" if row["file"] else row["row"] for row in dropped]
         rows = [
-            (place, row["reason"], _start(" ".join(row["problem"].split()), 60), _start(row["answer"], 60))
+            (place, row["reason"], shortened(" ".join(row["problem"].split()), 60), shortened(row["answer"], 60))
             for place, row in zip(places, dropped, strict=True)
         ]
         yield Table("Dropped", ("row", "why", "problem", "gold"), rows, more)
     for each in result["prompts"]:
-        parts = [("tools", json.dumps(each["tools"]))] if each["tools"] else []
-        for message in each["messages"]:
-            calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
-            parts.append((message["role"], message["content"] + calls))
-        parts = [("prompt", each["text"])] if each["text"] else parts
-        parts.append(("gold", each["answer"]))
-        yield Table(f"Row {each['row']}", ("", ""), [(role, _start(text, 2000)) for role, text in parts])
+        parts = [("prompt", each["text"])] if each["text"] else _chat_parts(each)
+        lines = [(role, shortened(text, 2000)) for role, text in (*parts, ("gold", each["answer"]))]
+        yield Table(f"Row {each['row']}", ("", ""), lines)
 
 
-def _start(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[: limit - 1] + "…"
+def _chat_parts(prompt: dict[str, Any]) -> list[tuple[str, str]]:
+    parts = [("tools", json.dumps(prompt["tools"]))] if prompt["tools"] else []
+    for message in prompt["messages"]:
+        calls = json.dumps(message["tool_calls"]) if "tool_calls" in message else ""
+        parts.append((message["role"], message["content"] + calls))
+    return parts

@@ -15,6 +15,7 @@ from sgpo_core.errors import InputError
 from sgpo_core.results.answers import as_rows, sampled_answers, trained_answers
 from sgpo_core.results.runs import Run, newest_with_samples
 from sgpo_core.rewards.grade import Verdict
+from sgpo_core.text import shortened
 
 _LONGEST_COLUMN = 200
 
@@ -29,8 +30,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> Output:
-    is_named = arguments.run is not None or arguments.overrides
-    run = stored_run(arguments) if is_named else newest_with_samples(Session.in_terminal(arguments).store)
+    if arguments.run is None and not arguments.overrides:
+        run = newest_with_samples(Session.in_terminal(arguments).store)
+    else:
+        run = stored_run(arguments)  # It refuses --set.
     stage = arguments.stage or _furthest_stage(run)
     rows = find_rollouts(run, arguments.step, arguments.problem, arguments.verdict, arguments.limit, stage)
     return {"stage": stage, "rollouts": rows}, _shown(rows, arguments.limit)
@@ -115,7 +118,7 @@ def _outcome(row: dict[str, Any]) -> str:
 
 def _on_one_line(value: Any) -> str:
     text = " ".join(value.split()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_COLUMN else f"{text[: _LONGEST_COLUMN - 1]}…"
+    return shortened(text, _LONGEST_COLUMN)
 
 
 def _quoted(text: str) -> str:

@@ -90,8 +90,9 @@ class EvalSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _once_if_greedy(cls, given: object) -> object:
-        is_greedy = isinstance(given, dict) and given.get("temperature") == 0
-        return given | {"samples": 1, "top_p": 1} if isinstance(given, dict) and is_greedy else given
+        if isinstance(given, dict) and given.get("temperature") == 0:
+            return given | {"samples": 1, "top_p": 1}
+        return given
 
 
 class Settings(Section):

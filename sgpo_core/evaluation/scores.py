@@ -13,22 +13,28 @@ from sgpo_core.evaluation.intervals import rate_interval
 
 PARTIAL = "partial_credit"
 """The column that grades and tables have only if some answer earned any."""
+IS_JUDGED = ~pl.col("verdict").is_in(["error", "not_applicable"])
+
+
+def credit_of(grades: pl.DataFrame) -> pl.Expr:
+    """1 for a right answer, and else any partial credit."""
+    partial = pl.col(PARTIAL).fill_null(0) if PARTIAL in grades.columns else 0.0
+    return (pl.col("verdict") == "right").cast(pl.Float64) + partial
 
 
 def judged(grades: pl.DataFrame) -> pl.DataFrame:
     """Without the samples that are neither right nor wrong, since the verifier failed or they are not its task.
 
-    Each gets its `credit`: 1 if it is right, and else any partial credit.
+    Each gets its `credit`.
     """
     verdict = pl.col("verdict")
     # A cut-off answer never reaches the verifier, and must not stand for a problem that it declines.
     declined = (verdict == "not_applicable").any() & ~verdict.is_in(["right", "wrong"]).any()
-    kept = grades.filter(~verdict.is_in(["error", "not_applicable"]), ~declined.over("problem_id"))
+    kept = grades.filter(IS_JUDGED, ~declined.over("problem_id"))
     if kept.is_empty():
         what = "returned None for" if "not_applicable" in grades["verdict"] else "failed on"
         raise SgpoError(f"The verifier {what} every sample, so none is right or wrong. Try it with `sgpo grade`.")
-    partial = pl.col(PARTIAL).fill_null(0) if PARTIAL in grades.columns else 0.0
-    return kept.with_columns(credit=(verdict == "right").cast(pl.Float64) + partial)
+    return kept.with_columns(credit=credit_of(grades))
 
 
 def pass_rates(grades: pl.DataFrame) -> dict[str, float]:

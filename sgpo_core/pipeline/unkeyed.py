@@ -27,7 +27,8 @@ def unkeyed_files(setup: Setup, cache: Cache) -> list[str]:
             for grader in own:
                 # These answers are not the model's, so a failure on them shows nothing.
                 with suppress(SgpoError):
-                    [grader.scores([attempt])[0].result() for attempt in attempts]
+                    for attempt in attempts:
+                        grader.scores([attempt])[0].result()
             graders |= dict.fromkeys(own)
     for doubt in dict.fromkeys(filter(None, (grader.doubt for grader in graders))):
         cache.events.say(doubt)
@@ -40,8 +41,8 @@ def _attempts(setup: Setup, grader: Grader, source: ProblemSource) -> list[Attem
         return [_STAND_IN]
     needs = setup.needs(source, grader)
     read = load_problems(source, setup.settings.data.seed, grader.accepts_golds, grader.equal_golds, needs)
-    return [
-        Attempt(f"\\boxed{{{row['answer']}}}", row["answer"], True, row["columns"], row["problem"], origin)
-        for row in read.problems.head(_PROBLEMS).to_dicts()
-        for origin in [origin_of(row, source.path, read.names, needs.prompt)]
-    ]
+    attempts = []
+    for row in read.problems.head(_PROBLEMS).to_dicts():
+        gold, origin = row["answer"], origin_of(row, source.path, read.names, needs.prompt)
+        attempts.append(Attempt(f"\\boxed{{{gold}}}", gold, True, row["columns"], row["problem"], origin))
+    return attempts

@@ -79,12 +79,8 @@ def _training(result: dict[str, Any]) -> Table:
         logs = (run["training"][column] for run in result["runs"] if run["variant"] == variant)
         known = [own for log in logs if (own := [value for value in log if value is not None])]
         fifths = [(fmean(own[: ceil(len(own) / 5)]), fmean(own[-ceil(len(own) / 5) :])) for own in known]
-        return (
-            " → ".join(
-                f"{mean:.0f}" if mean >= 100 else f"{mean:.3g}" for mean in map(fmean, zip(*fifths, strict=True))
-            )
-            or "-"
-        )
+        means = map(fmean, zip(*fifths, strict=True))
+        return " → ".join(f"{mean:.0f}" if mean >= 100 else f"{mean:.3g}" for mean in means) or "-"
 
     rows = [(own["name"], *(change(own["name"], column) for column in CURVES)) for own in result["variants"]]
     note = "Means over the first and the last fifth of the steps. The report draws every step."

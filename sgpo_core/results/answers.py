@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from sgpo_core.evaluation.scores import PARTIAL
+from sgpo_core.evaluation.scores import IS_JUDGED, PARTIAL, credit_of
 from sgpo_core.results.results import Results
 from sgpo_core.results.runs import Run
 from sgpo_core.stages.grades import GRADES
@@ -32,8 +32,7 @@ def sampled_answers(run: Results, samples: Made, problems: pl.DataFrame) -> Iter
     if stage:
         grades = stage.table(GRADES).drop("finished", "tokens", "prompt_tokens")
         problems = problems.join(grades, on="problem_id", how="semi", maintain_order="left")
-    is_judged = pl.col("verdict").is_in(["error", "not_applicable"]).not_()
-    credit = pl.when(is_judged).then((pl.col("verdict") == "right") + (pl.col(PARTIAL) if PARTIAL in grades else 0.0))
+    credit = pl.when(IS_JUDGED).then(credit_of(grades))
     labels = {
         name: pl.lit(value) for name in ("benchmark", "policy", "step") if (value := getattr(role, name)) is not None
     }

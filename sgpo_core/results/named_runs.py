@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sgpo_core.config.load import as_overrides, chosen, given, load_settings, settings_from, with_overrides
 from sgpo_core.config.settings import Settings
@@ -17,11 +18,8 @@ _MODELS = ("model", "teacher.model", "train.critic", "reward.model", "merge.tune
 
 
 def with_runs_found(settings: Settings, store: Store) -> Settings:
-    values, changes = dotted(settings.model_dump()), dict[str, str]()
-    for key in filter(values.get, _MODELS):
-        if folder := model_folder(values[key], store, settings.name):
-            changes[key] = folder
-    settings = load_settings(settings, as_overrides(changes)) if changes else settings
+    if folders := _folders(settings.model_dump(), store, settings.name):
+        settings = load_settings(settings, folders)
     if settings.continues and not KEY.fullmatch(settings.continues):
         return _continuing(settings, find_run(store, settings.continues))
     return settings
@@ -29,9 +27,13 @@ def with_runs_found(settings: Settings, store: Store) -> Settings:
 
 def with_folders(overrides: Sequence[str], store: Store) -> list[str]:
     """For settings that are not whole yet."""
-    named = dotted(with_overrides({}, overrides))
-    folders = {key: model_folder(str(named[key]), store) for key in filter(named.get, _MODELS)}
-    return [*overrides, *given(folders)]
+    return [*overrides, *_folders(with_overrides({}, overrides), store)]
+
+
+def _folders(values: dict[str, Any], store: Store, own_name: str | None = None) -> list[str]:
+    """An override for each model that is a run's."""
+    named = dotted(values)
+    return given({key: model_folder(str(named[key]), store, own_name) for key in filter(named.get, _MODELS)})
 
 
 def model_folder(name: str, store: Store, own_name: str | None = None) -> str | None:

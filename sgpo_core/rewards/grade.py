@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self, TypeVar
 
+from sgpo_core.text import shortened
+
 DIGITS = 12
 """Scores and their sums are rounded, or 0.1 + 0.2 would get a whole advantage over 0.3."""
 T = TypeVar("T")
@@ -86,7 +88,7 @@ class Attempt:
     @property
     def described(self) -> str:
         question = " ".join(self.problem.split())
-        shown = [self.origin.place, question and repr(question if len(question) <= 80 else f"{question[:79]}…")]
+        shown = [self.origin.place, question and repr(shortened(question, 80))]
         return ", ".join(filter(None, shown)) or f"the gold {self.gold[:80]!r}"
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgpo.flows.cli import main
-from sgpo_core.commands import estimate, init
+from sgpo_core.commands import estimate, recipe_choices
 from sgpo_core.commands.init import write_recipe
 from sgpo_core.config.load import load_settings
 from sgpo_core.config.recipe_text import recipe_text
@@ -39,7 +39,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for faults in ("_driver_faults", "_memory_faults"):
         monkeypatch.setattr(host, faults, lambda layout: ())
-    monkeypatch.setattr(init, "CPU_MODEL", SMALL)
+    monkeypatch.setattr(recipe_choices, "CPU_MODEL", SMALL)
     have(0)
     return have
 
@@ -55,7 +55,7 @@ def sums(n):
 
 def written(row, *overrides, count=40, file="rows.jsonl", model=None, to="recipe.toml"):
     Path(file).write_text("\n".join(json.dumps(row(n)) for n in range(count)))
-    result = init.write_recipe(file, Path(to), model, overrides)
+    result = write_recipe(file, Path(to), model, overrides)
     return load_settings(to), " ".join(result["notes"])
 
 

@@ -46,6 +46,11 @@ def main(arguments: Namespace) -> Output:
     name, source, is_trained_on = _source(settings, arguments.source)
     applies = [own for own in settings.reward.functions if is_trained_on and name in (own.sources or [name])]
     verifier = Setup(settings).verifier(source).settings if recipes else settings.reward.verifier_only()
+    if verifier.verifier == "agent":
+        raise InputError(
+            "An agent may score its own episodes, so `sgpo grade` cannot ask it about a text. If it returns texts, "
+            "add --set reward.verifier=math. `sgpo doctor` plays one episode."
+        )
     reward = RewardSettings(**verifier.model_dump(), functions=tuple(applies) if recipes else settings.reward.functions)
     result = grade_file(files[0], reward, settings.prompt_for(source), source, name if recipes else None)
     return result, shown(result)

@@ -83,7 +83,7 @@ def _training(result: dict[str, Any]) -> Table:
         return " → ".join(f"{mean:.0f}" if mean >= 100 else f"{mean:.3g}" for mean in means) or "-"
 
     rows = [(own["name"], *(change(own["name"], column) for column in CURVES)) for own in result["variants"]]
-    note = "Means over the first and the last fifth of the steps. The report draws every step."
+    note = "Means over the first and the last fifth of the steps. The report draws the curves."
     return Table("How training went", ("variant", *(title.lower() for title in CURVES.values())), rows, note)
 
 

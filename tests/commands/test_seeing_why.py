@@ -79,6 +79,14 @@ def test_grade_takes_the_verifier_of_a_recipes_source(sgpo, tmp_path):
     assert "Give one file" in sgpo("grade", recipe, status=2)
 
 
+def test_grade_needs_to_be_told_how_an_agent_is_scored(sgpo, tmp_path):
+    (tmp_path / "agent.py").write_text("def episode(base_url, api_key, row):\n    return '4'\n")
+    (recipe := tmp_path / "agent.toml").write_text(f"environment.agent = '{tmp_path / 'agent.py'}:episode'")
+    (file := tmp_path / "answers.jsonl").write_text('{"answer": "4", "completion": "Answer: 4"}')
+    assert "add --set reward.verifier=math" in sgpo("grade", recipe, file, status=2)
+    assert sgpo("grade", recipe, file, "--set", "reward.verifier=math")["verdicts"] == [True]
+
+
 def test_a_comparison_shows_how_training_went(recipe, finished, sgpo):
     results = [run(recipe, finished, f"name={name}", f"train.lr={lr}") for name, lr in (("a", 1e-3), ("b", 0.03))]
     compared = sgpo("compare", "a", "b")
